@@ -138,7 +138,8 @@ def marginal_arrays(
         width = _MEAN_AND_VARIANCE if field.kind == "real" else layout.widths[field.name]
         shape = (int(data.starts(field.outer)[-1]), *field.inner, width)
         found = rows[field.name][:, :width]
-        if field.kind == "index" and isinstance(field.values, str):  # a solver leaves anything past a sample's values
+        is_sized = field.kind == "index" and isinstance(field.values, str)
+        if is_sized and (layout.value_counts[field.name] < width).any():  # a solver leaves anything past its values
             counts = np.repeat(layout.value_counts[field.name], data.counts(field.shape))
             found = np.where(sent_to(found, np.arange(width) < counts[:, None]), found, 0)
         results[field.name] = found.reshape(shape)

@@ -8,6 +8,7 @@ values, where importance sampling draws only so many; otherwise it is inf.
 import dataclasses
 import itertools
 import math
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
@@ -127,10 +128,22 @@ def _parameter_bytes(program: Program, batch: Batch) -> int:
 
 def _table_bytes(program: Program, batch: Batch, most_values: float) -> Array:
     """For each sample, an estimate of its largest array: the most rows that it has, times the bytes of the widest."""
-    rows = np.ones(batch.count, np.int64)
+    sizes, widest = batch.data.sizes, _row_bytes(program, batch, most_values)
+    pairwise, found = _pairwise_inputs(program, batch), np.full(batch.count, widest)
     for shape in _row_shapes(program, batch):
-        rows = np.maximum(rows, batch.data.counts(shape))
-    return rows * _row_bytes(program, batch, most_values)
+        row_bytes = _row_bytes(program, batch, most_values, sizes) if shape in pairwise else widest
+        found = np.maximum(found, batch.data.counts(shape) * row_bytes)
+    return found
+
+
+def _pairwise_inputs(program: Program, batch: Batch) -> set[tuple[Extent, ...]]:
+    """The rows of inputs such as `score[T, T]`, over whose sizes no variable or factor runs together.
+
+    Where a table has an axis as long as a size, as it has for `score[t, y[t]]`, these rows have counted that already.
+    """
+    inputs = program.schema.with_role("input", "features")
+    found = {field.outer for field in inputs if sum(extent in batch.data.sizes for extent in field.outer) > 1}
+    return found and found - {*program.loops, *(field.shape for field in program.schema.with_role("output", "latent"))}
 
 
 def _row_shapes(program: Program, batch: Batch) -> list[tuple[Extent, ...]]:
@@ -143,12 +156,14 @@ def _row_shapes(program: Program, batch: Batch) -> list[tuple[Extent, ...]]:
     return list(dict.fromkeys(shapes))
 
 
-def _row_bytes(program: Program, batch: Batch, most_values: float) -> int:
-    """The size of the widest row; `program.widest` has the shapes that a row may have."""
+def _row_bytes(program: Program, batch: Batch, most_values: float, counted: Container[Extent] = ()) -> int:
+    """The size of the widest row, less its `counted` axes. `program.widest` has the shapes that a row may have."""
     sizes = batch.data.sizes
 
     def extent(name: int | str) -> int:
-        return int(sizes[str(name)].max()) if name in sizes else batch.vocabulary.extent(name)
+        if name not in sizes:
+            return batch.vocabulary.extent(name)
+        return 1 if name in counted else sizes[str(name)].item(sizes[str(name)].argmax())
 
     shapes = program.widest_fused if batch.is_fused else program.widest
     widths = (math.prod(int(min(extent(name), most_values)) for name in shape) for shape in shapes)
