@@ -113,8 +113,7 @@ def _place(scene: Scene, levels: list[list[_Branch]], kind: str) -> dict[_Branch
         if branch.sources and not below:
             scene.stub(node, 1j, 14 + (node.extent.imag - node.extent.real) / 2)
         if branch.marginal:
-            beside = node.at + node.extent.real / 2 + 4 - 4j
-            scene.write_from(branch.marginal, beside, SMALL, "muted").hides_lines = True
+            scene.write_from(branch.marginal, node.at + node.extent.real / 2 + 3 - 4j, SMALL, "muted")
     return nodes
 
 

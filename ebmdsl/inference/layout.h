@@ -15,13 +15,14 @@ typedef struct {
 } Group;
 
 typedef struct {
-  int64_t field, width;       /* `width` is its number of values */
+  int64_t field, width;       /* `width` is its number of values: an extent, but in a layout the most */
   int64_t first_extent, rank; /* its shape, in the model's list of extents */
   int64_t axis;               /* whose elements are consecutive in the row */
 } Variable;
 
 typedef struct {
   int64_t samples, size, variable_count;
+  int64_t widest; /* the length of a row of marginals, which the driver sets */
   const Variable *variables;
   int64_t *starts; /* [samples + 1]: each sample's first position */
   int32_t *given;  /* [size]: the label, or a negative number for none */

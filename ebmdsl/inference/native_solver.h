@@ -34,7 +34,7 @@ typedef struct {
 typedef struct Problem Problem;
 typedef struct Pass Pass; /* what a query leaves for its gradient */
 
-/* `settings` are the plan's own numbers, such as the addresses of its kernels. */
+/* `settings` are the plan's own numbers, such as the addresses of its kernels. NULL leaves it to Python. */
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
                              int64_t count);
 
@@ -49,7 +49,7 @@ static int reduce_backward(Problem *problem, const Pass *pass, const double *wei
 /* Adds the problem's gradient to the `cotangent` of each summand that `has_gradient`. It may be called only once. */
 static void add_cotangents(Problem *problem);
 
-/* Sets `rows`, [positions, the most values of any variable], to a query's marginals. Returns 0 on failure. */
+/* Sets `rows`, [positions, the layout's `widest`], to a query's marginals. Returns 0 on failure. */
 static int find_marginals(Problem *problem, const Pass *pass, real *rows);
 
 #endif

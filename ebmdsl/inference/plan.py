@@ -56,6 +56,7 @@ class NativeSolver(NamedTuple):
 
     header: str  # that defines it, relative to the package's folder
     settings: Callable[[], Sequence[int]]  # gives the numbers that it is opened with, and may build kernels for that
+    sets: tuple[str, ...] = ("all", "truth", "wrong")  # that its queries may be over
 
 
 class Plan(abc.ABC):
@@ -111,7 +112,10 @@ class Plan(abc.ABC):
         """
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
-        """The solver in C for sums of the tables of `sources`, if there is one. `kernels` are the C back end's."""
+        """The solver in C for sums of the tables of `sources`, if there is one. `kernels` are the C back end's.
+
+        `widths` lacks the variables whose number of values is a size.
+        """
         return None
 
     @abc.abstractmethod

@@ -14,6 +14,7 @@ import numpy as np
 
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.data import limits
 from ebmdsl.inference.arc_factored.matrices import Matrices
 from ebmdsl.inference.layout import Instances, Layout, Table
 from ebmdsl.program.schema import Field
@@ -59,6 +60,7 @@ class ArcAssembly:
     def assemble(self, tables: Sequence[Table]) -> tuple[Array, Array]:
         """The joint table, which may be a view of a term's; and the energy that each sample has in any case."""
         shape, dtype = (len(self.items), *self._widths), self.layout.batch.dtype
+        limits.require_entries(f"the table of {' and '.join(self.names)}", self.layout.batch, *shape)
         offsets, parts = np.zeros(len(self.counts)), []
         for (instances, axes, items), table in zip(self._placements, tables, strict=True):
             values = to_host(table.values)

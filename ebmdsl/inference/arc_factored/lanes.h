@@ -5,7 +5,7 @@
 #ifndef EBM_TREE_LANES_H
 #define EBM_TREE_LANES_H
 
-#include "sentences.h"
+#include "rows.h"
 
 enum { SCALED, LOG_SPACE, MIN_SUM };
 

@@ -34,6 +34,10 @@ class NativeTreeKernels(TreeKernels):
         self.library = Library(source, FLOAT64, build, [[best], [scaled_sums], [log_sums]])
         self._best, self._scaled_sums, self._log_sums = best, scaled_sums, log_sums
 
+    def assembly_settings(self, head: int, is_multiroot: bool) -> list[int]:
+        """What assembly.h needs to call the kernels, where the tree is the variable number `head`. It builds them."""
+        return [head, is_multiroot, *map(self.library.address, (self._best, self._scaled_sums))]
+
     def packed(self, matrices: Matrices, is_multiroot: bool) -> Packed:
         """The struct `Sentences`."""
         return self.library.pack(

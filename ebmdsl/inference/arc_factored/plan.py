@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ebmdsl.errors import UsageError
@@ -14,13 +16,14 @@ from ebmdsl.inference.arc_factored.assembly import ArcAssembly
 from ebmdsl.inference.arc_factored.solver import ArcSolver
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.discrete_plan import DiscretePlan
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from ebmdsl.backends.interface import Over
+    from ebmdsl.backends.interface import Kernels, Over
     from ebmdsl.inference.arc_factored.algorithms import Algorithms, Methods
+    from ebmdsl.inference.arc_factored.trees import TreeAlgorithms
     from ebmdsl.inference.layout import FactorTables, Layout, Widths
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache, Candidates, Problem
@@ -28,6 +31,9 @@ if TYPE_CHECKING:
     from ebmdsl.inference.tables import Parts
     from ebmdsl.program.program import Tables
     from ebmdsl.program.schema import Field
+
+# With more settings of a word's labels than this, a native call saves nothing.
+_MOST_NATIVE_LABELS = 1 << 12
 
 
 class ArcPlan(DiscretePlan):
@@ -84,6 +90,23 @@ class ArcPlan(DiscretePlan):
 
     def why_not_sum_latents(self, probes: Probes) -> str | None:
         return None
+
+
+class TreeBasePlan(ArcPlan):
+    """What both kinds of tree share: kernels in C, and with them one native call for a query or a loss."""
+
+    @abc.abstractmethod
+    def algorithms(self, backend: str) -> TreeAlgorithms:
+        """Those for the back end "c" or "numpy"."""
+
+    def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
+        names = [name for name, _ in self.program.order]
+        labels = [widths.get(name, math.inf) for name in names if name != self.output.name]
+        if math.prod(labels) > _MOST_NATIVE_LABELS:
+            return None
+        in_c: Any = self.algorithms("c").kernels
+        settings = functools.partial(in_c.assembly_settings, names.index(self.output.name), self.output.is_multiroot)
+        return NativeSolver("inference/arc_factored/assembly.h", settings, ("all", "truth"))
 
 
 class ArcProblem(DiscreteProblem):

@@ -91,7 +91,8 @@ class ChainPlan(DiscretePlan):
         return np.asarray(positions * window_entries(self._usual_sources, max(widths.values())) * batch.dtype.itemsize)
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
-        return native_solver(kernels, max(widths.values())) if order_of(sources) == 1 else None
+        is_fixed = len(widths) == len(self.program.order)
+        return native_solver(kernels, max(widths.values())) if is_fixed and order_of(sources) == 1 else None
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         return self._block_policy

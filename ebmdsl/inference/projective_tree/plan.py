@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ebmdsl.inference.arc_factored.algorithms import Algorithms, Methods
-from ebmdsl.inference.arc_factored.plan import ArcPlan
+from ebmdsl.inference.arc_factored.algorithms import Methods
+from ebmdsl.inference.arc_factored.plan import TreeBasePlan
 from ebmdsl.inference.arc_factored.trees import why_no_tree
 from ebmdsl.inference.projective_tree.algorithms import ProjectiveTrees, crossing_arcs
 from ebmdsl.inference.projective_tree.kernels import eisner_kernels, kernel_sources
@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from ebmdsl.inference.layout import Widths
 
 
-class ProjectiveTreePlan(ArcPlan):
+class ProjectiveTreePlan(TreeBasePlan):
     """Eisner's algorithm, which is exact."""
 
     why_unreachable = "whose trees are not projective"
 
-    def algorithms(self, backend: str) -> Algorithms:
+    def algorithms(self, backend: str) -> ProjectiveTrees:
         return ProjectiveTrees(eisner_kernels(backend), self.output.is_multiroot)
 
     def has_unreachable_labels(self, batch: Batch) -> Array:

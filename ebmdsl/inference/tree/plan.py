@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from ebmdsl.inference.arc_factored.algorithms import Algorithms, Methods
-from ebmdsl.inference.arc_factored.plan import ArcPlan
+from ebmdsl.inference.arc_factored.algorithms import Methods
+from ebmdsl.inference.arc_factored.plan import TreeBasePlan
 from ebmdsl.inference.tree.algorithms import SpanningTrees
 from ebmdsl.inference.tree.kernels import kernel_sources, tree_kernels
 
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from ebmdsl.inference.layout import Widths
 
 
-class TreePlan(ArcPlan):
+class TreePlan(TreeBasePlan):
     """Chu-Liu-Edmonds and the matrix-tree theorem, which are exact."""
 
-    def algorithms(self, backend: str) -> Algorithms:
+    def algorithms(self, backend: str) -> SpanningTrees:
         return SpanningTrees(tree_kernels(backend), self.output.is_multiroot)
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:

@@ -54,7 +54,7 @@ class Description:
     ) -> None:
         self._program, self._loss, self._vocabulary, self._patterns = program, loss, vocabulary, patterns
         self._widths = known_widths(vocabulary)
-        self.labels = max(self._widths.values())
+        self.labels = max(self._widths.values(), default=1)  # without the variables whose values a size counts
         self.functions = functions = functions_of(program, loss) or []
         self.products = [product for function in functions for product in function.products]
         self.sizes = (*program.schema.sizes, *program.schema.size_formulas)
@@ -127,7 +127,7 @@ class Description:
         """A `Field` for each, and the first slot of the data's table after theirs."""
         rows, slot = [], len(self.sizes)
         for field in self._program.schema.fields:
-            is_variable, width = field.name in self._widths, math.prod(field.inner)
+            is_variable, width = field in self._program.schema.discrete, math.prod(field.inner)
             row_bytes = {"features": 0, "real": dtype.itemsize * width}.get(field.kind, 8 * (is_variable or width))
             gradient = 1 + len(self.products) + self.inputs.index(field) if field in self.inputs else NO_SLOT
             shape = self._shape(field.shape if is_variable else field.outer)
@@ -148,7 +148,8 @@ class Description:
         for name, axis in self._program.order:
             field = schema.field(name)
             along = max(len(field.shape) - 1, 0) if axis is None else axis
-            rows.append((schema.fields.index(field), self._widths[name], *self._shape(field.shape), along))
+            width = self._widths[name] if name in self._widths else ~self.sizes.index(str(field.values))
+            rows.append((schema.fields.index(field), width, *self._shape(field.shape), along))
         return rows
 
     def _parameters(self) -> _Rows:

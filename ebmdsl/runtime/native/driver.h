@@ -27,6 +27,7 @@ static int query_all(Session *session, const Query *query, double *values, int32
     int status = tabulate(session, 0);
     if (status || (status = start_queries(session, query, 1))) return status;
     Problem *problem = problem_of(session, 0, 0);
+    if (!problem) return EBM_DECLINED;
     if ((status = run_query(session, problem, query, marginals != NULL, values + *done, labels + position, &pass)))
       return status;
     if (marginals && !find_marginals(problem, pass, marginals + position * session->model.labels)) return EBM_NO_MEMORY;

@@ -65,7 +65,7 @@ typedef struct {
   int64_t function_count; /* the energy's comes first, and a loss's formula last */
   int64_t term_count, part_count, problem_count, query_count;
   int64_t group_rows; /* how many rows of samples fill the cache */
-  int64_t labels;     /* the most values that a variable has */
+  int64_t labels;     /* the most values that a variable has; a session adds those that sizes give */
   const uint64_t *settings; /* of the solver */
   const int64_t *extents, *term_variables;
   const Field *fields;
@@ -99,6 +99,7 @@ typedef struct {
   const Span *spans;
   int64_t span_count;
   const real **dense_parameters;
+  Variable *variables; /* each with the most values that it has in the group */
   Layout layout;
   Frame *frames;           /* by function */
   Table *tables;           /* by term */

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.c_calls import REAL, In, Out, Packed, Pointers, PointerTable
 from ebmdsl.backends.cores import available_cores
 from ebmdsl.backends.interface import Array, Over
@@ -41,13 +42,16 @@ def native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver |
     program, widths = plan.program, known_widths(batch.vocabulary)
     if batch.kernels.name != "c":
         return None
-    if not widths or len(widths) < len(program.order) or not min(widths.values()):
+    is_unlearned = any(field.kind == "label" and field.name not in widths for field in program.schema.discrete)
+    if not program.order or is_unlearned or 0 in widths.values():
         return None
     if loss is not None and (loss.is_random or loss.takes_means or ENERGY not in loss.tables):
         return None
     sources = list(sources_of(program, loss).values())
     solver = plan.refined(widths, sources).native_solver(batch.kernels, widths, sources)
-    return solver if solver and functions_of(program, loss) else None
+    if solver is None or (loss is not None and any(query.over not in solver.sets for query in loss.queries)):
+        return None
+    return solver if functions_of(program, loss) else None
 
 
 def native_model(plan: Plan, batch: Batch, loss: Loss | None, point: ParameterValues) -> "NativeModel | None":
@@ -73,6 +77,7 @@ class NativeModel:
         self._program, self._dtype, self._patterns, self._solver = plan.program, batch.dtype, dict(patterns), solver
         self._description = described = Description(plan.program, loss, batch.vocabulary, self._patterns)
         self.library = native.driver_library(batch.dtype, solver.header)
+        self.sets = solver.sets
         self._is_for_queries = loss is None
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
@@ -84,6 +89,7 @@ class NativeModel:
         self._is_narrow = batch.dtype != np.float64
         self._latents = [field for field in plan.program.schema.discrete if field.role == "latent"]
         self._outputs = [field.name for field in plan.program.schema.discrete if field.role == "output"]
+        self._value_sizes = [str(f.values) for f in plan.program.schema.discrete if f.values in described.sizes]
         # A formula computes in float64.
         reals = [batch.dtype] * len(sources_of(plan.program, loss)) + ([np.dtype(np.float64)] if loss else [])
         self._function_dtypes = reals
@@ -249,7 +255,10 @@ class NativeModel:
         for field in self._latents:
             size += int(dataset.counts(field.shape).sum())
         values, labels = np.empty(count := len(dataset.numbers)), np.empty(size, np.int32)
-        marginals = np.empty((size, self._description.labels), self._dtype) if with_marginals else None
+        marginals = None
+        if with_marginals:
+            widest = max([self._description.labels, *(ops.longest(dataset.sizes[name]) for name in self._value_sizes)])
+            marginals = np.empty((size, widest), self._dtype)
         tables = self.packed, self._fixed_patterns, data, self._parameters_for(batch, point)[0]
         lookups = b""
         for column in dataset.columns.values():

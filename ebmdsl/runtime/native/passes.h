@@ -17,12 +17,26 @@ static void *allocate(Frame *frame, int64_t bytes) {
 static const Driver DRIVER = {allocate, multiply, feature_product, add_gradient, add_product_gradient,
                               add_feature_gradient, add_input_gradient};
 
+/* The greatest value of an extent in some samples, given their sizes. */
+static int64_t greatest_extent(int64_t extent, const int64_t *const *sizes, int64_t samples) {
+  int64_t greatest = extent >= 0 ? extent : 0;
+  for (int64_t sample = 0; extent < 0 && sample < samples; sample++)
+    if (sizes[~extent][sample] > greatest) greatest = sizes[~extent][sample];
+  return greatest;
+}
+
 /* Makes what lasts from group to group. The model, the tables of pointers and `count` must be set. */
 static void start_session(Session *session) {
   const Model *model = &session->model;
   Scratch *scratch = &session->lasting;
   session->lasting.failure = session->for_group.failure = session->for_step.failure = &session->failure;
   find_starts(session);
+  session->variables = TAKE(scratch, Variable, model->variable_count);
+  for (int64_t n = 0; n < model->variable_count; n++) {
+    const int64_t *const *sizes = (const int64_t *const *)session->data;
+    const int64_t width = greatest_extent(model->variables[n].width, sizes, session->count);
+    if (width > model->labels) session->model.labels = width;
+  }
   session->group.sizes = TAKE(scratch, const int64_t *, model->size_count);
   session->group.columns = TAKE_ZEROS(scratch, const void *, model->field_count);
   session->dense_parameters = TAKE(scratch, const real *, model->parameter_count);
@@ -67,6 +81,10 @@ static int end_session(Session *session, int status) {
 static void start_group(Session *session, const int64_t *samples, int64_t first, int64_t end) {
   const Model *model = &session->model;
   select_group(session, samples, first, end);
+  for (int64_t n = 0; n < model->variable_count; n++) {
+    Variable *own = memcpy(session->variables + n, model->variables + n, sizeof *own);
+    own->width = greatest_extent(own->width, session->group.sizes, session->group.count);
+  }
   for (int64_t number = 0; number < model->parameter_count; number++) {
     const Parameter *parameter = model->parameters + number;
     if (parameter->key_slot == NO_SLOT) continue;
@@ -89,7 +107,7 @@ static int tabulate(Session *session, int64_t number) {
     const int64_t *variables = model->term_variables + term->first_variable;
     const int64_t instances = frame->lengths[indices - frame->indices], rows = term->is_shared ? 1 : instances;
     int64_t width = 1;
-    for (int64_t slot = 0; slot < term->arity; slot++) width *= model->variables[variables[slot]].width;
+    for (int64_t slot = 0; slot < term->arity; slot++) width *= session->variables[variables[slot]].width;
     session->tables[function->first_term + n] = (Table){
         .arity = term->arity, .is_shared = term->is_shared, .instances = instances, .entries = rows * width,
         .variables = variables, .samples = indices[0], .elements = indices + 1, .values = frame->values[n]};
@@ -112,11 +130,14 @@ static int start_queries(Session *session, const Query *queries, int64_t count) 
     if ((!n || queries[n].sharpness != queries[n - 1].sharpness) &&
         tables_need_float64(session->summaries, model->term_count, queries[n].sharpness))
       return EBM_DECLINED;
-  session->layout = lay_out(session->scratch, &session->group, model->variables, model->variable_count, model->extents);
+  session->layout =
+      lay_out(session->scratch, &session->group, session->variables, model->variable_count, model->extents);
+  session->layout.widest = model->labels;
   return session->layout.size * model->labels > MOST_ENTRIES ? EBM_DECLINED : EBM_OK;
 }
 
-/* One of the model's weighted sums of tables; NULL if a scale would turn an inf into no energy. */
+/* One of the model's weighted sums of tables; NULL if a scale would turn an inf into no energy, or the solver
+ * declines. */
 static Problem *problem_of(Session *session, int64_t number, int wants_all_gradients) {
   const Model *model = &session->model;
   int64_t count = 0;

@@ -43,6 +43,8 @@ class NativeProblem(Problem, Solver):
 
     def _natively(self, over: Over, beta: float, differentiable: bool) -> Outcome | None:
         model, data, _ = self._block
+        if over not in model.sets:
+            return None
         values, labels, marginals = model.query(self.layout.batch, data, self._point, over, beta, differentiable)
         if math.isnan(values[-1]):
             return None

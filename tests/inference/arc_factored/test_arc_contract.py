@@ -4,14 +4,16 @@ against a listing of all configurations, with its gradient."""
 import collections
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.inference.arc_factored.solver import ArcSolver
 from tests.support.arc_listing import TREES, listed
-from tests.support.enumeration import assert_gradients, assert_slope, randomise, softmin
+from tests.support.enumeration import assert_slope, randomise, softmin
 
 # The latent is declared before the label, and `twice` has two instances for each item, so that neither order matters.
 SOURCE = """
@@ -88,8 +90,9 @@ class Subject:
 
     def assert_loss(self, loss, values, numbers=EVERY):
         data = self.model.read([self.samples[n] for n in numbers])
-        assert_close(self.model.loss_and_grad(data, loss)[0], np.mean([values[n] for n in numbers]))
-        assert_gradients(self.model, data, loss)
+        value, gradients = self.model.loss_and_grad(data, loss)
+        assert_close(value, np.mean([values[n] for n in numbers]))
+        assert_slope(self.model, lambda: self.model.loss_and_grad(data, loss)[0], gradients)
 
 
 def assert_close(found, expected):
@@ -108,7 +111,7 @@ def latents_of(answer):
 # test_arc_algorithms.py holds the NumPy kernels against listings too.
 @pytest.fixture(
     scope="module",
-    params=[*((kind, "c") for kind in [*TREES, "matching[M]"]), ("projective_tree", "numpy")],
+    params=[*((kind, "c") for kind in [TREES[0], TREES[3], "matching[M]"]), ("projective_tree", "numpy")],
     ids="-".join,
 )
 def subject(request):
@@ -208,6 +211,29 @@ def test_draws(subject, over):
             assert abs(counts[outputs] - count * p) <= 4.5 * math.sqrt(count * p * (1 - p)) + 1
         first = draws[0]
         assert_close(first.energy, subject.listings[number][outputs_of(first)][latents_of(first)])
+
+
+@pytest.mark.parametrize("kind", TREES[1:3])
+def test_one_native_call_gives_what_python_does(kind, monkeypatch):
+    def results(model, samples):
+        value, gradients = model.loss_and_grad(samples, "nll(0.7) + structured_hinge()")
+        found = [value, *gradients.values()]
+        for clamp in (False, True):
+            answers = model.predict(samples, clamp, "min", arrays=True)
+            found += [answers.energy, *answers.values(), *model.marginals(samples, BETA, clamp, arrays=True).values()]
+        return [*found, *model.marginals(samples, math.inf, arrays=True).values()]
+
+    monkeypatch.setenv("EBMDSL_GENERATE", "never")
+    python = Subject(kind, "c")
+    monkeypatch.setenv("EBMDSL_GENERATE", "always")
+    model = Subject(kind, "c").model
+    for samples in (python.samples, python.samples[::4]):  # the second have every label
+        expected = results(python.model, samples)
+        with mock.patch.object(ArcSolver, "__init__", side_effect=AssertionError):
+            for found, wanted in zip(results(model, samples), expected, strict=True):
+                assert_close(found, wanted)
+    model.params["w"] = python.model.params["w"] = [1e4, 1, 1, 1]  # which underflows, and goes back to Python
+    assert_close(model.free_energy(python.samples), python.model.free_energy(python.samples))
 
 
 def test_forbidden_labels_are_an_error(subject):

@@ -132,21 +132,16 @@ def test_other_losses_train(loss):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_device_and_generated_loops_give_the_same(kind, cuda, monkeypatch):
+def test_a_device_gives_the_same(kind, cuda):
     def results(model):
         value, gradients = model.loss_and_grad(SAMPLES)
         found = [value, *gradients.values(), *model.marginals(SAMPLES, clamp=True)[0].values()]
         return [*found, model.nbest(SAMPLES, 2)[0][1]["head"], model.sample(SAMPLES, 1)[0][0]["head"]]
 
-    models = [labelled(kind, backend="cuda")]
-    assert "On the CPU, where needed, being sequential: reading and indexing the data; all inference" in models[0].plan
-    expected = results(labelled(kind, backend="numpy"))
-    if kind == "tree":
-        monkeypatch.setenv("EBMDSL_GENERATE", "always")
-        models.append(labelled(kind, backend="c"))
-    for model in models:
-        for found, wanted in zip(results(model), expected, strict=True):
-            assert_allclose(found, wanted, 1e-4, 1e-5)
+    model = labelled(kind, backend="cuda")
+    assert "On the CPU, where needed, being sequential: reading and indexing the data; all inference" in model.plan
+    for found, expected in zip(results(model), results(labelled(kind, backend="numpy")), strict=True):
+        assert_allclose(found, expected, 1e-4, 1e-5)
 
 
 def test_results_as_arrays_factor_marginals_and_explanations(tmp_path):
@@ -179,6 +174,7 @@ def test_the_layer(kind):
     assert layer.decode(x, lengths=[3, 2])["head"].tolist() == [first["head"], [*second["head"], -100]]
     marginals = layer.marginals(x, lengths=[3, 2])["head"].detach()
     assert_allclose(marginals[1], np.pad(model.marginals(SAMPLES)[1]["head"], (0, 1)))
+    assert torch.autograd.gradcheck(lambda x: layer.marginals(x, lengths=[3, 2])["head"], x, fast_mode=True)
 
 
 def test_a_package(tmp_path):

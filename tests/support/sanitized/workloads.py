@@ -103,6 +103,17 @@ factor pair for t in T where k[t] != 7: A[y[t], y[k[t]]]
 factor wrapped for t in T: A[y[t], (k[t] * 4096 * 4096) % 3] + A[y[t], c[t % 2]]
 loss nll()
 """
+TREE = """
+size T
+input x[T] : real
+output head[T] : {}
+output tag[T] : 3
+latent z[T] : 3
+param w
+param A[3, 3]
+factor arc for t in T: w * x[t] * head[t] + A[tag[t], z[t]] + A[z[t], 0] * head[t]
+loss nll()
+"""
 ARCS = """
 size N, M
 input ends[M, 2] : int
@@ -361,6 +372,15 @@ def optimisers():
         hinge(**options, generate="never", resume=True)
 
 
+def trees():
+    """Python's path for both kinds, with the native call for one. A large beta needs log space."""
+    samples = [{"x": random.normal(size=n), "head": [None, *range(1, n)][:n]} for n in (0, 1, 2, 3, 4, 7, 8, 9, 13)]
+    queries = "predict", "marginals", ("marginals", {"beta": 1e4, "clamp": True}), ("sample", {"n": 2}), "loss_and_grad"
+    for kind, generate in (("tree", "never"), ("projective_tree", "always")):
+        with mock.patch.dict("os.environ", EBMDSL_GENERATE=generate):
+            exercise(compiled(TREE.format(kind)), samples, *queries)
+
+
 def wild_indices():
     model, arcs = compiled(INDEXING), compiled(ARCS)
     assert math.isfinite(model.free_energy([{"k": [1, 7, 0]}])[0] + arcs.free_energy([{"N": 2, "ends": [[0, 1]]}])[0])
@@ -396,6 +416,7 @@ if __name__ == "__main__":
     products()
     windows()
     lattices()
+    trees()
     features()
     generated_loops()
     native_calls()

@@ -5,7 +5,7 @@
 #ifndef EBM_CHU_LIU_EDMONDS_H
 #define EBM_CHU_LIU_EDMONDS_H
 
-#include "../../arc_factored/sentences.h"
+#include "../../arc_factored/rows.h"
 
 #define INSIDE (-INF) /* in place of the cost of a head that lies within the node. A minimum of rows keeps it. */
 
