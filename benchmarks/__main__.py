@@ -33,6 +33,7 @@ MODULES = {
     **dict.fromkeys(("ctc", "warp"), "lattices"),
     "lattice_limits": "lattice_limits",
     **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
+    **dict.fromkeys(("projective_trees", "spanning_trees", "assignment", "parser"), "trees"),
     "reader": "reader",
     "start_up": "start_up",
     "scale": "scale",
