@@ -12,7 +12,7 @@ from ebmdsl.compiler.ir.autodiff import differentiate, has_leaf_gradients
 from ebmdsl.compiler.ir.verify import MalformedIRError
 from ebmdsl.errors import ModelError, Source, UsageError
 from tests.support.commands import run_ebmdsl
-from tests.support.paths import MODELS
+from tests.support.paths import MODELS, ROOT
 
 CHAIN = """size T
 const scale = 2
@@ -115,6 +115,12 @@ def test_lowering_knows_whether_autodiff_will_find_a_gradient(body, expected):
     job = driver.Job(Source("m.ebm", f"output y : 2\nparam w\nfactor f: {body}"), {})
     (energy,) = driver.PASSES["lower"].run(job, driver.front_end(job)).functions
     assert has_leaf_gradients(energy.body) == bool(differentiate(energy.body).leaf_gradients) == expected
+
+
+def test_the_docs_list_every_pass():
+    table = (ROOT / "docs" / "commands.md").read_text().split("| `--show` |")[1].split("\n\n")[0]
+    listed = {name for cell in re.findall(r"^\| (.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)}
+    assert listed == set(driver.PASSES)
 
 
 def test_the_command(tmp_path):
