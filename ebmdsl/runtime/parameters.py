@@ -95,6 +95,9 @@ class Parameters(MutableMapping[str, Array]):
         require_parameter(name, pattern.shape, self._dtype)  # a sparse one may be too large to write out
         dense = pattern.dense(self._on_device(name, self.place))
         if not is_on_device(dense):
+            dense = (
+                dense.view()
+            )  # it shares the numbers, but a change to its shape or flags cannot reach generated code
             dense.flags.writeable = pattern.keys is None
         return dense
 
