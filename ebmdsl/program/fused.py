@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from ebmdsl import files
+from ebmdsl.errors import FileError
 from ebmdsl.program.program import Stage
 
 _loading = threading.Lock()
@@ -26,8 +28,16 @@ def require_none(failures: Any) -> None:
 
 
 def files_beside(module_file: str) -> Callable[[str], str]:
-    """A function that reads a file of the compiled package in which a module lies."""
-    return lambda name: Path(module_file).with_name(name).read_text(encoding="utf-8")
+    """A function that reads a file of the compiled package in which a module lies, or raises a FileError."""
+
+    def read(name: str) -> str:
+        try:
+            return files.read_bytes(Path(module_file).with_name(name)).decode(errors="replace")
+        except FileError as error:  # tools that build wheels leave out all but Python files by default
+            remedy = "a compiled package needs all of its files, so ship its .c and .cu files too, or compile it again"
+            raise FileError(f"{error}; {remedy}") from None
+
+    return read
 
 
 class Fused:

@@ -68,6 +68,24 @@ def test_a_package_runs_the_very_code_that_it_holds(tmp_path):
     assert float(run_python("-c", program, cwd=tmp_path).stdout) == -10
 
 
+def test_a_package_that_lacks_its_c_says_so_and_still_runs_on_numpy(tmp_path):
+    ebmdsl.compile(source=SUM).write_package(tmp_path / "bare")
+    for path in (tmp_path / "bare").glob("*.c"):
+        path.unlink()
+    program = """
+import bare, ebmdsl
+samples = [{"x": -1, "y": 1}]
+assert bare.load(backend="numpy").predict(samples) == [{"y": 1}]
+for query in (bare.predict, bare.loss_and_grad, lambda data: bare.nbest(data, 2)):
+    try:
+        query(samples)
+    except ebmdsl.FileError as error:
+        print(error)
+"""
+    messages = run_python("-c", program, cwd=tmp_path).stdout
+    assert len(re.findall(r"bare/\w+\.c: cannot read it: .* ship its \.c and \.cu files", messages)) == 3
+
+
 @pytest.fixture
 def package(tmp_path):
     inference = ebmdsl.Inference("loopy", iterations=7)
