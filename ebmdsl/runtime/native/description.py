@@ -177,7 +177,7 @@ class Description:
         """Each group passes over the parameters that are read as dense arrays, so it is at least as large as those."""
         lengths = [
             [1 if extent in self.sizes else self._vocabulary.extent(extent) for extent in shape]
-            for shape in self._program.widest
+            for shape in self._program.widest_fused
         ]
         width = max([self.labels, *map(math.prod, lengths)])
         dense = sum(math.prod(self._patterns[name].shape) for each in self.functions for name in each.parameters)
