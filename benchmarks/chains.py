@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import tempfile
 
 import numpy as np
 
@@ -33,13 +34,15 @@ fn turn(before, here, after) = B[here, after, before]
 factor triples: sum(turn(upos[t], upos[t+1], upos[t+2]) for t in T if t + 2 < T)
 """,
 }
-# It runs in either version, and prints the history of training.
+# It runs in either version, saves the model, and prints the history of training.
 TRAIN = """
 import json, sys, warnings
 import ebmdsl
-source, data, threads, epochs = json.loads(sys.argv[1])
+source, data, threads, epochs, path = json.loads(sys.argv[1])
 warnings.simplefilter("ignore")  # that training stops early
-print(json.dumps(list(ebmdsl.compile(source=source, threads=threads).fit(data, epochs=epochs))))
+model = ebmdsl.compile(source=source, threads=threads)
+print(json.dumps(list(model.fit(data, epochs=epochs))))
+model.save(path)
 """
 
 
@@ -49,17 +52,19 @@ def second_order(data, threads):
 
     def train(tree, source, epochs=EPOCHS):
         """The median seconds of an epoch, and each epoch's objective."""
-        history = json.loads(python_in(tree, "-c", TRAIN, json.dumps([source, sentences, threads, epochs])))
+        history = json.loads(python_in(tree, "-c", TRAIN, json.dumps([source, sentences, threads, epochs, path])))
         return statistics.median(np.diff([r["seconds"] for r in history])), [r["objective"] for r in history]
 
-    with released_tree() as released:
+    with released_tree() as released, tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/model.safetensors"
         for work, factors in TRIPLES.items():
             source = f"{FIRST_ORDER}param B[Tag, Tag, Tag]\n{factors}\n{PENALTY.format(' + sqnorm(B)')}"
             theirs, _ = train(released, FIRST_ORDER + PENALTY.format(""))
-            ours, objectives = train(PRESENT_TREE, source)
+            ours, _ = train(PRESENT_TREE, source)
             by_elimination, (*_, expected) = train(released, source, 3)
-            agreement = f"objective after 3 epochs {expected:.4f}, {objectives[2]:.4f}"
-            require(abs(objectives[2] / expected - 1) < 1e-4, agreement)
+            found, _ = ebmdsl.load(path).loss_and_grad(sentences)
+            agreement = f"objective at the peer's parameters {expected:.4f}, {found:.4f}"
+            require(abs(found / expected - 1) < 1e-4, agreement)
             agreement += f"; an epoch of this model took {by_elimination * 1000:.0f} ms at {COMMIT}"
             yield Row(work, f"{TAGS} first-order epochs at {COMMIT}", TAGS * theirs, ours, agreement)
 

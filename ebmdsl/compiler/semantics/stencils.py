@@ -16,8 +16,8 @@ from ebmdsl.compiler.semantics import overflow
 from ebmdsl.compiler.semantics.affine import linear
 from ebmdsl.compiler.semantics.boxes import Range, box_of
 from ebmdsl.compiler.semantics.expr import Expr
-from ebmdsl.compiler.semantics.graph import Loop, Step, Term
-from ebmdsl.compiler.semantics.terms import element_key
+from ebmdsl.compiler.semantics.graph import Loop, Term
+from ebmdsl.compiler.semantics.terms import element_key, one_turn
 
 # Limits on splitting a term: the turns of its loops over offsets, and those that its conditions leave. Each of the
 # latter gets code of its own.
@@ -46,10 +46,7 @@ def split_by_offset(term: Term) -> list[Term]:
     parts: list[Term] = []
     for turns in itertools.product(*map(range, short.values())):
         values = dict(zip(short, map(ex.const, turns), strict=True))
-        # The short loops stay, outermost and with one turn each, so that every instance keeps all its indices.
-        steps: list[Step] = [loop for loop in loops if loop.index in short]
-        for index, value in values.items():
-            steps += [ex.apply(Op.LESS_EQUAL, value, ex.index(index)), ex.apply(Op.LESS_EQUAL, ex.index(index), value)]
+        steps = [step for loop in loops if loop.index in short for step in one_turn(loop, values[loop.index])]
         for step in term.steps:
             if not isinstance(step, Loop):
                 steps.append(ex.substitute(step, values))

@@ -249,6 +249,12 @@ def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
     return next((guard.args[0] for guard in guards), None)
 
 
+def one_turn(loop: Loop, turn: Expr) -> list[Step]:
+    """A loop that is written out, with bounds that leave one turn. It stays so that an instance keeps its index."""
+    index = ex.index(loop.index)
+    return [loop, ex.apply(Op.LESS_EQUAL, turn, index), ex.apply(Op.LESS_EQUAL, index, turn)]
+
+
 def _by_distance(steps: list[Step], body: Expr) -> list[tuple[list[Step], Expr]]:
     """A piece for each turn of a short loop that sets the distances within a sliding window, as d does in
     `A[d, y[t-d], y[t]]`. Each piece then has a window of one shape, and often a table that its instances share."""
@@ -268,9 +274,8 @@ def _by_distance(steps: list[Step], body: Expr) -> list[tuple[list[Step], Expr]]
         pieces = []
         for turn in map(ex.const, range(loop.extent.data)):
             values = {loop.index: turn}
-            inner = [step if isinstance(step, Loop) else ex.substitute(step, values) for step in steps]
-            # The loop stays, so that an instance is still named by all of its rule's indices.
-            inner.insert(steps.index(loop) + 1, ex.apply(Op.EQUAL, ex.index(loop.index), turn))
+            others = (step for step in steps if step is not loop)
+            inner = [*one_turn(loop, turn), *(s if isinstance(s, Loop) else ex.substitute(s, values) for s in others)]
             if is_possible(_conditions(inner)):
                 pieces.append(([step for step in inner if step is not ex.TRUE], ex.substitute(body, values)))
         if pieces and all(is_sliding_window(reads_of(piece)) for _, piece in pieces):

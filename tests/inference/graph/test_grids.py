@@ -139,5 +139,7 @@ def test_each_way_of_writing_a_grid_gives_stencils(way, monkeypatch):
     data = [{"v": np.random.default_rng(n).random(shape)} for n, shape in enumerate([(12, 13), (13, 15)])]
     expected = ebmdsl.compile(source=HEADER + WAYS["factors"], inference="exact").predict(data)
     monkeypatch.setattr(Stencil, "listed", None)
-    found = ebmdsl.compile(source=HEADER + WAYS[way], backend="c", inference="cuts").predict(data)
+    model = ebmdsl.compile(source=HEADER + WAYS[way], backend="c", inference="cuts")
+    assert all(term.stencil_loops for term in model.engine.program.energy.terms)
+    found = model.predict(data)
     assert found == expected and [a.energy for a in found] == pytest.approx([a.energy for a in expected])
