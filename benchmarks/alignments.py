@@ -1,5 +1,7 @@
 """Global and local alignment with affine gaps, beside parasail's vectorised C."""
 
+import json
+
 import numpy as np
 
 import ebmdsl
@@ -7,7 +9,7 @@ from benchmarks.report import Row, in_fresh_process, peak_megabytes, require, si
 
 PAIRS, OPEN, EXTEND, RESIDUES = 200, 11, 1, "ARNDCQEGHILKMFPSTWYV"
 _COMMON = f"""
-domain Residue = {len(RESIDUES)}
+domain Residue = {{{", ".join(map(json.dumps, RESIDUES))}}}
 size N, L
 input a[N] : Residue
 input b[L] : Residue
@@ -59,7 +61,8 @@ def _pairs():
     for length in random.integers(200, 301, PAIRS):
         first = random.integers(len(RESIDUES), size=length)
         second = np.repeat(first, random.choice(3, length, p=[0.05, 0.9, 0.05]))
-        pairs.append({"a": first, "b": np.where(random.random(len(second)) < 0.25, second[::-1], second)})
+        second = np.where(random.random(len(second)) < 0.25, second[::-1], second)
+        pairs.append({name: "".join(RESIDUES[n] for n in own) for name, own in (("a", first), ("b", second))})
     return pairs
 
 
@@ -78,7 +81,7 @@ def _rows(kind, title, lattice, threads):
     import parasail
 
     pairs, scores = _pairs(), np.array(parasail.blosum62.matrix[: len(RESIDUES), : len(RESIDUES)])
-    texts = [["".join(RESIDUES[n] for n in pair[name]) for name in "ab"] for pair in pairs]
+    texts = [(pair["a"], pair["b"]) for pair in pairs]
     model, scan, trace = _model(lattice, scores, threads), f"{kind}_scan_32", f"{kind}_trace_scan_32"
 
     def their_scores():
@@ -94,11 +97,11 @@ def _rows(kind, title, lattice, threads):
     agreement = f"equal scores; {in_fresh_process(_peak, lattice, scores, threads):.0f} MB at the peak"
     times = side_by_side(their_scores, lambda: model.energy(pairs))
     yield Row(f"{title}, scores of {PAIRS} pairs of about 250 residues", f"parasail {scan}", *times, agreement)
-    times = side_by_side(their_alignments, lambda: model.predict(pairs))
+    times = side_by_side(their_alignments, lambda: model.predict(pairs, arrays=True))
     yield Row("The same, with the alignments", f"parasail {trace}", *times, "equal scores")
 
 
 def alignments(data, threads):
-    """Both sides start from each pair's residues. Ours gives an alignment as a list of states, and parasail as text."""
+    """Both sides start from each pair's two strings. Ours gives the alignments' states as arrays, and parasail gives text."""
     for kind, title, lattice in MODELS:
         yield from _rows(kind, title, lattice, threads)

@@ -5,6 +5,8 @@ all of it to the first that attains the minimum. A term's *share* is the gradien
 """
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -71,15 +73,24 @@ class _Sweeps(TermRenderer):
         self.emit(c_comment(f"The {sweep.own.item.name}."))
         with self.scan(sweep.loops, sweep.domain, sweep.lane):
             total = self.variable("value", "sum", "zero_value()")
-            for term in sweep.terms:
-                self._name(term)
-                with self.each_turn(term) as value:
-                    self.check(term.energies)
-                    self.emit(f"{total} = plus({total}, {value});")
+            for terms in _alike(sweep.terms):
+                self._name(terms[0])
+                with self.scan(terms[0].loops, terms[0].conditions) as masks:
+                    self.emit(f"{total} = plus({total}, {self.only_where(masks, self._sum_of(terms))});")
             self.check(sweep.energies)
             result, (way, offset) = product_of([total, *self._node(sweep)]), self.place(sweep.own, is_own=True)
             self.emit(f"store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
         self._barrier()
+
+    def _sum_of(self, terms: Sequence[Term]) -> str:
+        """The text of the sum of some terms, with equal energies factored out. A minimum rounds as each term would."""
+        sums = []
+        for energies in dict.fromkeys(term.energies for term in terms):
+            self.check(energies)
+            products = [product_of(list(map(self.load, term.entries))) for term in terms if term.energies == energies]
+            sources = [functools.reduce("plus({}, {})".format, products)] if products != [product_of([])] else []
+            sums.append(product_of([*sources, *self.weights(energies)]))
+        return functools.reduce("plus({}, {})".format, sums)
 
     def _node(self, sweep: Sweep) -> list[str]:
         """The value of the state's own energies, if it has any."""
@@ -118,10 +129,11 @@ class _Sweeps(TermRenderer):
                 flow = self.variable("Flow", "flow", f"flow_into({self.load(sweep.own, is_own=True)}, {marginal})")
                 self._add_gradients(sweep.energies, marginal)
                 node = self._node(sweep)
-                for term in sweep.terms:
-                    self._name(term)
-                    with self.each_turn(term) as value:
-                        self._hand_on(term, f"take(&{flow}, {product_of([value, *node])})")
+                for terms in _alike(sweep.terms):
+                    self._name(terms[0])
+                    with self.scan(terms[0].loops, terms[0].conditions) as masks:
+                        for term in terms:
+                            self._hand_on(term, f"take(&{flow}, {product_of([self.product(term, masks), *node])})")
         self._barrier()
 
     def _hand_on(self, term: Term, text: str) -> None:
@@ -175,6 +187,11 @@ class _Sweeps(TermRenderer):
                 return f"total_{way}({self._gradient(operand)}, {offset}, {cotangent})"
             self.needs.lane_sums.add(operand)
         return f"add_{way}({self.pointer(operand, 'gradients', 'real')}, {offset}, {cotangent})"
+
+
+def _alike(terms: Sequence[Term]) -> list[list[Term]]:
+    """The terms, with neighbours together that have the same loops and conditions."""
+    return [list(group) for _, group in itertools.groupby(terms, lambda term: (term.loops, {*term.conditions}))]
 
 
 def _real_operands(expr: Expr) -> list[Stored]:

@@ -91,8 +91,10 @@ class TermRenderer(VectorRenderer):
 
     def product(self, term: Term, masks: Sequence[Expr]) -> str:
         """The text of the term's value at one turn of its loops."""
-        factors = [*map(self.load, term.entries), *self.weights(term.energies)]
-        text = product_of(factors)
+        return self.only_where(masks, product_of([*map(self.load, term.entries), *self.weights(term.energies)]))
+
+    def only_where(self, masks: Sequence[Expr], text: str) -> str:
+        """The text of a value that is zero in the lanes which the masks leave out."""
         return f"only_where({self.vector(self._conjunction(masks))}, {text})" if masks else text
 
     def _conjunction(self, masks: Sequence[Expr]) -> Expr:
