@@ -15,9 +15,10 @@ from ebmdsl.compiler.loops.blocks import c_comment, source_of
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.layout import Layout, Sweep
 from ebmdsl.compiler.recurrences.operands import is_square
-from ebmdsl.compiler.recurrences.system import Term
+from ebmdsl.compiler.recurrences.system import Entry, Item, Term
 from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer, product_of
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import difference
 from ebmdsl.compiler.semantics.expr import Expr, Stored
 
 
@@ -32,6 +33,10 @@ def backward(layout: Layout, needs: Needs) -> str:
 
 
 class _Sweeps(TermRenderer):
+    def __init__(self, layout: Layout, header: str, needs: Needs) -> None:
+        super().__init__(layout, header, needs)
+        self._carried: dict[Item, list[str]] = {}  # the variables with an item's entry in this cell, and the one before
+
     @contextlib.contextmanager
     def _cells(self, loops: slice, direction: int) -> Iterator[None]:
         """Opens some of the loops over cells, in the system's order (1) or against it (-1)."""
@@ -57,9 +62,7 @@ class _Sweeps(TermRenderer):
     def forward(self) -> str:
         self.emit("START_POLLING();")
         with self._cells(slice(1), 1):
-            with self._cells(slice(1, None), 1):
-                for sweep in self.layout.sweeps:
-                    self._solve(sweep)
+            self._solve_row()
             total = self.variable("value", "ends", "zero_value()")
             for term, lane in self.layout.ends:
                 self._name(term)
@@ -68,6 +71,25 @@ class _Sweeps(TermRenderer):
                     self.emit(f"{total} = plus({total}, {value});")
             self.emit(f"keep_ends(f, {self.names[self.layout.row]}, {total});")
         return source_of(self.function)
+
+    def _solve_row(self) -> None:
+        """An entry that is just one vector waits in a variable for the next cell, since memory would delay that."""
+        is_carried = self.layout.form == "samples" and len(self.layout.cell) > 1
+        for item in (sweep.own.item for sweep in self.layout.sweeps if is_carried and not sweep.loops):
+            self._carried[item] = [self.variable("value", wish, "zero_value()") for wish in ("here", "before")]
+        with self._cells(slice(1, None), 1):
+            for here, before in self._carried.values():
+                self.emit(f"{before} = {here};")
+            for sweep in self.layout.sweeps:
+                self._solve(sweep)
+        self._carried = {}
+
+    def load(self, entry: Entry, is_own: bool = False) -> str:
+        if entry.item in self._carried:
+            *outer, lag = (difference(ex.index(axis), entry.places[axis]) for axis, _ in self.layout.cell)
+            if set(outer) == {0} and lag in (0, self.layout.cell[-1][1]):
+                return self._carried[entry.item][lag != 0]
+        return super().load(entry, is_own)
 
     def _solve(self, sweep: Sweep) -> None:
         self.emit(c_comment(f"The {sweep.own.item.name}."))
@@ -79,7 +101,8 @@ class _Sweeps(TermRenderer):
                     self.emit(f"{total} = plus({total}, {self.only_where(masks, self._sum_of(terms))});")
             self.check(sweep.energies)
             result, (way, offset) = product_of([total, *self._node(sweep)]), self.place(sweep.own, is_own=True)
-            self.emit(f"store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
+            here = f"{self._carried[sweep.own.item][0]} = " if sweep.own.item in self._carried else ""
+            self.emit(f"{here}store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
         self._barrier()
 
     def _sum_of(self, terms: Sequence[Term]) -> str:

@@ -112,12 +112,15 @@ typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(siz
 INLINE void write_run(real *array, i64 at, vec x) { *(unaligned_vec *)(array + at) = x; }
 
 #define WRITE_PLANE(field, n) write_run(array + (n) * plane, at, x.field)
-INLINE void store_run(real *array, i64 plane, i64 at, value x) {
+INLINE value store_run(real *array, i64 plane, i64 at, value x) {
   x = normalised(x);
   EACH_PLANE(WRITE_PLANE)
+  return x;
 }
 
-INLINE void store_lanes(real *array, i64 plane, i64 at, value x) { (void)plane, store_run(array, LANES, at * LANES * PLANES, x); }
+INLINE value store_lanes(real *array, i64 plane, i64 at, value x) {
+  return (void)plane, store_run(array, LANES, at * LANES * PLANES, x);
+}
 
 INLINE void add_one(real *array, i64 at, vec x) { array[at] += sum_lanes(x); }
 INLINE void add_run(real *array, i64 at, vec x) { write_run(array, at, read_run(array, at) + x); }
