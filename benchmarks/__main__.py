@@ -31,6 +31,8 @@ MODULES = {
     **dict.fromkeys(("digits", "siamese", "faces", "ocr_net"), "nets"),
     **dict.fromkeys(("parabola", "regression", "circle", "boltzmann", "restoration"), "continuous"),
     **dict.fromkeys(("ctc", "warp"), "lattices"),
+    "alignments": "alignments",
+    **dict.fromkeys(("cky", "grammar", "folding"), "charts"),
     "lattice_limits": "lattice_limits",
     **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
     **dict.fromkeys(("projective_trees", "spanning_trees", "assignment", "parser"), "trees"),

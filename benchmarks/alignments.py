@@ -102,6 +102,6 @@ def _rows(kind, title, lattice, threads):
 
 
 def alignments(data, threads):
-    """Both sides start from each pair's two strings. Ours gives the alignments' states as arrays, and parasail gives text."""
+    """Both sides start from each pair's two strings. We give the alignments as arrays, and parasail as text."""
     for kind, title, lattice in MODELS:
         yield from _rows(kind, title, lattice, threads)

@@ -70,7 +70,10 @@ def _torch(threads):
 
 
 def _cky_rows(title, lattice, threads):
-    (torch, torch_struct), model = _torch(threads), ebmdsl.compile(source=_SPANS + lattice, backend="c", threads=threads)
+    (torch, torch_struct), model = (
+        _torch(threads),
+        ebmdsl.compile(source=_SPANS + lattice, backend="c", threads=threads),
+    )
     score = np.random.default_rng(0).normal(size=(SENTENCES, WORDS, WORDS, LABELS)).astype(np.float32)
 
     def theirs(query):
@@ -86,8 +89,12 @@ def _cky_rows(title, lattice, threads):
     require(error < 1e-4, f"the marginals differ by {error}")
     require(np.array_equal(best().reshape(*score.shape[:3], 1) == np.arange(LABELS), theirs("argmax")), "other trees")
     work = f"{title}, {SENTENCES} sentences of {WORDS} words, {LABELS} labels: marginals"
-    yield Row(work, "torch-struct TreeCRF", *side_by_side(lambda: theirs("marginals"), marginals), f"within {error:.0e}")
-    yield Row("The same: the best trees", "torch-struct TreeCRF", *side_by_side(lambda: theirs("argmax"), best), "equal")
+    yield Row(
+        work, "torch-struct TreeCRF", *side_by_side(lambda: theirs("marginals"), marginals), f"within {error:.0e}"
+    )
+    yield Row(
+        "The same: the best trees", "torch-struct TreeCRF", *side_by_side(lambda: theirs("argmax"), best), "equal"
+    )
 
 
 def cky(data, threads):
@@ -104,7 +111,9 @@ def _grammar_row(title, lattice, threads):
         model.params[name] = random.normal(size=model.params[name].shape).astype(np.float32) - offset
 
     def theirs():
-        terms, rule, root = (torch.tensor(x, requires_grad=True) for x in (says, *map(model.params.get, ("rule", "root"))))
+        terms, rule, root = (
+            torch.tensor(x, requires_grad=True) for x in (says, *map(model.params.get, ("rule", "root")))
+        )
         shared = (x.expand(len(says), *x.shape) for x in (rule, root))
         (loss := -torch_struct.SentCFG((terms, *shared)).partition.mean()).backward()
         return loss.item(), rule.grad.numpy()
@@ -115,7 +124,7 @@ def _grammar_row(title, lattice, threads):
     (expected, slopes), (value, gradients) = theirs(), ours()
     error = np.abs(gradients["rule"] - slopes).max() / np.abs(slopes).max()
     require(abs(value - expected) < 1e-3 and error < 1e-3, f"losses {expected}, {value}; gradients {error}")
-    work = f"{title}, {NONTERMINALS} + {PRETERMINALS} symbols, {len(says)} sentences of {GRAMMAR_WORDS} words, with gradient"
+    work = f"{title}, {NONTERMINALS} + {PRETERMINALS} symbols, {len(says)} x {GRAMMAR_WORDS} words, with gradient"
     agreement = f"loss {expected:.4f}, {value:.4f}; gradients within {error:.0e}"
     return Row(work, "torch-struct SentCFG", *side_by_side(theirs, ours, rounds=2), agreement)
 
@@ -172,4 +181,6 @@ def folding(data, threads):
     model, random = _folder(FOLDS["Folding"], threads), np.random.default_rng(0)
     short, long = ([{"base": random.integers(4, size=length)}] for length in (BASES // 2, BASES))
     times = side_by_side(lambda: model.marginals(short), lambda: model.marginals(long))
-    yield Finding(f"Marginals of {BASES} bases", times[1], f"{times[1] / times[0]:.1f} times as long as {BASES // 2} bases")
+    yield Finding(
+        f"Marginals of {BASES} bases", times[1], f"{times[1] / times[0]:.1f} times as long as {BASES // 2} bases"
+    )

@@ -20,8 +20,9 @@ PAIRS, LENGTH, DEPTH = 256, 41, 13  # as the spoken digits have on average
 
 
 def lattices_of(name, data):
-    """What a model gives the passes."""
-    model = ebmdsl.compile(MODELS / f"{name}.ebm", backend="c", threads=1)
+    """What a model gives the fixed kernels."""
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="never"):
+        model = ebmdsl.compile(MODELS / f"{name}.ebm", backend="c", threads=1)
     kernels = lattice_kernels(model.engine.kernels)
     with mock.patch.object(kernels, "forward", wraps=kernels.forward) as forward:
         model.energy(data)
@@ -70,10 +71,6 @@ def lattice_limits(data, threads):
     # Each way, an arc takes an exponential of about 20 operations.
     work = "Forward-backward on slices, in log space, the same"
     yield row(work, count(blocks, 50, 0), "multiply/add", passes, own, blocks, 1.0, True)
-    firsts, lengths = LENGTH * np.arange(PAIRS), np.full(PAIRS, LENGTH)
-    operands = a.reshape(-1, DEPTH), b.reshape(-1, DEPTH), None, np.column_stack([firsts, lengths] * 2)
-    amount = 3 * PAIRS * LENGTH**2 * DEPTH
-    yield row(f"Squared distances, {shape} x {DEPTH}", amount, "multiply/add", kernels.distances, *operands)
 
     images, weights, seed = normal(64, 12, 12, 16), normal(32, 5, 5, 16), normal(64, 8, 8, 32)
     window, amount, own = Window((5, 5), (1, 1), (0, 0), (8, 8)), 2 * seed.size * weights[0].size, convolutions(kernels)

@@ -9,6 +9,14 @@ from benchmarks.report import Row, require, side_by_side
 
 MODELS = Path(__file__).parents[1] / "models"
 BATCH, FRAMES, SYMBOLS, LABELS = 64, 200, 30, 40
+WARP_ON_ARCS = """
+size T, S
+input a[T] : real[13]
+input b[S] : real[13]
+fn distance(t, s) = sum((a[t, d] - b[s, d]) ** 2 for d in 13)
+lattice alignment for s in S + 1, t in T + 1 from (0, 0) to (S, T):
+  arc (s-u, t-v) for u in 2, v in 2 where u + v > 0 and s > 0 and t > 0: distance(t-1, s-1)
+"""
 
 
 def ctc(data, threads):
@@ -43,7 +51,7 @@ def ctc(data, threads):
 
 def warp(data, threads):
     """A sample is a pair, so reading copies each utterance once for each of its pairs; the second row includes that."""
-    from dtaidistance import dtw_ndim
+    from dtaidistance import dtw, dtw_ndim
 
     with np.load(data / "spoken-digits/test.npz") as stored:
         utterances = np.split(stored["x"].astype(np.float32), np.cumsum(stored["lengths"])[:-1])
@@ -66,3 +74,20 @@ def warp(data, threads):
     work, agreement = f"Time warping, all pairs of {len(utterances)} digits", f"distances within {error:.0e}"
     yield Row(work, "dtaidistance", *side_by_side(theirs, ours), agreement)
     yield Row("The same, with reading", "dtaidistance", *side_by_side(theirs, lambda: model.energy(arrays)), agreement)
+    other = ebmdsl.compile(source=WARP_ON_ARCS, backend="c", threads=threads)
+    require(np.allclose(other.energy(arrays), model.energy(arrays), 1e-5), "the two models differ")
+    times = side_by_side(theirs, lambda: other.energy(arrays))
+    yield Row("The same, with the distances on the arcs", "dtaidistance", *times, agreement)
+
+    def their_paths():
+        return [dtw.warping_path_fast(doubles[i], doubles[j], use_ndim=True) for i, j in zip(*pairs, strict=True)]
+
+    def our_paths():
+        return model.predict(arrays, arrays=True)
+
+    found = our_paths()
+    paths = np.split(found["alignment"], np.cumsum(found["alignment_lengths"])[:-1])
+    share = np.mean([np.array_equal(a, b) for a, b in zip(their_paths(), paths, strict=True)])
+    require(share > 0.99, f"only {share} of the paths are equal")
+    times = side_by_side(their_paths, our_paths, rounds=2)
+    yield Row("Time warping, with reading and the paths", "dtaidistance", *times, f"{share:.2%} of the paths are equal")

@@ -117,17 +117,6 @@ class Kernels(Protocol):
     def sparse_product_backward(self, product: SparseProduct, cotangent: Array, wide: Array, entries: Array) -> None:
         """Adds the gradients of `sparse_product` to `wide` and `entries`, given the `cotangent` [rows, columns]."""
 
-    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        """sum(scales[j] * (rows[i] - columns[j]) ** 2) for each pair of each block, row-major and joined.
-
-        A row of `blocks` (int64) holds the first i, their number, the first j and their number. The rest are (placed).
-        """
-
-    def distances_backward(
-        self, cotangent: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
-    ) -> Array:
-        """The (placed) gradient for the rows (0), the columns (1) or the scales (2)."""
-
     def normalised(self, scores: Array) -> Array:
         """logsumexp(row) - row, for each row of a (placed) matrix."""
 

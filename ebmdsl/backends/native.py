@@ -1,4 +1,4 @@
-"""The C back end's array operations: matrix and sparse products, distances and normalising.
+"""The C back end's array operations: matrix and sparse products, and normalising.
 
 It declares the structs and functions of the C headers beside it, and calls them. interface.py documents the methods. A
 *thin* product has few rows or few columns. In a sparse product of features and weights, a *use* is one feature in one
@@ -72,21 +72,6 @@ _REACH_ENTRIES = Function(
     count=Out(np.int64),
 )
 
-_BLOCK = Struct("Block", row=INT64, height=INT64, column=INT64, width=INT64)
-_BLOCK_DTYPE = _BLOCK.dtype()
-_PAIRS = Struct(
-    "Pairs",
-    block_count=INT64,
-    depth=INT64,
-    rows=In(REAL),
-    columns=In(REAL),
-    scales=In(REAL, optional=True),
-    blocks=In(_BLOCK),
-)
-_DISTANCES = Function("ebm_distances", pairs=_PAIRS, out=Out(REAL))
-_DISTANCES_BACKWARD = Function(
-    "ebm_distances_backward", pairs=_PAIRS, cotangent=In(REAL), operand=INT64, gradient=Out(REAL)
-)
 _NORMALISE = Function("ebm_normalise", scores=In(REAL), count=INT64, width=INT64, out=Out(REAL))
 _NORMALISE_BACKWARD = Function(
     "ebm_normalise_backward", cotangent=In(REAL), energies=In(REAL), count=INT64, width=INT64, out=Out(REAL)
@@ -101,8 +86,8 @@ def products_source(dtype: np.dtype[Any]) -> str:
 
 @functools.cache
 def fused_source(dtype: np.dtype[Any]) -> str:
-    """The C of distances and normalising. Few models use them, so they are built apart from the products."""
-    return specialised(dtype, "backends/distances.h", "backends/normalising.h")
+    """The C of normalising. Few models use it, so it is built apart from the products."""
+    return specialised(dtype, "backends/normalising.h")
 
 
 class NativeKernels(Kernels):
@@ -205,20 +190,6 @@ class NativeKernels(Kernels):
         self._products.call(_REACH_ENTRIES, packed, cotangent, sums, marks, reached, count)
         return reached[: count[0]]
 
-    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        out = np.empty(int(blocks[:, 1] @ blocks[:, 3]), self.dtype)
-        self._fused.call(_DISTANCES, self._pack_pairs(rows, columns, scales, blocks), out)
-        return out
-
-    def distances_backward(
-        self, cotangent: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
-    ) -> Array:
-        gradient = np.zeros_like(columns if operand else rows)
-        self._fused.call(
-            _DISTANCES_BACKWARD, self._pack_pairs(rows, columns, scales, blocks), cotangent, operand, gradient
-        )
-        return gradient
-
     def normalised(self, scores: Array) -> Array:
         out = np.empty_like(scores)
         self._fused.call(_NORMALISE, scores, *scores.shape, out)
@@ -234,18 +205,6 @@ class NativeKernels(Kernels):
         (rows, columns), (row_step, column_step) = matrix.shape, (step // matrix.itemsize for step in matrix.strides)
         return self._products.pack(
             _MATRIX, rows=rows, columns=columns, row_step=row_step, column_step=column_step, at=matrix
-        )
-
-    def _pack_pairs(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Packed:
-        assert blocks.dtype == np.int64
-        return self._fused.pack(
-            _PAIRS,
-            block_count=len(blocks),
-            depth=rows.shape[1],
-            rows=rows,
-            columns=columns,
-            scales=scales,
-            blocks=blocks.view(_BLOCK_DTYPE),
         )
 
     def _pack_entries(self, product: EntryProduct, rows: int, width: int) -> Packed:

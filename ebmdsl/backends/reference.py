@@ -5,7 +5,6 @@ interface.py documents the methods. In a sparse product of features and weights,
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ import numpy as np
 from ebmdsl.backends import normalising
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
-from ebmdsl.backends.interrupts import check_cancelled
 
 
 class ReferenceKernels(Kernels):
@@ -87,30 +85,6 @@ class ReferenceKernels(Kernels):
         reached = np.unique(entries[(values != 0) & ~marks.reshape(-1)[entries]])
         marks.reshape(-1)[reached] = True
         return np.asarray(reached)
-
-    def distances(self, rows: Array, columns: Array, scales: Array | None, blocks: Array) -> Array:
-        parts = [(gaps**2 * scale).sum(-1).reshape(-1) for _, _, gaps, scale in _gaps(rows, columns, scales, blocks)]
-        return np.concatenate([np.zeros(0, rows.dtype), *parts])
-
-    def distances_backward(
-        self, cotangent: Array, rows: Array, columns: Array, scales: Array | None, blocks: Array, operand: int
-    ) -> Array:
-        gradient, done = np.zeros_like(columns if operand else rows), 0
-        for i, j, gaps, scale in _gaps(rows, columns, scales, blocks):
-            block = cotangent[done : (done := done + gaps.shape[0] * gaps.shape[1])].reshape(*gaps.shape[:2], 1)
-            terms = np.where(block == 0, 0, block * (2 * scale * gaps, -2 * scale * gaps, gaps**2)[operand])
-            gradient[j if operand else i] += terms.sum(0 if operand else 1)
-        return gradient
-
-
-def _gaps(
-    rows: Array, columns: Array, scales: Array | None, blocks: Array
-) -> Iterator[tuple[slice, slice, Array, Any]]:
-    """For each block: its slices of the rows and columns, their differences [rows, columns, depth], and its scales."""
-    for row, height, column, width in blocks.tolist():
-        check_cancelled()
-        i, j = slice(row, row + height), slice(column, column + width)
-        yield i, j, rows[i, None] - columns[j], 1 if scales is None else scales[j]
 
 
 def _segment_ids(starts: Array) -> Array:

@@ -101,8 +101,6 @@ class Op(StrEnum):
     CONVOLVE_FOR_IMAGES = auto()
     CONVOLVE_FOR_WEIGHTS = auto()
     POOL_FOR_IMAGES = auto()
-    DISTANCES = auto()
-    DISTANCES_BACKWARD = auto()
     NORMALISED = auto()
     NORMALISED_BACKWARD = auto()
     TO_DEVICE = auto()

@@ -7,12 +7,11 @@ import numpy as np
 
 from ebmdsl.backends import normalising
 from ebmdsl.backends.cuda.device import the_device
-from ebmdsl.backends.cuda.distances import CudaDistances
 from ebmdsl.backends.cuda.products import CudaProducts
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
 
 
-class CudaKernels(CudaProducts, CudaDistances, Kernels):
+class CudaKernels(CudaProducts, Kernels):
     """`Kernels` on a GPU. `host` is the CPU's back end, which runs the methods that are sequential by nature."""
 
     name = "cuda"

@@ -87,7 +87,7 @@ class CudaProducts:
 @functools.cache
 def products_source(dtype: np.dtype[Any]) -> str:
     """The CUDA of the array operations."""
-    return specialised(dtype, "backends/cuda/products.cu", "backends/cuda/distances.cuh", "backends/cuda/extremes.cuh")
+    return specialised(dtype, "backends/cuda/products.cu", "backends/cuda/extremes.cuh")
 
 
 @once_for_each

@@ -22,7 +22,6 @@ from ebmdsl.compiler.ir.tensor import (
     Call,
     FeatureProduct,
     Name,
-    Position,
     Scatter,
     SlicedFunction,
     Stage,
@@ -40,7 +39,6 @@ _RESERVED = {
     "ops",
     "layers",
     "limits",
-    "pairwise",
     "at",
     "batch",
     "params",
@@ -279,10 +277,6 @@ class _Writer:
                 return _call(f"layers.{op}", "batch.kernels", repr(tuple(tensor.get(Window))), *texts)
             case Op.NORMALISED | Op.NORMALISED_BACKWARD:
                 return _call(f"layers.{op}", "batch.kernels", *texts)
-            case Op.DISTANCES:
-                return _call("pairwise.distances", "batch.kernels", *texts)
-            case Op.DISTANCES_BACKWARD:
-                return _call("pairwise.distances_backward", "batch.kernels", str(tensor.get(Position).number), *texts)
             case Op.CONTRACT | Op.CONTRACT_COTANGENT:
                 letters = dict(zip(axes_of(args), string.ascii_letters, strict=False))
                 left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))

@@ -14,7 +14,6 @@ _LIBRARY_WORK = {
     Op.FEATURE_PRODUCT: "sparse products",
     Op.CONVOLVE: "convolution",
     Op.POOL: "pooling",
-    Op.DISTANCES: "squared distances",
     Op.NORMALISED: "normalising",
 }
 

@@ -86,11 +86,6 @@ def _convolve(b: Builder, g: Tensor, y: Tensor, images: Tensor, weights: Tensor)
     ]
 
 
-def _distances(b: Builder, g: Tensor, y: Tensor, *operands: Tensor) -> Sequence[Tensor]:
-    args = [b.arrange(g, y.axes), *operands]
-    return [b.make(Op.DISTANCES_BACKWARD, args, operands[slot].axes, "real", Position(slot)) for slot in range(3)]
-
-
 PULLBACKS: dict[Op, _Pullback] = {
     Op.WHERE: lambda b, g, y, c, *_: (None, b.where(c, g, b.const(0.0)), b.where(c, b.const(0.0), g)),
     Op.RELABEL: lambda b, g, y, x: (b.relabel(b.arrange(g, y.axes), x.axes),),
@@ -104,7 +99,6 @@ PULLBACKS: dict[Op, _Pullback] = {
     Op.SEGMENT_LOGSUMEXP: _logsumexp,
     Op.CONTRACT: _contract,
     Op.CONVOLVE: _convolve,
-    Op.DISTANCES: _distances,
     Op.NORMALISED: lambda b, g, y, x: (b.make(Op.NORMALISED_BACKWARD, [b.arrange(g, y.axes), y], y.axes, "real"),),
     Op.POOL: lambda b, g, y, x: (
         b.make(Op.POOL_FOR_IMAGES, [b.arrange(g, y.axes), x, y], x.axes, "real", y.attributes),

@@ -18,7 +18,7 @@ from ebmdsl.compiler.operations import SEGMENT_REDUCTIONS, Op
 
 _ALWAYS_ON_DEVICE = (
     *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.POINTS),
-    *(Op.TO_REAL, Op.DISTANCES, Op.NORMALISED, Op.LOOPS),
+    *(Op.TO_REAL, Op.NORMALISED, Op.LOOPS),
 )
 # These take all of their operands on the host, wherever their result is.
 _OPERANDS_ON_HOST = (Op.CALL, Op.MAP, Op.MEMBER, Op.IOTA, Op.FEATURE_PRODUCT)
@@ -28,8 +28,6 @@ def _array_operands(tensor: Tensor) -> int:
     """How many leading operands must be where the result is. The rest, such as lengths, stay on the host."""
     if tensor.op in _OPERANDS_ON_HOST:
         return 0
-    if tensor.op in (Op.DISTANCES, Op.DISTANCES_BACKWARD):
-        return 3 if tensor.op == Op.DISTANCES else 4
     if tensor.op == Op.LOOPS:
         return tensor.get(Nest).array_count
     if tensor.op == Op.SCATTER:

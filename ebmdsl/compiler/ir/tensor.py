@@ -30,8 +30,6 @@ variable read. A *query* is a reduction of the energy in a loss, such as `min(E 
 | FEATURE_PRODUCT | sparse features | `FeatureProduct` | their product with a parameter |
 | CONVOLVE, POOL, and their derivatives | as in `backends/layers.py` | `Window` | |
 | NORMALISED, NORMALISED_BACKWARD | as in `backends/layers.py` | | negative log-softmax along the last axis |
-| DISTANCES | as in `backends/pairwise.py` | | scaled squared distances |
-| DISTANCES_BACKWARD | a cotangent, and the same | `Position` | the cotangent of that operand |
 | TO_DEVICE, TO_HOST | a tensor | | the same numbers, moved |
 | LOOPS | those of its nest | `Nest` | what that loop nest computes; see `loops/nest.py` |
 | SLICED | those of its function | `SlicedFunction` | that function, computed a slice at a time |
@@ -115,7 +113,6 @@ _A = TypeVar("_A", bound=Attributes)
 # The operations that cannot run at BATCH, whatever their operands.
 _FIRST_STAGE = {
     **dict.fromkeys((Op.PARAM, Op.ENTRIES, Op.ENTRY_COUNT, Op.FEATURE_PRODUCT, Op.QUERY), Stage.PARAMETERS),
-    Op.DISTANCES: Stage.PARAMETERS,  # quick to make, and too large to keep for all the data
     **dict.fromkeys((Op.POINTS, Op.POINT_COUNT), Stage.POINTS),
     Op.COTANGENT: Stage.BACKWARD,
 }

@@ -25,8 +25,8 @@ def summary(layout: Layout) -> tuple[str, ...]:
     cost = " + ".join(_written(costs[names], names) for names in largest) or "0"
     memory = f"the last {layout.window} values of {layout.row.name}" if layout.window else "every state"
     return (
-        f"Large work runs as a generated recurrence, with {order}, in at most about {cost} steps.",
-        f"For energies alone it keeps {memory}.",
+        f"Large work lists no arcs. It runs as a generated recurrence, with {order}.",
+        f"That takes at most about {cost} steps, and for energies alone it keeps {memory}.",
     )
 
 

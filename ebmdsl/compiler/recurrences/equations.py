@@ -62,7 +62,7 @@ class Equations:
 
     def _split(self, conditions: Sequence[Expr], place: Place) -> tuple[list[Expr], list[Expr], Place]:
         """The conditions on indices alone; energies that are inf where the others fail; and the place within all."""
-        on_indices, energies = [], []
+        on_indices, energies = list[Expr](), list[Expr]()
         for condition in conditions:
             parts = normalised([condition])
             is_plain = not condition.depends_on("check", "input", "param") and all(map(is_linear, parts))
@@ -113,7 +113,7 @@ class Equations:
         places = dict(zip(self._rules.axes, state, strict=True))
         item = self._items.get(tuple(places[axis].data for axis in self._unrolled))
         places |= zip(self._rules.variables, map(ex.index, line.loops), strict=False)
-        return item and Entry(item, tuple(places.get(axis, ex.ZERO) for axis in item.axes))
+        return Entry(item, tuple(places.get(axis, ex.ZERO) for axis in item.axes)) if item else None
 
     def _term(self, number: int, line: Line) -> Iterator[tuple[Item | None, Term]]:
         """The term of one case of a line, unless it can never exist; with the item that it adds to, or None."""

@@ -38,7 +38,7 @@ def factored(system: System) -> System:
     after: dict[Item, list[Equation]] = {equation.item: [] for equation in system.equations}
 
     def factor(item: Item, term: Term) -> Term:
-        steps = []
+        steps: list[_Step] = []
         for slot, source in enumerate(term.entries):
             if step := _folded_into_source(system, item, term, slot):
                 after[source.item].append(step.equation)
@@ -104,11 +104,12 @@ def _folded_into_source(system: System, item: Item, term: Term, slot: int) -> _S
 def _eliminated(system: System, item: Item, term: Term) -> _Step | None:
     """Sums out the loop that saves most work, along with any others that only its factors read."""
     variables, best = (*system.inner_axes(item), *term.loops), None
+    factors: list[Expr | Entry] = [*term.entries, *term.energies]
     least = _WORTHWHILE * _turns(variables)
     for loop in term.loops:
         entries = tuple(entry for entry in term.entries if loop in entry.free)
         energies = tuple(energy for energy in term.energies if loop in energy.free)
-        outside = _free(part for part in (*term.entries, *term.energies) if loop not in part.free)
+        outside = _free(part for part in factors if loop not in part.free)
         inside = _free([*entries, *energies, ex.index(loop)])
         loops = tuple(index for index in term.loops if index in inside - outside)
         conditions = tuple(condition for condition in term.conditions if not condition.free.isdisjoint(loops))

@@ -52,11 +52,8 @@ def grows_with_sizes(value: Expr) -> bool:
 
 def forms(recurrence: Recurrence) -> list[Form]:
     """Those that it has. Samples can share their loops only if their sizes move no source, and shorten no axis."""
-    terms, items = recurrence.terms, [equation.item for equation in recurrence.system.equations]
-    indices = [axis for owner in (*items, *recurrence.operands) for axis in owner.axes]
-    indices += [index for term in terms for index in term.loops]
-    places = [at for term in terms for entry in term.entries for at in entry.at]
-    share = not any(map(differs_by_sample, places)) and all(grows_with_sizes(index.extent) for index in indices)
+    places = [at for term in recurrence.terms for entry in term.entries for at in entry.at]
+    share = not any(map(differs_by_sample, places)) and all(grows_with_sizes(i.extent) for i in recurrence.indices)
     return ["samples", "waves", "threads"] if share else ["waves", "threads"]
 
 

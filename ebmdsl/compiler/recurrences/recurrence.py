@@ -11,7 +11,7 @@ from ebmdsl.compiler.recurrences.operands import array
 from ebmdsl.compiler.recurrences.order import ordered
 from ebmdsl.compiler.recurrences.system import Term
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics.expr import Expr, Stored
+from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.lattice.rules import Rules
 
 
@@ -48,6 +48,12 @@ class Recurrence:
         return [*(term for equation in self.system.equations for term in equation.terms), *self.system.ends]
 
     @property
+    def indices(self) -> list[Index]:
+        """The axes of the lattice, the items and the operands, and the terms' loops."""
+        owned = [*(each.item.axes for each in self.system.equations), *(operand.axes for operand in self.operands)]
+        return list(itertools.chain(self.rules.axes, *owned, *(term.loops for term in self.terms)))
+
+    @property
     def most_sets(self) -> int:
         """The most elements that one arc sets."""
         return max((len(line.sets) for line in self.rules.lines), default=0)
@@ -57,13 +63,12 @@ class Recurrence:
         return 0 in self.signs[operand] and self.tables[operand].body.is_fixed
 
     def _energies(self) -> Iterator[Expr]:
-        for owner in (*self.system.equations, *self.terms):
-            yield from owner.energies
+        yield from (energy for equation in self.system.equations for energy in equation.energies)
+        yield from (energy for term in self.terms for energy in term.energies)
 
     def _expressions(self) -> Iterator[Expr]:
         yield from self._energies()
-        arrays = (*self.operands, *(equation.item for equation in self.system.equations))
-        yield from (axis.extent for axis in itertools.chain(self.rules.axes, *(each.axes for each in arrays)))
+        yield from (index.extent for index in self.indices)
         yield from (condition for equation in self.system.equations for condition in equation.item.domain)
         for term in self.terms:
             yield from term.conditions

@@ -8,8 +8,8 @@ import numpy as np
 
 from ebmdsl.inference.chart.nbest import RESCORED
 from ebmdsl.inference.chart.space import loop_turns
+from ebmdsl.inference.generated.plan import RecurrencePlan
 from ebmdsl.inference.measure import Measure
-from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import Probes
 from ebmdsl.inference.report import Report
 from ebmdsl.program.program import Loss, Query
@@ -19,8 +19,9 @@ from ebmdsl.program.schema import Extent
 class ChartReport(Report):
     """The report on a chart."""
 
-    def __init__(self, plan: Plan, probes: Probes) -> None:
+    def __init__(self, plan: RecurrencePlan, probes: Probes) -> None:
         super().__init__(plan.program)
+        self._recurrence = plan.describe_recurrence()
         compiled = plan.program.lattice
         assert compiled is not None and compiled.chart is not None
         self._lattice, self._chart, self._probes = compiled, compiled.chart, probes
@@ -43,6 +44,7 @@ class ChartReport(Report):
             lines.append(f"    {rule.name} gives {_monomial(rule.loops)}{sources}")
         lines += [
             *self._measured(),
+            *self._recurrence,
             f"  predict, energy: {_algorithm(math.inf)}",
             f"  free_energy, marginals, arcs: {_algorithm(1)}",
             "  nbest: two passes of min-sum for each further answer with distinct outputs",

@@ -85,7 +85,10 @@ class ChartPlan(RecurrencePlan):
         return {}
 
     def device_work(self, widths: Widths) -> DeviceWork:
-        return DeviceWork([], ["listing the chart's arcs, and the passes over them"])
+        listed = (
+            "the passes over listed arcs, for `wrong`, nbest and `arcs`" if self.lattice.recurrence else "all passes"
+        )
+        return DeviceWork(["the chart's recurrence"] if self.lattice.recurrence else [], [listed])
 
     def report(self, probes: Probes) -> Report:
         from ebmdsl.inference.chart.describe import ChartReport

@@ -53,6 +53,12 @@ class RecurrencePlan(Plan):
         """The `run_length` of that problem."""
         return 1
 
+    def describe_recurrence(self) -> list[str]:
+        """Lines for `check` on what is generated."""
+        if self.lattice.recurrence is None or self.options.beam:
+            return [f"  It has no generated recurrence, because {self.lattice.why_no_recurrence or 'it has a beam'}."]
+        return [f"  {line}" for line in self.lattice.recurrence.summary]
+
     def runs_recurrence(self, batch: Batch) -> bool:
         return batch.is_fused and self.lattice.recurrence is not None and not self.options.beam and batch.count > 0
 

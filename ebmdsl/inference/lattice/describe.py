@@ -6,8 +6,8 @@ A lattice has *steps* if its arcs are the same at each position of its first axi
 
 import math
 
+from ebmdsl.inference.generated.plan import RecurrencePlan
 from ebmdsl.inference.lattice.summed import RESCORED
-from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import Probes
 from ebmdsl.inference.report import Report
 from ebmdsl.program.program import Loss, Query
@@ -16,8 +16,9 @@ from ebmdsl.program.program import Loss, Query
 class LatticeReport(Report):
     """The report on a lattice. It needs no sample: the `lattice` statement and the options decide everything."""
 
-    def __init__(self, plan: Plan, probes: Probes) -> None:
+    def __init__(self, plan: RecurrencePlan, probes: Probes) -> None:
         super().__init__(plan.program)
+        self._recurrence = plan.describe_recurrence()
         checked, compiled = probes.graph.lattice, plan.program.lattice
         assert checked is not None and compiled is not None
         self._lattice, self._beam = checked, plan.options.beam
@@ -45,6 +46,7 @@ class LatticeReport(Report):
         lines = [
             heading,
             *self._arcs(),
+            *self._recurrence,
             f"  predict, energy: {_algorithm(math.inf)}",
             f"  free_energy, marginals, arcs: {_algorithm(1)}",
             "  nbest: min-sum, and a search back from the end for distinct outputs",

@@ -12,6 +12,7 @@ import ebmdsl
 from ebmdsl.backends.cuda import loops
 from ebmdsl.backends.cuda.device import NVRTC_OPTIONS
 from ebmdsl.backends.loops import Unit
+from ebmdsl.inference.generated.cuda import recurrence_source
 from ebmdsl.inference.graph.cuda.sweep_source import sweep_source
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES
 from tests.support.paths import ROOT
@@ -100,6 +101,14 @@ def test_a_chain_and_a_graph_compile_in_float64():
     check_each_once(
         [path for path in MODELS if path.stem in ("ocr", "denoise")], "float64", "sm_90", is_optimised=False
     )
+
+
+@pytest.mark.parametrize(("name", "dtype", "sums", "counts"), [("warp", np.float32, 0, 0), ("rna", np.float64, 1, 1)])
+def test_a_generated_recurrence_compiles(name, dtype, sums, counts):
+    recurrence = ebmdsl.compile(ROOT / "models" / f"{name}.ebm").engine.program.lattice.recurrence
+    source = recurrence_source(recurrence, f"#define EBM_SUMS {sums}\n#define EBM_COUNTS {counts}\n", np.dtype(dtype))
+    built = build(f"{name}.cu", source, "sm_75", *loops.NVRTC_OPTIONS)
+    assert "warning" not in built.log and ".entry _Z" not in built.ptx and unbounded_and_heavy(built) == [], built.log
 
 
 def generated_source(name, dtype):

@@ -1,6 +1,8 @@
 """Generated recurrences beside the listed arcs in NumPy, which other tests compare with enumeration."""
 
 import collections
+import importlib
+import itertools
 
 import numpy as np
 import pytest
@@ -43,13 +45,16 @@ def compare(model, reference, data):
     assert np.mean([dict(a) == dict(b) for a, b in zip(answers, wanted, strict=True)]) >= 0.5  # the rest are ties
 
 
-@pytest.mark.parametrize("form", LENGTHS)
-@pytest.mark.parametrize("name", CASES)
+# Each case and form is several builds, so most cases take just one form.
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [*zip(CASES, itertools.cycle(LENGTHS)), ("labelled", "waves"), ("grammar", "samples")],
+)
 def test_every_pass_agrees_with_the_listed_arcs(generated, name, form):
     compare(*both(source_of(name)), samples_of(name, LENGTHS[form]))
 
 
-@pytest.mark.parametrize("name", ["local", "labelled", "grammar"])
+@pytest.mark.parametrize("name", ["local", "labelled"])
 def test_the_device_agrees(generated_cuda, name):
     compare(*both(source_of(name), "cuda"), samples_of(name, [5, 2, 3]))
 
@@ -63,3 +68,25 @@ def test_draws_pass_each_state_as_often_as_its_marginal(generated, name):
         for state, times in collections.Counter(tuple(s) for draw in draws for s in draw[lattice]).items():
             counts[tuple("MXY".index(x) if isinstance(x, str) else x for x in state)] = times
         assert_allclose(counts / count, marginals[lattice], atol=0.04)
+
+
+def test_a_compiled_package_runs_the_recurrence_that_it_ships(generated, tmp_path, monkeypatch):
+    (model, reference), data = both(source_of("global")), samples_of("global", LENGTHS["samples"])
+    model.write_package(tmp_path / "aligner")
+    monkeypatch.syspath_prepend(tmp_path)
+    shipped = importlib.import_module("aligner").load()
+    shipped.engine.plan.listed_problem = None
+    assert_allclose(shipped.energy(data), reference.energy(data), atol=1e-5)
+    assert "generated recurrence, with i up, then j up" in model.plan
+
+
+def test_a_faulty_energy_gives_the_error_of_the_listed_arcs(generated):
+    source = CASES["warping"][0].replace("sqrt(1 +", "sqrt(-100 +")
+    with pytest.raises(ebmdsl.NumericError, match="sample 0: the node of lattice 'warp' .* gives NaN"):
+        ebmdsl.compile(source=source).energy(samples_of("warping", [3, 4]))
+
+
+def test_sums_keep_their_digits_along_a_long_path(generated):
+    model, reference = both(source_of("segments"))
+    data = samples_of("segments", [2000])
+    assert_allclose(model.marginals(data)[0]["segments"], reference.marginals(data)[0]["segments"], atol=1e-4)

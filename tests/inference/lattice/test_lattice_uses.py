@@ -106,7 +106,6 @@ def test_warp_is_dynamic_time_warping():
         for t, s in np.ndindex(len(pair["a"]), len(pair["b"])):
             table[t + 1, s + 1] += min(table[t, s], table[t, s + 1], table[t + 1, s])
         assert energy == pytest.approx(table[-1, -1])
-    assert "pairwise.distances" in model.compilation.source
     for empty in ({"a": [], "b": pairs[0]["b"]}, {"a": pairs[0]["a"], "b": []}):
         with pytest.raises(ebmdsl.ImpossibleError, match=r"sample 1: .*has no path from a start to an end"):
             model.predict([pairs[0], empty])
@@ -118,7 +117,6 @@ def test_gradients_of_distances_between_two_inputs():
     plain = ebmdsl.compile(source=source.replace("sqnorm(", "sqnorm(0 * a[t] * b[s] + "), dtype="float64")
     pairs = [{"a": random.normal(size=(t, 13)), "b": random.normal(size=(s, 13))} for t, s in ((4, 3), (2, 5))]
     found, expected = (m.loss_and_grad(pairs, "free_energy_loss(0.1)", inputs=["a", "b"])[1] for m in (model, plain))
-    assert "pairwise.distances" in model.compilation.source and "pairwise.distances" not in plain.compilation.source
     for name in "abw":
         np.testing.assert_allclose(found[name], expected[name])
 

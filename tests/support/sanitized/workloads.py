@@ -24,6 +24,8 @@ from tests.support.both_forms import assert_forms_agree, results
 from tests.support.enumeration import randomise
 from tests.support.model_checks import NetCase
 from tests.support.oracles import Oracle
+from tests.support.recurrences import CASES as RECURRENCES
+from tests.support.recurrences import samples_of
 
 random = np.random.default_rng(0)
 WILD_INDICES = [-1, 2**31, 2**32 + 1, -(2**32), 2**52]
@@ -299,6 +301,14 @@ def lattices():
     exercise(compiled(warp), samples, "energy")
 
 
+def recurrences():
+    """Both forms of generated recurrences, with clamped, gathered and reversed reads, and with empty samples."""
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+        for name, lengths in (("local", [9, 1, 7, 8, 9, 6, 9, 8, 9]), ("folding", [19, 1]), ("warping", [10])):
+            model = compiled(f"{RECURRENCES[name][0]}\nloss free_energy_loss()")
+            exercise(model, samples_of(name, lengths), "loss_and_grad", *["predict"] * (name == "local"))
+
+
 def features():
     """Numbering names and looking features up, with strings of every short length."""
     names = ["", *("x" * random.integers(20) + str(n) for n in range(3000))]
@@ -417,6 +427,7 @@ if __name__ == "__main__":
     windows()
     lattices()
     trees()
+    recurrences()
     features()
     generated_loops()
     native_calls()
