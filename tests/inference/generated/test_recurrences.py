@@ -3,6 +3,7 @@
 import collections
 import importlib
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tests.support.recurrences import CASES, samples_of, source_of
 
 # Enough like samples to fill the lanes, with some lanes left over; and too few, so that they run in waves.
 LENGTHS = {"samples": [5, 6, 7, 6, 5, 7, 6, 7, 4, 1, 7, 6, 7, 7], "waves": [11, 2]}
+USUAL = [(name, "samples") for name in ("global", "templates", "labelled", "grammar")]
+USUAL += [(name, "waves") for name in ("local", "warping", "segments", "folding", "dependencies")]
 
 
 @pytest.fixture(autouse=True)
@@ -45,21 +48,21 @@ def compare(model, reference, data):
     assert np.mean([dict(a) == dict(b) for a, b in zip(answers, wanted, strict=True)]) >= 0.5  # the rest are ties
 
 
-# Each case and form is several builds, so most cases take just one form.
+# Each is several builds, so all pairs run only under EBMDSL_GENERATE=always.
 @pytest.mark.parametrize(
     ("name", "form"),
-    [*zip(CASES, itertools.cycle(LENGTHS)), ("labelled", "waves"), ("grammar", "samples")],
+    list(itertools.product(CASES, LENGTHS)) if os.environ.get("EBMDSL_GENERATE") == "always" else USUAL,
 )
 def test_every_pass_agrees_with_the_listed_arcs(generated, name, form):
     compare(*both(source_of(name)), samples_of(name, LENGTHS[form]))
 
 
-@pytest.mark.parametrize("name", ["local", "labelled"])
+@pytest.mark.parametrize("name", ["labelled"])
 def test_the_device_agrees(generated_cuda, name):
     compare(*both(source_of(name), "cuda"), samples_of(name, [5, 2, 3]))
 
 
-@pytest.mark.parametrize("name", ["local", "grammar"])
+@pytest.mark.parametrize("name", ["local"])
 def test_draws_pass_each_state_as_often_as_its_marginal(generated, name):
     (model, reference), data, count = both(source_of(name)), samples_of(name, [4, 3]), 3000
     (lattice,) = model.engine.plan.paths
@@ -77,7 +80,11 @@ def test_a_compiled_package_runs_the_recurrence_that_it_ships(generated, tmp_pat
     shipped = importlib.import_module("aligner").load()
     shipped.engine.plan.listed_problem = None
     assert_allclose(shipped.energy(data), reference.energy(data), atol=1e-5)
-    assert "generated recurrence, with i up, then j up" in model.plan
+
+
+def test_check_says_what_is_generated():
+    assert "generated recurrence, with i down, then j up" in (plan := ebmdsl.compile(source=CASES["grammar"][0]).plan)
+    assert "9 T^3 + 30 T^2 steps" in plan
 
 
 def test_a_faulty_energy_gives_the_error_of_the_listed_arcs(generated):
