@@ -45,7 +45,9 @@ def arcs(sample: Sample) -> Scene:
         scene.omissions.append(f"{noun} {first} to {first + len(window) - 1} of {count} are drawn")
     (_draw_tree if output.is_tree else _draw_matching)(scene, sample, output, window, shown)
     if sample.has_answer and sample.marginals:
-        scene.notes.append(f"A number is the probability of that value of {printable(output.name)}.")
+        scene.notes.append(f"Each line's number is the probability of that value of {printable(output.name)}.")
+    if shown and not sample.has_answer:
+        scene.notes.append("The lines are the given labels.")
     if any(arc.kind == "cut" for arc in shown):
         scene.notes.append("Dashed lines are the given labels, where they differ.")
     meaning = "answer" if sample.has_answer else "given label"
@@ -116,8 +118,8 @@ def _draw_tree(scene: Scene, sample: Sample, output: Field, window: range, shown
             _write(scene, arc, arc.text, middle + (rises[arc] + 7) * up)
         for arc in (arc for arc in side if arc not in rises):
             end = ports[arc, arc.item]
-            beside = max((rises[other] for other in inner if arc.item in (other.item, other.column - 1)), default=0)
-            start = end + (30 + 0.7 * beside) * up
+            near = (other for other in inner if (other.item - arc.item) * (other.column - 1 - arc.item) <= 0)
+            start = end + (24 + max((rises[other] for other in near), default=6)) * up
             _line(scene, arc, start, end)
             origin = f"from {arc.column}" if arc.column else "" if "root" in arc.text else "root"
             _write(scene, arc, f"{origin} {arc.text}".strip(), start + 8 * up)

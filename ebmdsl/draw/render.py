@@ -20,7 +20,7 @@ from ebmdsl.draw.marks import add_legend
 from ebmdsl.draw.notation import THEMES
 from ebmdsl.draw.plates import plates
 from ebmdsl.draw.sample import Request, Sample
-from ebmdsl.draw.scene import Scene
+from ebmdsl.draw.scene import Scene, printable
 from ebmdsl.draw.trellis import trellis
 from ebmdsl.draw.unrolled import unrolled
 from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
@@ -123,6 +123,8 @@ def scene_of(graph: Graph, request: Request, model: CompiledModel | None = None)
             raise DataError(
                 f"made-up inputs do not suit this model, so give it a sample or other sizes ({error})"
             ) from None
+    if (output := graph.schema.constrained) and view != "arcs":
+        scene.notes.append(f"{printable(output.name)} is a {output.constraint}.")
     if request.legend:
         add_legend(scene)
     scene.add_caption()

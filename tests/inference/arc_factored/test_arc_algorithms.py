@@ -98,6 +98,16 @@ def test_c_agrees_with_numpy_on_longer_sentences(kind, scale):
         assert_allclose(ours, reference, 1e-11, 1e-9)
 
 
+def test_a_very_long_projective_sentence_needs_no_log_space():
+    """The sum over its trees is far below the least float64, once each word's probabilities add up to 1."""
+    matrices = joined(random_matrices("tree", [5, 200], 1, 0, np.random.default_rng(0)))
+    values, marginals = eisner_kernels("c").scaled_sums(matrices, False, 1, True)
+    normalised, *_ = algorithms("projective_tree").normalised(matrices, np.ones(2, bool), 1)
+    logarithms, expected = eisner_kernels("c").log_sums(normalised.matrices, False, True)
+    assert_allclose(values, normalised.restored(logarithms), 1e-13)
+    assert_allclose(marginals, expected, 0, 1e-11)
+
+
 @pytest.mark.parametrize("kind", TREES[:2])
 def test_a_nearly_singular_laplacian_keeps_its_digits(kind):
     """Pairs of words that all but surely head each other, on which a determinant by LU has no digit left."""
