@@ -44,6 +44,10 @@ def views() -> Iterator[tuple[str, str, ebmdsl.Model, dict[str, Any]]]:
     yield "A lattice with its best path", "--set dimensions=1 --data FILE", model("warp", dimensions=1), options
     options = {"data": [{"base": "GGAAACCAGAAAC"}], "answer": True}
     yield "A chart's best derivation", "--data FILE --answer", model("rna"), options
+    words = {"form": ["the", "old", "dog", "chased", "a", "cat"], "upos": ["DET", "ADJ", "NOUN", "VERB", "DET", "NOUN"]}
+    words |= {"head": [3, 3, 4, 0, 6, 4], "deprel": ["det", "amod", "nsubj", "root", "det", "obj"]}
+    (parser := model("parser")).fit([words], epochs=3)
+    yield "A dependency tree", "--data FILE", parser, {"data": [words]}
 
 
 def main() -> None:

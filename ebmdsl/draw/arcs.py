@@ -15,7 +15,7 @@ from ebmdsl.program.schema import Field
 
 _MOST_WORDS, _MOST_ITEMS = 24, 12  # to draw by default
 _BOX_HEIGHT, _LEAST_BOX_WIDTH, _GAP = 20, 30, 26
-_RISE = 0.27  # an arc's height over its width. With the same for all, nested arcs never cross.
+_RISE = 0.32  # an arc's height over its width. With the same for all, nested arcs never cross.
 _BETWEEN_ROWS = 130
 
 
@@ -106,7 +106,7 @@ def _draw_tree(scene: Scene, sample: Sample, output: Field, window: range, shown
     """The answer lies above the words, and the labels that differ below. An arc from outside comes straight in."""
     words = sample.words(sample.shape(output)[0])
     texts = [f"{item + 1} {words[item]}" if words else str(item + 1) for item in window]
-    boxes = dict(zip(window, _row(scene, texts, 0, max(_widest_text(shown) + 18, 64)), strict=True))
+    boxes = dict(zip(window, _row(scene, texts, 0, max(_widest_text(shown) + 34, 64)), strict=True))
     for kind, up in (("path", -1j), ("cut", 1j)):
         side = [arc for arc in shown if arc.kind == kind]
         ports, rises = _ports(side, boxes, up), {}
@@ -115,7 +115,7 @@ def _draw_tree(scene: Scene, sample: Sample, output: Field, window: range, shown
             start, end = ports[arc, arc.column - 1], ports[arc, arc.item]
             rises[arc], middle = _RISE * abs(end - start), (start + end) / 2
             _line(scene, arc, start, end, middle + 2 * rises[arc] * up)
-            _write(scene, arc, arc.text, middle + (rises[arc] + 7) * up)
+            _write(scene, arc, arc.text, middle + rises[arc] * up)
         for arc in (arc for arc in side if arc not in rises):
             end = ports[arc, arc.item]
             near = (other for other in inner if (other.item - arc.item) * (other.column - 1 - arc.item) <= 0)
