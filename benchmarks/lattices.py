@@ -86,7 +86,7 @@ def warp(data, threads):
         return model.predict(arrays, arrays=True)
 
     found = our_paths()
-    paths = np.split(found["alignment"], np.cumsum(found["alignment_lengths"])[:-1])
+    paths = np.split(found["alignment"], np.cumsum(found.shapes["alignment"][:, 0])[:-1])
     share = np.mean([np.array_equal(a, b) for a, b in zip(their_paths(), paths, strict=True)])
     require(share > 0.99, f"only {share} of the paths are equal")
     times = side_by_side(their_paths, our_paths, rounds=2)

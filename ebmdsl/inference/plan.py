@@ -179,6 +179,11 @@ class Plan(abc.ABC):
         """
         return ()
 
+    @property
+    def operands_may_overflow(self) -> Sequence[bool]:
+        """The same for the extra tables of the energy's form `for_recurrence`."""
+        return ()
+
     def run_length(self, layout: Layout, cache: Cache) -> int:
         """How many entries of the tables a kernel may add up in the model's dtype before it moves to float64."""
         return 1

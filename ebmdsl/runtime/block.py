@@ -89,9 +89,8 @@ class Block:
         }
         if self.batch.dtype == FLOAT64:
             return self, point, tables
-        may_overflow, lattice = self.plan.extra_tables_may_overflow, self.program.lattice
-        if lattice and lattice.recurrence and any(part.stands_for for part in tables.values()):
-            may_overflow = lattice.recurrence.may_overflow
+        has_operands = any(part.stands_for for part in tables.values())
+        may_overflow = self.plan.operands_may_overflow if has_operands else self.plan.extra_tables_may_overflow
         if fit_float32(tables.values(), may_overflow, betas, self.plan.run_length(self.layout, self.cache)):
             return self, point, tables
         return self.in_float64.tabulate(sources, point, betas)

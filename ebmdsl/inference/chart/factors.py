@@ -97,5 +97,5 @@ def with_defaults(space: ChartSpace, name: str, counts: Array, weights: Array) -
     Each row then adds up to its sample's weight.
     """
     if name in space.defaults:
-        counts[space.defaults[name]] += weights[space.samples[name]] - counts.sum(1)
+        counts[space.defaults[name]] += weights[space.samples[name]] - np.einsum("ij->i", counts)  # quicker than `sum`
     return counts

@@ -96,8 +96,8 @@ class ChartSolver:
         }
         for name in space.chart.assigned:
             counts = to_host(found.choices[name])
-            space.require_set_once(name, counts.sum(1), exists)
-            rows[name] = with_defaults(space, name, counts, exists).clip(0, 1)
+            space.require_set_once(name, np.einsum("ij->i", counts), exists)
+            rows[name] = with_defaults(space, name, counts, exists).clip(0, 1, out=counts)
         states, measure = to_host(found.states), space.measure
         if values:
             by_sample = np.split(states, np.cumsum(measure.settings * measure.places)[:-1])

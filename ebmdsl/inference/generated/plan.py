@@ -76,6 +76,10 @@ class RecurrencePlan(Plan):
             return listed
         return np.minimum(listed / _LARGER_BLOCKS, _MOST_BYTES_A_SAMPLE * 4 * self.block_policy({}).block_scale)
 
+    @property
+    def operands_may_overflow(self) -> tuple[bool, ...]:
+        return self.lattice.recurrence.may_overflow if self.lattice.recurrence else ()
+
     def run_length(self, layout: Layout, cache: Cache) -> int:
         sizes = self._sizes(layout, cache) if self.runs_recurrence(layout.batch) else None
         return sizes.longest if sizes else self.listed_run_length(layout, cache)
