@@ -121,6 +121,7 @@ MAY_ASK = (
     *(f"inference/{name}/" for name in STRUCTURES),
     *(
         "inference/arc_factored/recognise.py",
+        "inference/generated/",  # what lattices and charts share
         "inference/structures.py",
         "inference/recognition.py",
         "compiler/",
