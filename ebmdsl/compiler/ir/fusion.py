@@ -24,6 +24,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.pieces import sliced_runs
@@ -232,12 +233,27 @@ class _Fusion:
             return self.stored(b.call("ops.last", row_starts(b, axis)).called(f"{axis.name}_count"))
         if not self._gains_from_nest(tensor):
             return tensor.with_args(map(self.stored, tensor.args))
+        if tensor.op == Op.LOGSUMEXP and tensor.ragged_axis is not None and not tensor.dense_axes:
+            return self.stored(self._in_three_nests(tensor))
         apart = self._decided_by_reals if tensor.kind == "real" or tensor.stage > Stage.BATCH else ()
         name = identifier(tensor.name or tensor.op, next(self._numbers))
         nest = Scalariser(b, tensor, lambda other: self.is_stored(other) or other in apart).nest(name)
         nest = with_layouts(nest, self._transposed)
         operands = tuple(self.stored(operand.content) for operand in nest.operands)
         return Tensor(Op.LOOPS, operands, nest, tensor.axes, tensor.kind, tensor.name, tensor.span)
+
+    def _in_three_nests(self, logsumexp: Tensor) -> Tensor:
+        """The logsumexp of each row, from its stored maximum and sum.
+
+        In one nest a short row would wait on each of the three steps in turn, and take its logarithm in a single lane.
+        """
+        b, (scores,), name = self._builder, logsumexp.args, logsumexp.name or "logsumexp"
+        b.span = logsumexp.span
+        top = b.apply(Op.NEGATIVE, b.reduce(Op.MIN, b.apply(Op.NEGATIVE, scores), scores.dense_axes))
+        shift = b.where(b.apply(Op.LESS, b.apply(Op.ABS, top), b.const(math.inf)), top, b.const(0.0))
+        total = b.reduce(Op.SUM, b.apply(Op.EXP, b.apply(Op.SUBTRACT, scores, shift)), scores.dense_axes)
+        self._chosen |= {shift.called(f"{name}_max"), total.called(f"{name}_sum")}
+        return b.apply(Op.ADD, shift, b.apply(Op.LOG, total)).called(name)
 
     def _find_transposed(self, operand: Stored, place: int) -> Stored | None:
         """The operand with one axis moved to the end; None if it has an axis whose length is not known."""
