@@ -1,5 +1,6 @@
 """CTC beside PyTorch's, and time warping beside dtaidistance's C code."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,17 @@ fn distance(t, s) = sum((a[t, d] - b[s, d]) ** 2 for d in 13)
 lattice alignment for s in S + 1, t in T + 1 from (0, 0) to (S, T):
   arc (s-u, t-v) for u in 2, v in 2 where u + v > 0 and s > 0 and t > 0: distance(t-1, s-1)
 """
+# The states lie between the frames, the scores are on the arcs, and a factor normalises them.
+CTC_ON_ARCS = f"""
+domain Symbol = {SYMBOLS}
+size T
+input logits[T] : real[Symbol]
+output text : sequence[Symbol]
+factor norm for t in T: logsumexp(logits[t])
+lattice frames for t in T + 1, k in Symbol from (0, 0) to (T, :):
+  arc (t-1, j) for j in Symbol emits k if k != 0 and k != j: -logits[t-1, k]
+loss free_energy_loss()
+"""
 
 
 def ctc(data, threads):
@@ -28,7 +40,6 @@ def ctc(data, threads):
     random = np.random.default_rng(0)
     logits = random.normal(size=(BATCH, FRAMES, SYMBOLS)).astype(np.float32)
     text = random.integers(1, SYMBOLS, (BATCH, LABELS))
-    model = ebmdsl.compile(MODELS / "ctc.ebm", backend="c", threads=threads)
     frames_first, lengths = logits.transpose(1, 0, 2).copy(), ([FRAMES] * BATCH, [LABELS] * BATCH)
 
     def theirs(dtype=torch.float32):
@@ -37,16 +48,18 @@ def ctc(data, threads):
         (loss / BATCH).backward()
         return loss.item() / BATCH, given.grad.numpy()
 
-    def ours():
-        return model.loss_and_grad({"logits": logits, "text": text}, inputs="logits")
-
-    # PyTorch's own float32 gradient is further than 1e-4 from its float64 one.
-    (expected, slopes), (value, gradients) = theirs(torch.float64), ours()
-    error = np.abs(gradients["logits"].reshape(logits.shape) - slopes.transpose(1, 0, 2)).max() / np.abs(slopes).max()
-    require(abs(value - expected) < 1e-4 and error < 1e-4, f"losses {expected}, {value}; gradients {error}")
+    expected, slopes = theirs(torch.float64)  # PyTorch's own float32 gradient is further than 1e-4 from this
     work = f"CTC loss with gradient, {BATCH} x {FRAMES} frames x {SYMBOLS} symbols, {LABELS} labels"
-    agreement = f"loss {expected:.4f}, {value:.4f}; gradients within {error:.0e}"
-    yield Row(work, "PyTorch ctc_loss", *side_by_side(theirs, ours), agreement)
+    sources = {work: (MODELS / "ctc.ebm").read_text(), "CTC loss with gradient, with the scores on arcs": CTC_ON_ARCS}
+    for name, source in sources.items():
+        model = ebmdsl.compile(source=source, backend="c", threads=threads)
+        ours = functools.partial(model.loss_and_grad, {"logits": logits, "text": text}, inputs="logits")
+        value, gradients = ours()
+        errors = np.abs(gradients["logits"].reshape(logits.shape) - slopes.transpose(1, 0, 2))
+        error = errors.max() / np.abs(slopes).max()
+        require(abs(value - expected) < 1e-4 and error < 1e-4, f"losses {expected}, {value}; gradients {error}")
+        agreement = f"loss {expected:.4f}, {value:.4f}; gradients within {error:.0e}"
+        yield Row(name, "PyTorch ctc_loss", *side_by_side(theirs, ours), agreement)
 
 
 def warp(data, threads):

@@ -26,25 +26,27 @@ def test_values_and_gradients(dtype, beta, beam):
     assert possible > 20 and (pruned > 0) == (beam < math.inf)
 
 
-def regular_lattices(seed, dtype, diagonals, is_markov, spread=1.0, samples=5):
-    """Arcs along (back, offset) diagonals, with gaps. If `is_markov`, stray arcs too, and no arc's energy moves."""
+def regular_lattices(seed, dtype, diagonals, is_markov, spread=1.0, samples=5, is_left_to_right=False):
+    """Arcs along (back, offset) diagonals, with gaps. If `is_markov`, strays too, and a state's arcs move alike."""
     random = np.random.default_rng(seed)
     running, arcs, degrees = int(random.integers(2, 45)), [], [0]
     for state in range(1, running):
-        own = [(0, 0)] * (state < 3 or random.random() < 0.3) * (1 + is_markov * (seed % 2))
-        own += [(back, state - gap) for back, gap in diagonals if state > gap and random.random() < 0.9]
+        own = [(0, 0)] * (state < 3 or (not is_left_to_right and random.random() < 0.3)) * (1 + is_markov * (seed % 2))
+        own += [(back, state - gap) for back, gap in diagonals if 0 < state - gap < running and random.random() < 0.9]
         own += [(1, random.integers(1, running)) for _ in range(random.integers(3) * is_markov * (seed % 3 > 0))]
         arcs += sorted(own, key=lambda arc: arc[0])
         degrees.append(len(own))
-    ends = random.integers(1, running, 4)
+    ends = random.integers(max(running - 3, 1) if is_left_to_right else 1, running, 4)
     backs, sources = np.array([*arcs, *((0, end) for end in ends)], np.int32).T.copy()
     arc_reads, states = random_reads(random, len(backs), 2), np.arange(running + 1, dtype=np.int32)
     if is_markov:
         arc_reads[backs > 0] |= 1 << TABLE_SHIFT if seed % 4 else NO_READ
+        if seed >= 4:
+            arc_reads[backs > 0, 0] = np.repeat(random.integers(-1, WIDTH // 4, running), degrees)[backs[:-4] > 0]
     starts, reads = np.cumsum([0, *degrees, len(ends)]), random_reads(random, running + 1, 1 + seed % 3)
     levels = np.r_[0, [1] * (running - 1), 2].astype(np.int32) if is_markov else states
     automata = Automata(np.array([0, running + 1]), states[-1:], levels, starts, sources, backs, arc_reads, reads)
-    steps = random.integers(2, 20 if is_markov else 8, samples)
+    steps = random.integers(2, 40 if is_left_to_right else 20 if is_markov else 8, samples)
     energies = (spread * random.normal(size=WIDTH * (steps.sum() + 2))).astype(dtype)
     energies[random.random(len(energies)) < 0.03] = np.inf
     firsts = np.column_stack([WIDTH * (2 + np.cumsum(steps) - steps), WIDTH * (np.arange(samples) > 2)])
@@ -75,6 +77,13 @@ def test_rescaled_probabilities(dtype, spread):
     """The wider spreads underflow: harmlessly in some samples, and not in others."""
     cases = (regular_lattices(seed, dtype, [(1, 0), (1, 1), (1, 2)], True, spread) for seed in range(8))
     assert sum(assert_agreement(lattices, 0.9, spread) for lattices in cases) > 20
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("diagonals", [[(1, 0), (1, 1), (1, 2)], [(1, 3), (1, 1), (1, 0), (1, -1)]])
+def test_states_that_no_path_reaches_in_time_are_skipped(dtype, diagonals):
+    cases = (regular_lattices(seed, dtype, diagonals, True, is_left_to_right=True) for seed in range(0, 18, 3))
+    assert sum(assert_agreement(lattices, 0.9) for lattices in cases) > 10
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -196,6 +196,12 @@ def some_labels(shape, labels):
     return np.where(random.random(shape) < 0.8, random.integers(labels, size=shape), None).tolist()
 
 
+def with_a_set(samples):
+    """The first sample that has a row of labels, with a set in place of the first."""
+    sample = next(sample for sample in samples if len(sample["y"]) > 1)
+    return [sample | {"y": [{0, 1}, *sample["y"][1:]]}]
+
+
 def chains(labels):
     words = [[f"w{n}" for n in random.integers(9, size=length)] for length in (1, 0, 2, 67, *range(3, 18))]
     samples = [{"x": random.normal(size=(len(w), 3)), "w": w, "y": some_labels(len(w), labels)} for w in words]
@@ -203,6 +209,7 @@ def chains(labels):
     for source in (CHAIN, *(HIGHER_ORDER + rule for rule in WINDOWS)):
         model = compiled(source, labels)
         model.fit(samples, loss="perceptron()", epochs=1)
+        model.loss_and_grad(with_a_set(samples))
         exercise(model, samples, *queries)
         samples = [sample | {"y": some_labels(len(sample["w"]), 2)} for sample in samples]  # which never jump
     long = [{"x": -np.abs(random.normal(size=(n, 3))), "w": ["w0"] * n} for n in (2100, 2)]  # cut into segments
@@ -287,6 +294,7 @@ def lattices():
         ("nbest", {"k": 3}),
         ("sample", {"n": 2}),
     )
+    samples.append({"logits": random.normal(size=(33, 17)), "text": list(range(1, 17))})  # with states to skip
     exercise(compiled(ctc, consts={"symbols": 17}), samples, *queries)
     samples = [{"logits": random.normal(size=(n, 3)), "text": [1]} for n in (1, 6)]
     exercise(compiled(ctc + LEXICON, consts={"symbols": 3}, inference=ebmdsl.Inference(beam=2)), samples, "marginals")

@@ -1,5 +1,5 @@
 /* Scaled forward-backward (Rabiner 1989), for automata like a hidden Markov model's: each arc goes back one step, and
- * only the states' energies change from step to step.
+ * what changes from step to step is the same for all arcs into a state.
  *
  * States with the same emission energies are of one "kind". A step takes one exponential for each kind, and none for an
  * arc. markov.h stores the arcs as a few diagonals of the transition matrix and a list of the others.
@@ -21,24 +21,30 @@
 /* The two bounds agree if their logarithms differ by less than this. */
 #define CLOSE_BOUNDS (sizeof(real) == 4 ? 1e-9 : 1e-14)
 
-/* Turns a step's forward `row` into its marginals. A state's entry of `backward` is its marginal over the probability
- * of arriving there. `after` has those of the next step, and `extra` what the arcs off the diagonals bring from
- * them. */
-INLINE void backward_step(const Markov *m, const double *after, const double *extra, const double *potentials,
-                          double scale, double *row, double *backward, wide *arc_flows) {
-  const int32_t *kinds = ITEMS(m->kind_of, int32_t);
-  const wide *weights = ITEMS(m->out_of, wide);
+/* Finds the marginals of a step's states, `flows`, from its forward `row`. A state's entry of `backward` is its
+ * marginal over the probability of arriving there. `after` has those of the next step, and `extra` what the closing
+ * states and the arcs off the diagonals bring. The potentials are to be multiplied by `scale`. */
+INLINE void backward_step(const Markov *m, Live live, const double *after, const double *extra,
+                          const double *potentials, int has_extra, double scale, const double *row, double *backward,
+                          real *flows, wide *arc_flows) {
+  typedef real narrow __attribute__((vector_size(WIDES * sizeof(real)), may_alias));
+  const int32_t *kinds = ITEMS(m->kind_at, int32_t);
+  const wide *weights = ITEMS(m->out_of, wide) + live.first / WIDES * DIAGONALS;
   const double *targets[DIAGONALS];
   UNROLL for (int n = 0; n < DIAGONALS; n++) targets[n] = after + m->offsets[n];
-  for (int64_t state = 0, stop = m->stride; state < stop; state += WIDES) {
-    wide forward = load_wide(row + state), ahead = load_wide(extra + state);
+  if (arc_flows) arc_flows += live.first / WIDES * DIAGONALS;
+  clear_dead(backward, m, live);
+  for (int64_t state = live.first; state < live.stop; state += WIDES) {
+    wide forward = load_wide(row + state), ahead = {0};
     UNROLL for (int n = 0; n < DIAGONALS; n++) {
       wide by_arc = *weights++ * load_wide(targets[n] + state);
       if (arc_flows) *arc_flows++ += forward * by_arc;
-      ahead += by_arc;
+      if (n) ahead += by_arc;
+      else ahead = by_arc;
     }
+    if (has_extra) ahead += load_wide(extra + state);
     ahead = (wide)((wide_mask)ahead & (wide_mask)(forward > 0)); /* where nothing arrives, it may have overflowed */
-    *(wide *)(row + state) = forward * ahead;
+    *(narrow *)(flows + state) = __builtin_convertvector(forward * ahead, narrow);
     *(wide *)(backward + state) = ahead * (gather_wide(potentials, kinds + state) * scale);
   }
 }
@@ -48,24 +54,22 @@ INLINE void backward_step(const Markov *m, const double *after, const double *ex
 INLINE real *kind_marginals(const Sample *s) { return s->values - s->width; }
 INLINE real *arc_marginals(const Sample *s) { return s->values + s->steps * s->width - s->arc_starts[0]; }
 
-/* Adds up the states' marginals by kind, for up to STEPS_AT_ONCE steps from `first` on. */
-static void sum_kinds(const Sample *s, const Markov *m, const double *rows, int64_t first, wide *sums) {
-  typedef real reals __attribute__((vector_size(STEPS_AT_ONCE * sizeof(real))));
-  typedef double doubles __attribute__((vector_size(STEPS_AT_ONCE * sizeof(double)), aligned(sizeof(wide)), may_alias));
-  int64_t stride = m->stride, count = s->steps - first;
-  const int32_t *kinds = ITEMS(m->kind_of, int32_t);
-  memset(sums, 0, (size_t)m->kinds * sizeof(doubles));
-  for (int64_t state = 0, stop = s->running - 1; state < stop; state++)
-    UNROLL for (int half = 0; half < 2; half++) {
-      wide column = {0};
-      UNROLL for (int lane = 0; lane < WIDES; lane++) column[lane] = rows[(half * WIDES + lane) * stride + state];
-      sums[2 * kinds[state] + half] += column;
-    }
+/* Adds up the states' marginals by kind, for up to LANES steps from `first` on. `flows` is [LANES, row_width]. Two
+ * arrays of `sums` take turns, since adding to one kind again and again would wait on memory. */
+static void sum_kinds(const Sample *s, const Markov *m, Live live, const real *flows, int64_t first, real *sums) {
+  const int64_t half = m->kinds * LANES;
+  const int32_t *kinds = ITEMS(m->kind_at, int32_t);
+  memset(sums, 0, (size_t)(2 * half) * sizeof(real));
+  for (int64_t state = live.first; state < live.stop; state += LANES) {
+    vec square[LANES];
+    UNROLL_TILE for (int n = 0; n < LANES; n++) square[n] = load_unaligned(flows + n * s->width + state);
+    transpose_square(square);
+    UNROLL_TILE for (int n = 0; n < LANES; n++)
+      if (n < WIDES || state + WIDES < live.stop) *(vec *)(sums + (n & 2 ? half : 0) + kinds[state + n]) += square[n];
+  }
   for (int64_t kind = 0; kind < m->kinds; kind++) {
-    real *to = kind_marginals(s) + kind * s->steps + first;
-    reals marginals = __builtin_convertvector(((doubles *)sums)[kind], reals);
-    if (count >= STEPS_AT_ONCE) memcpy(to, &marginals, sizeof marginals);
-    else memcpy(to, &marginals, (size_t)count * sizeof(real));
+    vec sum = *(vec *)(sums + kind * LANES) + *(vec *)(sums + half + kind * LANES);
+    store_first(kind_marginals(s) + kind * s->steps + first, sum, s->steps - first);
   }
 }
 
@@ -74,7 +78,9 @@ static void find_marginals(const Sample *s, const Markov *m, Scaled *w, Arena *a
   int64_t stride = m->stride, last = s->steps - 1;
   double *rows = ITEMS(w->rows, double) + stride, *extra = ITEMS(w->extra, double);
   double *pair = RESERVE(arena, &w->backward, double, 4 * stride) + stride, *after = pair;
-  wide *kind_flows = RESERVE(arena, &w->kind_flows, wide, 2 * m->kinds);
+  real *kind_flows = RESERVE(arena, &w->kind_flows, real, 2 * m->kinds * LANES);
+  real *state_flows = RESERVE(arena, &w->state_flows, real, LANES * s->width);
+  memset(state_flows, 0, (size_t)(LANES * s->width) * sizeof(real));
   size_t bytes = (size_t)(DIAGONALS * stride + m->other_count) * sizeof(double);
   double *arc_flows = memset(reserve(arena, &w->arc_flows, bytes), 0, bytes);
   double *other_flows = arc_flows + DIAGONALS * stride;
@@ -86,17 +92,23 @@ static void find_marginals(const Sample *s, const Markov *m, Scaled *w, Arena *a
   for (int64_t step = last; step >= 0; step--) {
     leave_if_stopped(arena, work_of_step(s));
     double *row = rows + step * stride, *backward = after == pair ? pair + stride : pair;
-    const double *potentials = ITEMS(w->potentials, double) + step * m->kind_stride,
-        scale = ITEMS(w->scales, double)[step];
+    const double *potentials = potentials_at(m, w, step), scale = ITEMS(w->scales, double)[step];
+    real *of_step = state_flows + step % LANES * s->width;
     for (int64_t n = 0; n < m->other_count; n++) {
       double by_arc = others[n].weight * after[others[n].target];
       extra[others[n].source] += by_arc;
       if (m->has_steady_reads) other_flows[n] += row[others[n].source] * by_arc;
     }
-    if (m->has_steady_reads) backward_step(m, after, extra, potentials, scale, row, backward, (wide *)arc_flows);
-    else backward_step(m, after, extra, potentials, scale, row, backward, NULL);
-    if (m->other_count || step == last) memset(extra, 0, (size_t)stride * sizeof(double));
-    if (step % STEPS_AT_ONCE == 0) sum_kinds(s, m, row, step, kind_flows);
+    const int has_extra = m->other_count || step == last;
+    const Live live = live_states(s, m, step);
+    if (m->has_steady_reads)
+      backward_step(m, live, after, extra, potentials, 1, scale, row, backward, of_step, (wide *)arc_flows);
+    else if (has_extra || scale != 1)
+      backward_step(m, live, after, extra, potentials, 1, scale, row, backward, of_step, NULL);
+    else
+      backward_step(m, live, after, extra, potentials, 0, 1, row, backward, of_step, NULL);
+    if (has_extra) memset(extra, 0, (size_t)stride * sizeof(double));
+    if (step % LANES == 0) sum_kinds(s, m, live, state_flows, step, kind_flows);
     after = backward;
   }
   real *arcs = arc_marginals(s);
@@ -126,27 +138,34 @@ static int forward_scaled(Sample *s, const Markov *m, Scaled *w, int is_saved, A
   return row && s->beta * (value - close_scaled(s, w, row, power, arena, incoming)) < CLOSE_BOUNDS;
 }
 
+INLINE void add_to_steady(const Sample *s, const int64_t *reads, int64_t terms, real amount, real *gradient) {
+  for (int64_t n = 0; n < terms; n++)
+    if (is_steady(s, reads[n])) gradient[index_of(s, reads[n], 0)] += amount;
+}
+
 /* Adds the saved marginals to the gradient. Of `m` it needs only the kinds. */
 static void backward_scaled(const Sample *s, const Markov *m, real weight, real *gradient, Arena *arena) {
-  const int64_t terms = s->all->state_terms, band = 64; /* of steps, whose rows of the gradient stay in cache */
+  const int64_t own = s->all->state_terms, band = 64; /* of steps, whose rows of the gradient stay in cache */
   for (int64_t first = 0; first < s->steps; first += band) {
     int64_t count = s->steps - first < band ? s->steps - first : band;
     leave_if_stopped(arena, count * m->kinds);
     for (int64_t kind = 0; kind < m->kinds; kind++)
-      for (const int64_t *read = reads_of_kind(s, m, kind), *stop = read + terms; read < stop; read++) {
-        if (!moves(s, *read)) continue;
-        real *to = gradient + index_of(s, *read, first);
+      for (int64_t term = 0; term < emission_terms(s); term++) {
+        const int64_t read = reads_of_kind(s, m, kind)[term];
+        if (read < 0) continue;
+        real *to = gradient + index_of(s, read, first);
         const real *marginals = kind_marginals(s) + kind * s->steps + first;
-        for (int64_t n = 0, width = s->widths[TABLE_OF(*read)]; n < count; n++) to[n * width] += weight * marginals[n];
+        const int64_t width = s->widths[TABLE_OF(read)];
+        UNROLL for (int64_t n = !first && term >= own; n < count; n++) to[n * width] += weight * marginals[n];
       }
   }
   for (int64_t state = 1; state < s->running; state++)
     for (int64_t arc = s->arc_starts[state]; arc < s->arc_starts[state + 1]; arc++) {
       real amount = weight * arc_marginals(s)[arc];
       if (amount == 0) continue;
-      add_to_reads(s, reads_of_arc(s, arc), s->all->arc_terms, 0, amount, gradient);
-      for (const int64_t *read = reads_of_state(s, state), *stop = read + terms; read < stop; read++)
-        if (*read >= 0 && !moves(s, *read)) gradient[index_of(s, *read, 0)] += amount;
+      if (s->all->sources[arc]) add_to_steady(s, reads_of_arc(s, arc), s->all->arc_terms, amount, gradient);
+      else add_to_reads(s, reads_of_arc(s, arc), s->all->arc_terms, 0, amount, gradient);
+      add_to_steady(s, reads_of_state(s, state), own, amount, gradient);
     }
 }
 

@@ -5,7 +5,7 @@
  *
  * A lattice repeats the automaton for some steps. Running states exist at every step, and closing states only at the
  * last. A read names an entry of a table of energies. It "moves" if the table has a row for each step, and is otherwise
- * "steady". States with the same moving reads are of one kind, and share an emission probability, or potential.
+ * "steady". States with the same emissions are of one kind, and share an emission probability, or potential.
  * markov.h stores the arcs as a few diagonals of the transition matrix and a list of the others. */
 #ifndef EBM_LATTICE_SCALED_FORWARD_H
 #define EBM_LATTICE_SCALED_FORWARD_H
@@ -17,66 +17,82 @@
 /* More than a state's probability can lose in a step, to factors that were taken for 0 and to underflow. A pass that
  * `rounds_up` adds it, and so gives an upper bound. */
 #define MAX_LOST 1e-250
-/* Steps whose entries of a table are read or written together. */
-#define STEPS_AT_ONCE (2 * WIDES)
 
 /* One sample's workspace. Every double that is left in it is finite, so a weight of 0 may meet any of them. */
 typedef struct {
   /* In order: the kinds' energies at a few steps; their potentials at all steps; the probabilities of the arcs from the
-   * start; the rows; the factor that each was rescaled by; and what each state gets by arcs off the diagonals. The last
-   * four serve the backward pass: its rows, and the marginals of the kinds, the arcs and the last step's states. */
-  Buffer energies, potentials, entries, rows, scales, extra, backward, kind_flows, arc_flows, last_flows;
+   * start; the rows; the factor that each was rescaled by; and what each state gets by arcs off the diagonals. The rest
+   * serve the backward pass: its rows, and the marginals of a few steps' states, the kinds, the arcs and the last
+   * step's states. */
+  Buffer energies, potentials, entries, rows, scales, extra, backward, state_flows, kind_flows, arc_flows, last_flows;
   double offset; /* the energy that was subtracted from the potentials and weights */
   int is_lossy;  /* a probability above 0 was taken for 0 */
 } Scaled;
 
 /* Stores exp(x) as doubles, for x up to 0. Sets `is_lossy` if it takes a result for 0 that is not. */
 INLINE void store_exp(vec x, double *potentials, int *is_lossy) {
-  typedef double doubles __attribute__((vector_size(LANES * sizeof(double)), aligned(sizeof(double)), may_alias));
   /* exp(-64 n), which extends the range of a float's exponential */
   static const double exp_of_64s[] = {1, 1.603810890548638e-28, 2.572209372642415e-56, 4.125337404615185e-84,
                                       6.616261056709485e-112, 1.0611231537463512e-139, 1.7018408701917146e-167,
                                       2.729430921594242e-195, 4.377491037053051e-223, 7.020667798504735e-251};
   if (!all_equal(blend((mask)(x < splat(-64)) & (mask)(x > splat(-INF)), x, splat(0)), 0)) {
-    doubles factors;
+    double factors[LANES];
     for (int lane = 0; lane < LANES; lane++) {
       int part = x[lane] > -WIDEST_GAP ? (int)(x[lane] / -64) : -1;
       *is_lossy |= part < 0 && x[lane] > -INF;
       factors[lane] = part < 0 ? 0 : exp_of_64s[part], x[lane] += (real)(64 * part);
     }
-    *(doubles *)potentials = __builtin_convertvector(exp_or_zero(x), doubles) * factors;
-  } else {
-    *(doubles *)potentials = __builtin_convertvector(exp_or_zero(x), doubles);
+    x = exp_or_zero(x);
+    for (int lane = 0; lane < LANES; lane++) potentials[lane] = x[lane] * factors[lane];
+    return;
   }
+  typedef double doubles __attribute__((vector_size(LANES * sizeof(double))));
+  const union {
+    doubles all;
+    wide parts[LANES / WIDES];
+  } results = {__builtin_convertvector(exp_or_zero(x), doubles)};
+  UNROLL for (int n = 0; n < LANES / WIDES; n++) ((wide *)potentials)[n] = results.parts[n];
 }
 
-/* Fills `potentials`, [steps, kind_stride], with each kind's emission probability relative to the best of its step. */
+/* A moving read's entries at `count` steps from `first` on. Any further lanes repeat the last. */
+INLINE vec along_steps(const Sample *s, int64_t read, int64_t first, int64_t count) {
+  const real *from = s->all->energies + index_of(s, read, first);
+  const int64_t width = s->widths[TABLE_OF(read)];
+  vec x = splat(0);
+  if (count >= LANES) UNROLL_TILE for (int lane = 0; lane < LANES; lane++) x[lane] = from[lane * width];
+  else for (int lane = 0; lane < LANES; lane++) x[lane] = from[(lane < count ? lane : count - 1) * width];
+  return x;
+}
+
+/* A step's emission probabilities. The kind of a state has its own at the state's `kind_at`. */
+INLINE const double *potentials_at(const Markov *m, const Scaled *w, int64_t step) {
+  return ITEMS(w->potentials, double) + (step & -LANES) * m->kinds + (step & (LANES - 1));
+}
+
+/* Fills `potentials`, [steps / LANES, kinds, LANES], with each kind's emission probability relative to the best of its
+ * step. The lanes of a vector are consecutive steps. */
 static void find_emissions(const Sample *s, const Markov *m, Scaled *w, Arena *arena) {
-  int64_t steps = s->steps, stride = m->kind_stride, terms = s->all->state_terms;
-  real *energies = RESERVE(arena, &w->energies, real, STEPS_AT_ONCE * stride), beta = s->beta;
-  double *potentials = RESERVE(arena, &w->potentials, double, steps * stride), offset = 0;
-  for (int64_t first = 0; first < steps; first += STEPS_AT_ONCE) {
-    int64_t count = steps - first < STEPS_AT_ONCE ? steps - first : STEPS_AT_ONCE;
-    leave_if_stopped(arena, 16 * count * stride);
-    for (int64_t n = 0; n < count * stride; n += LANES) *(vec *)(energies + n) = splat(0);
-    for (int64_t kind = 0; kind < m->kinds; kind++)
-      for (const int64_t *read = reads_of_kind(s, m, kind), *stop = read + terms; read < stop; read++) {
-        if (!moves(s, *read)) continue;
-        const real *from = s->all->energies + index_of(s, *read, first);
-        int64_t width = s->widths[TABLE_OF(*read)];
-        UNROLL for (int64_t n = 0; n < count; n++) energies[n * stride + kind] += from[n * width];
+  const int64_t steps = s->steps, kinds = m->kinds, terms = emission_terms(s);
+  vec *energies = RESERVE(arena, &w->energies, vec, kinds);
+  double *potentials = RESERVE(arena, &w->potentials, double, (steps + LANES) * kinds);
+  for (int64_t first = 0; first < steps; first += LANES) {
+    leave_if_stopped(arena, 16 * LANES * kinds);
+    const mask has_arcs = lane_numbers() >= (lane_bits)(first == 0); /* only the start leads into the first step */
+    vec lowest = splat(INF);
+    for (int64_t kind = 0; kind < kinds; kind++) {
+      const int64_t *reads = reads_of_kind(s, m, kind);
+      vec sum = splat(0);
+      for (int64_t term = 0; term < terms; term++) {
+        if (reads[term] < 0) continue;
+        vec entries = along_steps(s, reads[term], first, steps - first);
+        sum += term < s->all->state_terms ? entries : blend(has_arcs, entries, splat(0));
       }
-    for (real *row = energies; row < energies + count * stride; row += stride) {
-      vec *last = (vec *)(row + stride) - 1, lowest = *last += m->padding;
-      for (vec *vector = (vec *)row; vector < last; vector++) lowest = vec_min(lowest, *vector);
-      real minimum = min_lanes(lowest);
-      offset += minimum;
-      for (vec *vector = (vec *)row; vector <= last; vector++) *vector = (minimum - *vector) * beta;
+      lowest = vec_min(lowest, energies[kind] = sum);
     }
-    for (int64_t n = 0; n < count * stride; n += LANES)
-      store_exp(*(vec *)(energies + n), potentials + first * stride + n, &w->is_lossy);
+    for (int lane = 0; lane < LANES && first + lane < steps; lane++) w->offset += lowest[lane];
+    for (int64_t kind = 0; kind < kinds; kind++)
+      store_exp((lowest - energies[kind]) * s->beta, potentials + first * kinds + kind * LANES, &w->is_lossy);
   }
-  w->offset += offset;
 }
 
 /* Fills `entries` with the probabilities of the arcs from the start, relative to the best of them. */
@@ -109,17 +125,19 @@ INLINE double sum_wide(wide x) {
   return x[0];
 }
 
-/* Fills `row` from the one before, with `extra` for the arcs off the diagonals. Returns its sum. */
-INLINE double forward_step(const Markov *m, const double *before, const double *extra, const double *potentials,
-                           int rounds_up, double *row) {
-  const int32_t *kinds = ITEMS(m->kind_of, int32_t);
-  const wide *weights = ITEMS(m->into, wide);
+/* Fills `row` from the one before, with `extra` for the start and any arcs off the diagonals. Returns its sum. */
+INLINE double forward_step(const Markov *m, Live live, const double *before, const double *extra,
+                           const double *potentials, int has_extra, int rounds_up, double *row) {
+  const int32_t *kinds = ITEMS(m->kind_at, int32_t);
+  const wide *weights = ITEMS(m->into, wide) + live.first / WIDES * DIAGONALS;
   const double *sources[DIAGONALS];
   UNROLL for (int n = 0; n < DIAGONALS; n++) sources[n] = before - m->offsets[n];
   wide sum = {0};
-  for (int64_t state = 0, stop = m->stride; state < stop; state += WIDES) {
-    wide arrived = load_wide(extra + state);
-    UNROLL for (int n = 0; n < DIAGONALS; n++) arrived += *weights++ * load_wide(sources[n] + state);
+  clear_dead(row, m, live);
+  for (int64_t state = live.first; state < live.stop; state += WIDES) {
+    wide arrived = *weights++ * load_wide(sources[0] + state);
+    UNROLL for (int n = 1; n < DIAGONALS; n++) arrived += *weights++ * load_wide(sources[n] + state);
+    if (has_extra) arrived += load_wide(extra + state);
     arrived *= gather_wide(potentials, kinds + state);
     if (rounds_up) arrived += MAX_LOST;
     sum += *(wide *)(row + state) = arrived;
@@ -132,7 +150,7 @@ INLINE double forward_step(const Markov *m, const double *before, const double *
 static __attribute__((noinline)) const double *run_forward(const Sample *s, const Markov *m, Scaled *w, int keeps_rows,
                                                            int rounds_up, int64_t *power, Arena *arena) {
   int64_t stride = m->stride, step_mask = keeps_rows ? -1 : 1;
-  double *rows = RESERVE(arena, &w->rows, double, ((keeps_rows ? s->steps : 2) + STEPS_AT_ONCE + 2) * stride) + stride;
+  double *rows = RESERVE(arena, &w->rows, double, ((keeps_rows ? s->steps : 2) + 2) * stride) + stride;
   double *scales = RESERVE(arena, &w->scales, double, s->steps), *extra = RESERVE(arena, &w->extra, double, stride);
   double *before = memset(rows + stride, 0, (size_t)stride * sizeof(double));
   memset(extra, 0, (size_t)stride * sizeof(double));
@@ -148,9 +166,11 @@ static __attribute__((noinline)) const double *run_forward(const Sample *s, cons
       extra[target] = sum;
     }
     double *row = rows + (step & step_mask) * stride;
-    const double *potentials = ITEMS(w->potentials, double) + step * m->kind_stride;
-    double sum = rounds_up ? forward_step(m, before, extra, potentials, 1, row)
-                           : forward_step(m, before, extra, potentials, 0, row);
+    const double *potentials = potentials_at(m, w, step);
+    const Live live = live_states(s, m, step);
+    double sum = rounds_up                 ? forward_step(m, live, before, extra, potentials, 1, 1, row)
+                 : !step || m->other_count ? forward_step(m, live, before, extra, potentials, 1, 0, row)
+                                           : forward_step(m, live, before, extra, potentials, 0, 0, row);
     before = row, scales[step] = 1;
     if (sum > 1 / FAR_FROM_ONE && sum < FAR_FROM_ONE) continue;
     if (!(sum > MAX_LOST)) return NULL;
