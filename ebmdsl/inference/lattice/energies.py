@@ -82,6 +82,8 @@ class Energies:
         assembly = self._assembly
 
         def find() -> tuple[Instances, Array, Array]:
+            if not assembly.lattice.variables:  # each sample has one setting
+                return instances, instances.samples, np.arange(instances.count) * (not instances.term.shared)
             counts = assembly.measure.settings[instances.samples]
             places = np.repeat(ops.firsts(assembly.measure.settings)[instances.samples], counts) + ops.ordinals(counts)
             values = dict(zip(assembly.lattice.variables, assembly.settings[1], strict=True))

@@ -17,7 +17,7 @@ from typing import Self
 
 import numpy as np
 
-from ebmdsl.backends import semiring
+from ebmdsl.backends import ops, semiring
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import UsageError
@@ -114,7 +114,8 @@ class LatticeSolver(Problem):
 
         def pull_back(weights: Array, energies: Energies) -> None:
             for pool, forward, share in zip(pools, passes, semiring.soft_argmin(values, beta, 0), strict=False):
-                forward.backward(weights * share, gradient := np.zeros_like(pool.lattices.energies))
+                gradient = ops.zeros(pool.lattices.energies, pool.lattices.energies.shape)
+                forward.backward(weights * share, gradient)
                 energies.add_gradient(pool, gradient)
             if not self.assembly.lattice.variables:
                 energies.prior_gradient += self._batch.real(weights)
