@@ -91,19 +91,21 @@ def text_chunks(path: PathLike, encoding: str | None = None, remedy: str = "") -
     """
     import webencodings  # which a compiled package never needs
 
-    name, line = encoding or "UTF-8", 1
+    name, line, last = encoding or "UTF-8", 1, ""  # `last` starts at `line`, and is counted only if more follows
     stated = webencodings.Encoding(name, codecs.lookup(name))
     try:
         texts, _ = webencodings.iter_decode(_byte_chunks(path), stated, errors="strict")
         for text in _whole_lines(texts):
+            if text:
+                line, last = line + last.count("\n"), text
             if (zero := text.find("\0")) >= 0:
                 line += text.count("\n", 0, zero)
                 problem = f"this is not {name} text (it holds zero bytes)"
                 raise FileError(f"{path}:{line}: {problem}; save the file as UTF-8{remedy}")
-            line += text.count("\n")
             # Concatenated files have a byte-order mark where each began.
             yield text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
     except UnicodeError as error:
+        line += last.count("\n")
         if isinstance(error, UnicodeDecodeError):
             line += plain_newlines(error.object[: error.start].decode(error.encoding, "replace")).count("\n")
         raise FileError(f"{path}:{line}: this is not {name} text; save the file as UTF-8{remedy}") from None

@@ -116,6 +116,9 @@ typedef struct {
   const int32_t *columns;
 } EntryProduct;
 
+/* With `firsts`, `entries` may be NULL if they are stored by feature already. That saves a cache miss for each. */
+INLINE int64_t entry_at(const EntryProduct p, int64_t n) { return p.entries ? p.entries[n] : n; }
+
 /* Looks up each use's form: its feature's row in `wide`, or ~n for a feature with n single entries. `counts` takes the
  * numbers of dense uses and of single entries. See `split_product` in interface.py. */
 int ebm_look_up_forms(const EntryProduct *product, const int32_t *form_of, int32_t *forms, int64_t *counts) {
@@ -153,12 +156,12 @@ int ebm_split_uses(const EntryProduct *product, const int32_t *forms, const Spar
     }
     /* These reads miss the cache. In separate loops, the misses overlap. */
     for (int use = 0; use < count; use++) firsts[use] = p.firsts[p.features[sparse_uses[use]]];
-    for (int use = 0; use < count; use++)
-      __builtin_prefetch(p.entries + firsts[use]), __builtin_prefetch(p.columns + firsts[use]);
+    for (int use = 0; use < count; use++) __builtin_prefetch(p.columns + firsts[use]);
+    for (int use = 0; p.entries && use < count; use++) __builtin_prefetch(p.entries + firsts[use]);
     for (int use = 0; use < count; use++)
       for (int64_t n = firsts[use], stop = n + ~forms[sparse_uses[use]]; n < stop; n++, singles++) {
         out.single_places[singles] = rows[use] * p.width + p.columns[n];
-        out.single_entries[singles] = (int32_t)p.entries[n];
+        out.single_entries[singles] = (int32_t)entry_at(p, n);
         if (p.scales) out.single_scales[singles] = p.scales[sparse_uses[use]];
       }
   }
@@ -179,7 +182,7 @@ int ebm_reach_entries(const EntryProduct *product, const real *cotangent, real *
       for (int64_t n = p.firsts ? p.firsts[f] : 0; n < last; n++) {
         real value = cotangent[p.firsts ? p.columns[n] : n];
         if (value == 0) continue;
-        int64_t entry = f * p.step + p.entries[n];
+        int64_t entry = f * p.step + entry_at(p, n);
         sums[entry] += scale_at(p.scales, at) * value;
         if (!marks[entry]) marks[entry] = 1, reached[(*count)++] = entry;
       }

@@ -81,7 +81,7 @@ class TextPool:
     def numbers(self, strings: Iterable[str]) -> Array:
         """Each string's number, adding those that are new."""
         with self._lock:
-            found = np.array(list(map(self._numbers.__getitem__, strings)), np.int64)
+            found = np.fromiter(map(self._numbers.__getitem__, strings), np.int64)
             if new := len(MARKS) + len(self._numbers) - len(self.strings):
                 self.strings += list(itertools.islice(reversed(self._numbers), new))[::-1]
             return found

@@ -78,7 +78,8 @@ class ParameterStructure:
     features: Array | None = None  # for each entry, the id of the feature that it weighs, or -1
     by_label: Array | None = None  # [labels, columns]: the indices of the dense weights
     is_small: bool = False  # whether the full Hessian is cheap enough to measure
-    from_samples: Callable[[Array], Preconditioner | None] | None = None  # measures single samples at a point
+    # Measures single samples at a point, given a rough estimate of each entry's curvature.
+    from_samples: Callable[[Array, Array], Preconditioner | None] | None = None
 
     @staticmethod
     def of(schema: Schema, point: ParameterValues, frozen: Sequence[str], is_scaled: bool) -> "ParameterStructure":
@@ -132,9 +133,19 @@ class ParameterStructure:
             return _STEPS_BEFORE_SAMPLING if self.from_samples else None
         return max(_MIN_STEPS, math.ceil(self.by_label.shape[1] / len(self.by_label)))
 
-    def refined_preconditioner(self, point: Array, steps: Array, changes: Array) -> Preconditioner | None:
-        """A better one than the first, if any, given the steps so far and their changes of gradient."""
-        return self.from_samples(point) if self.from_samples else self._whitening_preconditioner(steps, changes)
+    def refined_preconditioner(
+        self, point: Array, steps: Array, changes: Array, first: Preconditioner
+    ) -> Preconditioner | None:
+        """A better one than the `first`, if any, given the steps in its coordinates and their changes of gradient."""
+        if not self.from_samples:
+            return self._whitening_preconditioner(steps, changes)
+        # The diagonal of the sum of y y^T / s.y, which is the Hessian's part along the steps if they are conjugate.
+        curvatures = np.zeros_like(point)
+        with np.errstate(all="ignore"):
+            for step, change in zip(steps, changes, strict=True):
+                curvatures += np.square(change) / (step @ change)
+            curvatures /= 1 if first.diagonal is None else np.square(first.diagonal)
+        return self.from_samples(point, curvatures) if np.isfinite(curvatures).all() else None
 
     def _whitening_preconditioner(self, steps: Array, changes: Array) -> Preconditioner:
         """Partly decorrelates the dense weights, given some steps and their changes of gradient, each [pairs, entries].

@@ -26,12 +26,12 @@ from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
 
 MIN_SAMPLES = 2000  # fewer would give too small a matrix to repay its cost
-_CHOOSING_SAMPLES = 1000  # about this many choose the entries
+_CHOOSING_SAMPLES = 500  # about this many help to choose the entries
 # The matrix has at most this many rows, and is estimated from this many samples for each. Its cost grows as the cube
 # of its size, which may be this many times the entries of all samples' gradients.
 _MAX_SIZE, _SAMPLES_PER_ROW, _WORK_RATIO = 1500, 2, 100
-# Directions that curve less than this many times the last chosen entry are left alone, like the entries not chosen.
-_DAMPING = 4
+# Directions that curve less than this many times the median chosen entry are left alone, like the entries not chosen.
+_DAMPING = 2
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,12 @@ def fisher_preconditioner(
     frozen: Sequence[str],
     coordinates: Coordinates,
     l2: Array | None,
+    rough: Array,
 ) -> Preconditioner | None:
     """The preconditioner at `point`, for vectors of the free entries in these coordinates. None if there is none.
 
-    `l2` has the regularizer's coefficient for each entry, if that is known.
+    `l2` has the regularizer's coefficient for each entry, if that is known. `rough` estimates each entry's
+    curvature from the steps so far, up to a factor, and is 0 for those that are frozen.
     """
     job = functools.partial(_add_up, dataclasses.replace(objective, regularizer=None), point, frozen, coordinates)
 
@@ -69,15 +71,15 @@ def fisher_preconditioner(
     if not (first := measure(_CHOOSING_SAMPLES, None)):
         return None
     affordable = (_WORK_RATIO * data.count * first.nonzeros / first.samples) ** (1 / 3)
-    seen = np.flatnonzero(first.products)
-    size = int(min(affordable, _MAX_SIZE, data.count / _SAMPLES_PER_ROW, len(seen) / 4))
-    chosen = np.sort(seen[np.argsort(first.products[seen])[len(seen) - size :]])
-    if size < 2 or not (sums := measure(_SAMPLES_PER_ROW * size, chosen)):
+    seen = np.count_nonzero(first.products)
+    size = int(min(affordable, _MAX_SIZE, data.count / _SAMPLES_PER_ROW, seen / 4))
+    if size < 2 or not (sums := measure(_SAMPLES_PER_ROW * size, chosen := _largest(size, first.products, rough))):
         return None
     curvatures = sums.products / sums.weight
     units = np.ones(1) if coordinates.units is None else coordinates.units[chosen]
     decay = np.zeros(size) if l2 is None else 2 * l2[chosen] * units**2
-    floor = _DAMPING * float(first.products[chosen].min()) / first.weight
+    if not (floor := _DAMPING * float(np.sort(curvatures.diagonal())[size // 2])):
+        return None
     curvatures[np.diag_indices(size)] += decay + floor
     try:
         matrix = _inverse_cholesky(curvatures / (floor + float(decay.min())))
@@ -87,6 +89,17 @@ def fisher_preconditioner(
     for name in frozen:
         before += len(point.spans[name]) * (chosen >= point.spans[name].stop)
     return Preconditioner(None, (chosen - before)[None], matrix)
+
+
+def _largest(count: int, *estimates: Array) -> Array:
+    """The sorted indices of the entries that curve most, by several noisy estimates that each have their own scale."""
+    scores = np.zeros_like(estimates[0])
+    for estimate in estimates:
+        roots = np.sqrt(estimate)
+        if threshold := np.sort(roots)[-count]:  # `np.partition` is slower where most values are equal
+            scores += roots / threshold
+    candidates = np.flatnonzero(scores >= 1)  # among them are each estimate's own largest
+    return np.sort(candidates[np.argsort(scores[candidates], kind="stable")[-count:]])
 
 
 def _add_up(

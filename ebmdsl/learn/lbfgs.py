@@ -56,10 +56,12 @@ class _InverseHessian(Resumable):
     CHECKPOINTED = ("_dot_gradient", "_s_y", "_y_y", "_inverse", "count", "_scale", "_scale_boost")
     CHECKPOINT_KEYS: ClassVar = {"_dot_gradient": "_with_gradient", "_scale_boost": "_boldness"}
 
-    def __init__(self, gradient: Array, threads: int) -> None:
+    def __init__(self, gradient: Array, threads: int, buffer: Array | None = None) -> None:
+        """`buffer` is that of an approximation which is no longer used. Its pages cost less than new ones."""
         affordable = _HISTORY_FLOATS / (2 * max(len(gradient), 1))
         size = int(min(max(affordable, min(4 * affordable, _USUAL_PAIRS), _MIN_PAIRS), _MAX_PAIRS))
-        self._history: Array = module_of(gradient).zeros((2 * size, len(gradient)), gradient.dtype)  # s, y, s, y, ...
+        shape = 2 * size, len(gradient)  # s, y, s, y, ...
+        self._history: Array = module_of(gradient).zeros(shape, gradient.dtype) if buffer is None else buffer
         self._dot_gradient = np.zeros(2 * size)  # each row of the history times the latest gradient
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
         # The inverse of R, where R[i, j] is s[i] . y[j] if pair j is no older than pair i, and otherwise 0.
@@ -82,6 +84,10 @@ class _InverseHessian(Resumable):
         self._rows = len(state["vectors"])
         require(self.count >= 0)
         self._history[: self._rows] = like(self._history[: self._rows], state["vectors"])
+
+    def emptied(self, gradient: Array) -> "_InverseHessian":
+        """A new approximation, which takes over this one's buffer."""
+        return _InverseHessian(gradient, self._threads, self._history)
 
     def pairs(self) -> tuple[Array, Array]:
         """The stored steps s and changes of gradient y, each as an array [pairs, entries]."""
@@ -181,12 +187,13 @@ class Minimiser(Resumable):
         self.value, self._gradient = self._value_and_smooth_gradient(point)
         # The tolerance is relative to at least this, so that an objective which tends to 0 converges too.
         self._value_floor = TOLERANCE * abs(self.value)
+        self._inverse_hessian = _InverseHessian(self._gradient, threads)
         self._restart(self._structure.initial_preconditioner(self._gradient))
         self._value_at_restart, self._awaits_refining = math.inf, True
 
     def _restart(self, preconditioner: Preconditioner) -> None:
         """Starts with an empty history, in the coordinates of this preconditioner."""
-        self._preconditioner, self._inverse_hessian = preconditioner, _InverseHessian(self._gradient, self._threads)
+        self._preconditioner, self._inverse_hessian = preconditioner, self._inverse_hessian.emptied(self._gradient)
         self._preconditioned_gradient = preconditioner.gradient(self._gradient)
         self._recent_values, self._awaits_refining = [self.value], False
 
@@ -271,7 +278,8 @@ class Minimiser(Resumable):
         """One iteration. Returns False if no step lowers the value at this floating-point precision."""
         if self._awaits_refining and self._inverse_hessian.count == self._structure.steps_before_refining:
             self._awaits_refining = False
-            if refined := self._structure.refined_preconditioner(self.point, *self._inverse_hessian.pairs()):
+            steps, changes = self._inverse_hessian.pairs()
+            if refined := self._structure.refined_preconditioner(self.point, steps, changes, self._preconditioner):
                 self._restart(refined)
         l1, inverse_hessian, preconditioner = self._l1, self._inverse_hessian, self._preconditioner
         uphill = self._pseudo_gradient

@@ -206,9 +206,10 @@ class Optimiser:
             value, gradient = self._data.evaluate(self._objective, start.at(parameters(u)), self._scale)
             return value, coordinates.apply_transpose(gradient[free])
 
-        def from_samples(u: Array) -> Preconditioner | None:
+        def from_samples(u: Array, free_curvatures: Array) -> Preconditioner | None:
             point, frozen, l2 = start.at(parameters(u)), self._settings.frozen, self._penalty.l2
-            return fisher.fisher_preconditioner(self._data, self._objective, point, frozen, all_coordinates, l2)
+            (rough := np.zeros_like(vector))[free] = free_curvatures
+            return fisher.fisher_preconditioner(self._data, self._objective, point, frozen, all_coordinates, l2, rough)
 
         structure = ParameterStructure.of(self._program.schema, start, self._settings.frozen, bool(coordinates))
         if self._has_features and self._data.count >= fisher.MIN_SAMPLES and start.kernels.name == "c":

@@ -223,8 +223,8 @@ def _place_of(tensor: torch.Tensor, dtype: torch.dtype) -> tuple[int, torch.Size
 
 
 def _real_tensor(value: Array | float, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    if isinstance(value, float) and abs(value) < 1e38:  # NumPy is quicker, but would warn of an overflow
-        return tensor_of(np.array(value, np.float64 if dtype == torch.float64 else np.float32), device)
+    if isinstance(value, float) and abs(value) < 1e38:  # this is quicker, but would refuse an overflow
+        return torch.scalar_tensor(value, dtype=dtype, device=device)
     return torch.tensor(value, dtype=dtype, device=device)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C import _functorch
+from torch._C import _autograd, _functorch
 from torch.autograd import forward_ad
 from torch.autograd.function import Function
 
@@ -22,6 +22,8 @@ _NO_SECOND_DERIVATIVES = (
     "torch.func.grad or jvp whenever a tensor requires a gradient; call requires_grad_(False) on the parameters and "
     "detach the inputs, or leave the transform uncompiled"
 )
+# Whether the running backward pass retains its graph. PyTorch has no public name for it.
+_keeps_graph = getattr(_autograd, "_get_current_graph_task_keep_graph", lambda: True)
 
 
 def apply(call: Call, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -67,7 +69,7 @@ def _apply(function: type[Function], call: Call, tensors: Sequence[torch.Tensor]
 class _EagerGradient(Function):
     """A scalar in reverse mode. The forward pass takes the gradient too, while the factors' tables are in cache.
 
-    The gradients are outputs too, so that an attempt to differentiate them comes back here.
+    The first gradient is an output too, so that an attempt to differentiate any of them comes back here.
     """
 
     @staticmethod
@@ -75,17 +77,21 @@ class _EagerGradient(Function):
         value, *gradients = call(*tensors)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*gradients)
-        return value, *gradients
+        return value, gradients[0]
 
     @staticmethod
-    def backward(ctx: Any, cotangent: torch.Tensor | None, *of_gradients: Any) -> tuple[torch.Tensor | None, ...]:
-        if any(part is not None for part in of_gradients):
+    def backward(ctx: Any, cotangent: torch.Tensor | None, of_gradient: Any) -> tuple[torch.Tensor | None, ...]:
+        if of_gradient is not None:
             raise UsageError(_NO_SECOND_DERIVATIVES)
         if cotangent is None:
             return (None,) * len(ctx.needs_input_grad)
-        gradients = [
-            each * (cotangent if cotangent.is_cpu else cotangent.to(each.device)) for each in ctx.saved_tensors
-        ]
+        saved = ctx.saved_tensors
+        if torch.is_grad_enabled():  # under `create_graph`, each must depend on that output
+            zero = saved[0].flatten()[:0].sum()
+            saved = [each + zero.to(each) for each in saved]
+        elif _is_plain_one(cotangent) and not _keeps_graph():  # as in `loss.backward()`: nothing reads them again
+            return _scatter(saved, ctx.needs_input_grad)
+        gradients = [each * (cotangent if cotangent.is_cpu else cotangent.to(each.device)) for each in saved]
         return _scatter(gradients, ctx.needs_input_grad)
 
 
@@ -177,6 +183,14 @@ class _NoDerivative(_Vmappable):
         return (None,) * len(ctx.are_real)
 
 
+def _is_plain_one(cotangent: torch.Tensor) -> bool:
+    """Whether it is the number 1 on the host, and no transform or tracer is following it."""
+    if type(cotangent) is not torch.Tensor or not cotangent.is_cpu or torch.compiler.is_compiling():
+        return False
+    is_wrapped = _functorch.is_legacy_batchedtensor(cotangent) or _functorch.is_functorch_wrapped_tensor(cotangent)
+    return not is_wrapped and getattr(forward_ad, "_current_level", 0) < 0 and cotangent.item() == 1
+
+
 def _gradients(
     call: Call, tensors: Sequence[torch.Tensor], is_wanted: Sequence[bool], cotangent: torch.Tensor
 ) -> list[torch.Tensor]:
@@ -191,7 +205,7 @@ def _gradients(
 def _scatter(gradients: Sequence[torch.Tensor], is_wanted: Sequence[bool]) -> tuple[torch.Tensor | None, ...]:
     """The gradients in the order of the function's inputs, with None for those that want none."""
     remaining = iter(gradients)
-    return tuple(next(remaining) if flag else None for flag in is_wanted)
+    return tuple([next(remaining) if flag else None for flag in is_wanted])
 
 
 def _product(gradient: torch.Tensor, tangent: torch.Tensor) -> torch.Tensor:

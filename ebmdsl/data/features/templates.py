@@ -139,7 +139,7 @@ class TemplateFeatures:
         if native.is_used(len(parts[0]) * len(self.tries) + len(self), strings_for_c):
             distinct_parts, part_of = _distinct_parts(parts)
             atom_of_string = self._atoms_of(strings) if len(strings) < _MANY_STRINGS else self._atoms_in_c(strings)
-            atoms = atom_of_string.astype(np.int32).take(np.array(distinct_parts))
+            atoms = _taken(atom_of_string.astype(np.int32), distinct_parts)
             look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
             return looked_up(atoms.shape[1], look_up, may_wait)
         data_tries, found = _DataTries(self._atoms_of(strings)), []
@@ -261,6 +261,16 @@ class TemplateFeatures:
 def _by_template(signatures: Signatures, parts: Sequence[Array]) -> list[Sequence[Array]]:
     starts = itertools.accumulate((part_count for _, part_count in signatures), initial=0)
     return [parts[start:stop] for start, stop in itertools.pairwise(starts)]
+
+
+def _taken(table: Array, parts: Sequence[Array]) -> Array:
+    """The table's entries at each of some arrays of indices, as [parts, rows]."""
+    if len(parts[0]) < _ROWS_IN_CACHE:
+        return table.take(np.array(parts))
+    rows = np.empty((len(parts), len(parts[0])), table.dtype)
+    for part, row in zip(parts, rows, strict=True):
+        table.take(part, out=row, mode="clip")  # the default mode would fill a buffer first
+    return rows
 
 
 def _distinct_parts(parts: Sequence[Array]) -> tuple[list[Array], list[int]]:

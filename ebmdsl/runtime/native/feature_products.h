@@ -102,11 +102,15 @@ static void add_to_entries(const EntryProduct p, const real *cotangent, const Pa
         list_entries(gradient, parameter, f * p.step, p.width);
         continue;
       }
+      if (p.firsts && !gradient->runs) { /* nothing is listed, so zeros need no test */
+        for (int64_t n = p.firsts[f]; n < last; n++) sums[entry_at(p, n)] += scale * cotangent[p.columns[n]];
+        continue;
+      }
       for (int64_t n = p.firsts ? p.firsts[f] : 0; n < last; n++) {
         const real value = cotangent[p.firsts ? p.columns[n] : n];
         if (value == 0) continue;
-        sums[f * p.step + p.entries[n]] += scale * value;
-        list_entries(gradient, parameter, f * p.step + p.entries[n], 1);
+        sums[f * p.step + entry_at(p, n)] += scale * value;
+        list_entries(gradient, parameter, f * p.step + entry_at(p, n), 1);
       }
     }
   }

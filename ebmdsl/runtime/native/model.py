@@ -128,8 +128,11 @@ class NativeModel:
         for _, name, axis in self._products:
             matrix = self._patterns[name].matrix(axis)
             is_kept = will_refresh and matrix.forms is not None
+            firsts, entries, columns, _ = matrix.entries_by_feature()
             arrays += [
-                *matrix.entries_by_feature()[:3],
+                firsts,
+                None if firsts is not None and axis == 0 else entries,  # see `entry_at` in sparse.h
+                columns,
                 matrix.forms,
                 matrix.wide_places(self._dtype) if is_kept else None,
             ]
