@@ -94,7 +94,7 @@ def _encoded(field: Field, column: Any, batch: Batch) -> Any:
     if field.kind == "real":
         return column if batch.is_on_device else to_host(column)
     if field.kind == "text":
-        return pool.numbers(column.values)[column.codes]
+        return pool.numbers(column.values).take(column.codes)
     if field.kind == "features":
         features = vocabulary.features[field.name]
         assert isinstance(features, NamedFeatures)

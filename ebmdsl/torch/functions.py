@@ -90,7 +90,7 @@ class _EagerGradient(Function):
             zero = saved[0].flatten()[:0].sum()
             saved = [each + zero.to(each) for each in saved]
         elif _is_plain_one(cotangent) and not _keeps_graph():  # as in `loss.backward()`: nothing reads them again
-            return _scatter(saved, ctx.needs_input_grad)
+            return _scatter([saved[0].detach(), *saved[1:]], ctx.needs_input_grad)
         gradients = [each * (cotangent if cotangent.is_cpu else cotangent.to(each.device)) for each in saved]
         return _scatter(gradients, ctx.needs_input_grad)
 

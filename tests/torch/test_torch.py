@@ -494,6 +494,20 @@ def test_faults_are_named():
             call()
 
 
+def test_a_retained_graph_gives_new_gradients_and_none_has_a_derivative():
+    layer, (x, y) = crf(), batch()
+    loss, tensors = layer(x, y), [*layer.parameters(), x]
+    first = torch.autograd.grad(loss, tensors, retain_graph=True)
+    expected = [gradient.clone() for gradient in first]
+    for gradient in first:
+        gradient.zero_()
+    for gradient in torch.autograd.grad(loss, tensors, create_graph=True):
+        with pytest.raises(ebmdsl.EbmError, match="no second derivatives"):
+            gradient.sum().backward(retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, tensors), expected)
+    torch.testing.assert_close(torch.autograd.grad(2 * layer(x, y), tensors), [2 * each for each in expected])
+
+
 def test_the_libraries_load_on_first_use_and_a_missing_one_has_a_remedy(tmp_path):
     program = """if True:
         import sys, ebmdsl

@@ -113,17 +113,13 @@ int ebm_index_templates(const TemplateTable *table) {
 static inline void descend(Level level, const int32_t *atoms, int64_t count, int32_t *prefixes) {
   uint64_t firsts[GROUP];
   int64_t keys[GROUP];
+  for (int64_t k = 0; k < count; k++) keys[k] = prefixes[k] * ((int64_t)1 << 32) | atoms[k];
   if (level.is_direct) {
-    for (int64_t k = 0; k < count; k++) {
-      const uint64_t key = prefixes[k] * ((int64_t)1 << 32) | atoms[k];
-      prefixes[k] = (level.slots[key & level.mask] & -(key <= level.mask)) - 1;
-    }
+    for (int64_t k = 0; k < count; k++)
+      prefixes[k] = (level.slots[keys[k] & level.mask] & -((uint64_t)keys[k] <= level.mask)) - 1;
     return;
   }
-  for (int64_t k = 0; k < count; k++) {
-    keys[k] = prefixes[k] * ((int64_t)1 << 32) | atoms[k];
-    __builtin_prefetch(level.slots + (firsts[k] = first_slot(&level, keys[k])));
-  }
+  for (int64_t k = 0; k < count; k++) __builtin_prefetch(level.slots + (firsts[k] = first_slot(&level, keys[k])));
   if (level.mask >= LEAST_UNCACHED_SLOTS)
     for (int64_t k = 0; k < count; k++) __builtin_prefetch(level.keys + level.slots[firsts[k]] - 1);
   for (int64_t k = 0; k < count; k++) prefixes[k] = *slot_of_key(&level, keys[k], firsts[k]) - 1;
