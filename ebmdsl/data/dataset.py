@@ -97,8 +97,10 @@ def _rows_of(starts: Array, segments: Rows) -> Rows:
     """The rows of the chosen segments, where segment s has the rows from `starts[s]` up to `starts[s + 1]`."""
     if isinstance(segments, slice):
         return slice(starts[segments.start], starts[segments.stop])
-    counts = starts[segments + 1] - starts[segments]
-    return np.asarray(np.repeat(starts[segments], counts) + ops.ordinals(counts))
+    counts = starts[segments + 1] - (firsts := starts[segments])
+    rows: Array = (firsts - ops.starts(counts)[:-1]).repeat(counts)
+    rows += np.arange(len(rows))
+    return rows
 
 
 @dataclass(frozen=True)

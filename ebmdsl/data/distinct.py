@@ -16,7 +16,8 @@ def distinct(keys: Array) -> Array:
 
 def union(keys: list[Array]) -> Array:
     """The distinct keys of all the arrays, in order."""
-    return distinct(np.concatenate(keys))
+    (joined := np.concatenate(keys)).sort(kind="stable")  # which merges the arrays if they are sorted already
+    return np.asarray(joined[_run_starts(joined)])
 
 
 def numbered(keys: Array) -> tuple[Array, Array]:

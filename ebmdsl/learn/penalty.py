@@ -45,7 +45,7 @@ class Penalty:
 
         # The gradient of an elastic net is 2 * l2 * w + l1 * sign(w). Its jump across 0 gives l1, and its value at 1
         # then gives l2. A vector of mixed sizes and signs checks that the regularizer has that form.
-        mixed = sent_to(ones, np.resize([0.7, -1.9, 1.3, 0.4, -0.6, -1.1, 1.6], len(ones)))
+        mixed = sent_to(ones, np.tile([0.7, -1.9, 1.3, 0.4, -0.6, -1.1, 1.6], len(ones) // 7 + 1)[: len(ones)])
         try:
             at_ones, at_mixed = gradient(ones), gradient(mixed)
             l1 = (gradient(_NEAR_ZERO * ones) - gradient(-_NEAR_ZERO * ones)) / 2
