@@ -101,7 +101,7 @@ def _encoded(field: Field, column: Any, batch: Batch, sets: dict[str, FeatureRow
     if field.kind == "real":
         return column if batch.is_on_device else to_host(column)
     if field.kind == "text":
-        return pool.numbers(column.values)[column.codes]
+        return pool.numbers(column.values).take(column.codes)
     if field.kind == "features":
         features = vocabulary.features[field.name]
         assert isinstance(features, NamedFeatures)
