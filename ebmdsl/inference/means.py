@@ -112,8 +112,8 @@ class _OfEnergy(_Slope):
             (self.problem, self._reduced(self.problem, beta * (1 + t), self._differentiable), scale * (1 + t))
             for t, scale in self._points(1 + beta * np.abs(spread))
         ]
-        excess = self._changes()  # the entropy over beta, which is never negative without real variables
-        if not self._batch.vocabulary.schema.continuous:
+        excess = self._changes()  # the entropy over beta
+        if not self.problem.has_density:
             excess = np.clip(excess, 0, np.maximum(spread, 0))
         return np.asarray(self.outcome.values + excess)
 

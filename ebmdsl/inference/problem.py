@@ -92,6 +92,7 @@ class Problem(abc.ABC):
     """The energy of one block at one set of parameters. `Plan.problem` makes it, and each query gives an `Outcome`."""
 
     layout: Layout  # of the discrete variables
+    has_density = False  # whether its distribution is a density, whose entropy may be negative
 
     @property
     @abc.abstractmethod

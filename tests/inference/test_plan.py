@@ -127,7 +127,7 @@ MAY_ASK = (
         "compiler/",
         "program/",
     ),
-    *("draw/lattice.py", "draw/plates.py", "draw/render.py"),
+    *("draw/derivation.py", "draw/lattice.py", "draw/plates.py", "draw/render.py"),
 )
 
 

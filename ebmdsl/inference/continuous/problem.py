@@ -53,6 +53,8 @@ class ContinuousProblem(Problem):
     no parameter affects, and `parts` are the energy and any costs, each with its multiple.
     """
 
+    has_density = True
+
     def __init__(self, discrete_plan: SolverChoice, layout: Layout, kept: Cache, parts: Parts) -> None:
         if "space" not in kept:
             kept["space"] = BatchSpace(layout.batch)
