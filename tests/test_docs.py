@@ -53,6 +53,8 @@ def test_the_worked_examples_extend_the_compiler(tmp_path):
         (tmp_path / name).write_text(text.replace(old, new), encoding="utf-8")
     assert len(checks) == 4
     run_python("-c", "import math, ebmdsl\n" + "".join(checks), cwd=tmp_path)
+    # The new operation has no C form, so generated loops must leave it to NumPy.
+    run_python("-c", "import math, ebmdsl\n" + checks[0], cwd=tmp_path, EBMDSL_GENERATE="always")
 
 
 @pytest.mark.parametrize("path", PAGES.values(), ids=PAGES)

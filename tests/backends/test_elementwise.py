@@ -15,12 +15,13 @@ from ebmdsl.compiler.loops import schedule
 from ebmdsl.compiler.loops.c import c_function
 from ebmdsl.compiler.loops.cuda import cuda_kernel
 from ebmdsl.compiler.loops.nest import Nest
+from ebmdsl.compiler.loops.scalars import WITH_C_FORM
 from ebmdsl.compiler.operations import ARITHMETIC, COMPARISONS, ELEMENTWISE_ARITY, REAL_FUNCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 
 OF_BITS = (Op.BITWISE_AND, Op.BITWISE_OR, Op.BITWISE_XOR, Op.LEFT_SHIFT, Op.RIGHT_SHIFT)
-REAL_OPS = [op for op in (*REAL_FUNCTIONS, *ARITHMETIC, *COMPARISONS) if op not in OF_BITS]
-INT_OPS = [op for op in (*ARITHMETIC, *COMPARISONS) if op != Op.FLOOR]
+REAL_OPS = [op for op in (*REAL_FUNCTIONS, *ARITHMETIC, *COMPARISONS) if op in WITH_C_FORM and op not in OF_BITS]
+INT_OPS = [op for op in (*ARITHMETIC, *COMPARISONS) if op in WITH_C_FORM and op != Op.FLOOR]
 INTEGERS = [0, 1, -1, 2, 3, -7, 63, 64, 2**31, -(2**32) - 1, 2**62, 2**63 - 1, -(2**63)]
 # The most units in the last place by which each may miss the exact result.
 ULPS = {Op.EXP: 1.5, Op.LOG: 2.5, Op.TANH: 3, Op.SIGMOID: 3, Op.SOFTPLUS: 3.5}

@@ -27,7 +27,7 @@ from ebmdsl.compiler.ir.tensor import (
     topological_order,
 )
 from ebmdsl.compiler.loops.nest import Nest, identifier, is_number
-from ebmdsl.compiler.loops.scalars import ELEMENT_TYPES, INFIX
+from ebmdsl.compiler.loops.scalars import ELEMENT_TYPES, INFIX, WITH_C_FORM
 from ebmdsl.compiler.operations import ARITHMETIC, REDUCTIONS, Op
 from ebmdsl.program.native import Product
 from ebmdsl.program.schema import Schema
@@ -376,7 +376,7 @@ def _arithmetic(op: Op, args: Sequence[str]) -> str:
     if op in INFIX:
         return f"{args[0]} {INFIX[op]} {args[1]}"
     forms = {Op.NEGATIVE: "-({})", Op.LOGICAL_NOT: "!{}", Op.TO_INT: "{}", Op.WHERE: "{} ? {} : {}"}
-    if op not in forms and op not in ARITHMETIC:
+    if op not in forms and not (op in ARITHMETIC and op in WITH_C_FORM):
         raise NoCFormError(f"the operation '{op}'")
     return forms[op].format(*args) if op in forms else f"int_{op}({', '.join(args)})"
 

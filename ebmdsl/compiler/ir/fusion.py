@@ -32,10 +32,11 @@ from ebmdsl.compiler.ir.scalarise import Scalariser, box_levels, is_lift, lists_
 from ebmdsl.compiler.ir.tensor import RaggedAxis, Stage, Tensor, axes_of, reads_samples, topological_order
 from ebmdsl.compiler.loops.layout import with_layouts
 from ebmdsl.compiler.loops.nest import identifier
-from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, REDUCTIONS, SEGMENT_REDUCTIONS, TRANSCENDENTAL, Op
+from ebmdsl.compiler.loops.scalars import WITH_C_FORM
+from ebmdsl.compiler.operations import REDUCTIONS, SEGMENT_REDUCTIONS, TRANSCENDENTAL, Op
 from ebmdsl.compiler.semantics.expr import Stored
 
-_ELEMENTWISE = {*ELEMENTWISE_ARITY, Op.WHERE, Op.TO_REAL, Op.TO_INT}
+_ELEMENTWISE = {*WITH_C_FORM, Op.WHERE, Op.TO_REAL, Op.TO_INT}
 _VIEWS = {Op.RELABEL, Op.ARRANGE}
 _CONTRACTIONS = {Op.CONTRACT, Op.CONTRACT_COTANGENT}
 _REDUCING = {*REDUCTIONS, *SEGMENT_REDUCTIONS.values(), *_CONTRACTIONS}

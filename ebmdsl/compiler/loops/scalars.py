@@ -32,6 +32,13 @@ INFIX = {
     Op.BITWISE_OR: "|",
     Op.BITWISE_XOR: "^",
 }
+# The elementwise operations that C and CUDA have. Fusion leaves any other to NumPy.
+WITH_C_FORM = {
+    *INFIX,
+    *(Op.NEGATIVE, Op.LOGICAL_NOT, Op.ABS, Op.SIGN, Op.FLOOR, Op.MINIMUM, Op.MAXIMUM, Op.RELU, Op.TIMES),
+    *(Op.FLOOR_DIVIDE, Op.MOD, Op.POWER, Op.SQRT, Op.LEFT_SHIFT, Op.RIGHT_SHIFT),
+    *(Op.EXP, Op.LOG, Op.TANH, Op.SIN, Op.COS, Op.SIGMOID, Op.SOFTPLUS, Op.LOGADDEXP),
+}
 # A sum that may have more terms than this is added up in float64.
 _LONGEST_SHORT_SUM = 1024
 
