@@ -25,7 +25,11 @@ class TreeKernels(Protocol):
     def scaled_sums(
         self, matrices: Matrices, is_multiroot: bool, beta: float, wants_marginals: bool
     ) -> tuple[Array, Array | None]:
-        """Soft minima and marginals by a quick method, which gives the value NaN to a sample that it cannot serve."""
+        """Soft minima and marginals by a quick method, which gives the value NaN to a sample that it cannot serve.
+
+        By default it serves none.
+        """
+        return np.full(matrices.samples, np.nan), np.zeros_like(matrices.energies) if wants_marginals else None
 
     def log_sums(self, matrices: Matrices, is_multiroot: bool, wants_marginals: bool) -> tuple[Array, Array | None]:
         """The same in log space, at beta = 1, for normalised matrices that all have a tree."""
@@ -67,11 +71,6 @@ class TreeAlgorithms(Algorithms):
     def why_invalid(self, given: Sequence[int], columns: int) -> str | None:
         problem = why_no_tree(given, self.is_multiroot)
         return problem and f"is no tree: {problem}"
-
-
-def no_scaled_sums(matrices: Matrices, wants_marginals: bool) -> tuple[Array, Array | None]:
-    """The `scaled_sums` of kernels that leave every sample to log space."""
-    return np.full(matrices.samples, np.nan), np.zeros_like(matrices.energies) if wants_marginals else None
 
 
 def why_no_tree(heads: Sequence[int], is_multiroot: bool) -> str | None:

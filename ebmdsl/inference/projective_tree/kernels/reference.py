@@ -14,7 +14,6 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.backends.semiring import random_label, soft_argmin, soft_minimum, uniform
 from ebmdsl.inference.arc_factored.matrices import Matrices
-from ebmdsl.inference.arc_factored.trees import no_scaled_sums
 from ebmdsl.inference.projective_tree.kernels.interface import EisnerKernels
 
 
@@ -29,11 +28,6 @@ class ReferenceEisnerKernels(EisnerKernels):
             for number in np.flatnonzero(charts.values < np.inf).tolist():
                 heads[rows[number]] = charts.trace_back(number, lambda energies: int(energies.argmin()))
         return values, heads
-
-    def scaled_sums(
-        self, matrices: Matrices, is_multiroot: bool, beta: float, wants_marginals: bool
-    ) -> tuple[Array, Array | None]:
-        return no_scaled_sums(matrices, wants_marginals)
 
     def log_sums(self, matrices: Matrices, is_multiroot: bool, wants_marginals: bool) -> tuple[Array, Array | None]:
         values, marginals = np.zeros(matrices.samples), np.zeros_like(matrices.energies) if wants_marginals else None

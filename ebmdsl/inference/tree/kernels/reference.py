@@ -9,7 +9,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.backends.semiring import soft_minimum
 from ebmdsl.inference.arc_factored.matrices import Matrices
-from ebmdsl.inference.arc_factored.trees import TreeKernels, no_scaled_sums
+from ebmdsl.inference.arc_factored.trees import TreeKernels
 
 
 class ReferenceTreeKernels(TreeKernels):
@@ -22,11 +22,6 @@ class ReferenceTreeKernels(TreeKernels):
             if (found := _best_heads(energies, is_multiroot)) is not None:
                 values[sample], heads[matrices.rows(sample)] = energies[np.arange(len(found)), found].sum(), found
         return values, heads
-
-    def scaled_sums(
-        self, matrices: Matrices, is_multiroot: bool, beta: float, wants_marginals: bool
-    ) -> tuple[Array, Array | None]:
-        return no_scaled_sums(matrices, wants_marginals)
 
     def log_sums(self, matrices: Matrices, is_multiroot: bool, wants_marginals: bool) -> tuple[Array, Array | None]:
         values, marginals = np.zeros(matrices.samples), np.zeros_like(matrices.energies) if wants_marginals else None
