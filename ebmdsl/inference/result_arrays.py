@@ -4,7 +4,8 @@ Samples are solved in *blocks*. Each block's `Outcome` becomes one `ResultArrays
 variable's *ragged* axes are those up to the last whose length differs by sample; they count its rows.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class ResultArrays(dict[str, Array]):
 
         It is a view if all samples have one shape.
         """
-        shapes, rows = self._shapes_of(name), to_host(self[name])
+        shapes, rows, fill = self._shapes_of(name), to_host(self[name]), _single_value(fill)
         longest = shapes.max(0, initial=0)
         shape = (len(shapes), *longest, *rows.shape[1:])
         if (shapes == longest).all():
@@ -62,15 +63,32 @@ class ResultArrays(dict[str, Array]):
         if rows.dtype.kind == "U" and (fill == 0 or isinstance(fill, str)):
             padded = np.full(shape, fill or "", np.result_type(rows, np.array(fill or "")))
         else:
-            are_numbers = rows.dtype.kind != "U" and isinstance(fill, int | float | np.number)
-            padded = np.full(shape, fill, np.result_type(rows, fill) if are_numbers else object)
+            padded = np.full(shape, fill, _dtype_with(rows, fill))
         padded[is_present] = rows
         return padded
 
     def _shapes_of(self, name: str) -> Array:
-        if name not in self.shapes:
+        if not isinstance(name, str) or name not in self.shapes:
             raise UsageError(unknown_choice("result", name, self))
         return self.shapes[name]
+
+
+def _single_value(fill: Any) -> Any:
+    """The fill as a scalar. Raises a UsageError for a collection, which NumPy would broadcast or fail on."""
+    if getattr(fill, "ndim", None) == 0:
+        return fill if isinstance(fill, np.generic) else fill.item()
+    if isinstance(fill, Iterable) and not isinstance(fill, str | bytes):
+        raise UsageError(f"fill must be a single value, such as 0, '' or None, but its type is {type(fill).__name__}")
+    return fill
+
+
+def _dtype_with(rows: Array, fill: Any) -> np.dtype[Any]:
+    """A dtype that holds both the rows and the fill."""
+    if rows.dtype.kind != "U" and isinstance(fill, int | float | np.number):
+        for dtype in (np.result_type(rows, fill), np.result_type(rows, np.asarray(fill))):
+            with contextlib.suppress(OverflowError, FloatingPointError), np.errstate(over="raise"):
+                return np.array(fill, dtype).dtype
+    return np.dtype(object)
 
 
 def _started(outcome: Outcome) -> ResultArrays:

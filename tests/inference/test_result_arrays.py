@@ -88,6 +88,25 @@ def test_arrays_hold_what_the_lists_do(structure, block_bytes, monkeypatch):
     assert_allclose(marginals.energy, model.free_energy(samples), rtol=1e-5)
 
 
+@pytest.mark.parametrize("lengths", [[2, 1], [2, 2]])
+def test_a_fill_is_a_single_value(lengths):
+    best = ebmdsl.compile(source=SOURCES["grid and more"], backend="numpy").predict(samples_of(lengths), arrays=True)
+    for name, fill in (("y", [1, 2]), ("z", np.zeros(2)), ("z", ("a", "b")), ("y", {}), ("y", [[1], []])):
+        with pytest.raises(ebmdsl.UsageError, match="fill must be a single value"):
+            best.padded(name, fill)
+    with pytest.raises(ebmdsl.UsageError, match="unknown result"):
+        best.padded(["y"])
+
+
+def test_a_fill_beyond_the_dtype_is_kept():
+    model, samples = ebmdsl.compile(source=SOURCES["grid and more"], backend="numpy"), samples_of([2, 1])
+    best, marginals = model.predict(samples, arrays=True), model.marginals(samples, arrays=True)
+    for fill in (2**70, np.array(7)):
+        assert best.padded("y", fill)[1, 1, 0] == fill
+    assert marginals.padded("y", 1e300)[1, 1, 0, 0] == 1e300
+    assert marginals.padded("y", -np.inf).dtype == marginals["y"].dtype
+
+
 def test_shapes_fills_and_no_samples():
     model = ebmdsl.compile(source=SOURCES["grid and more"], backend="numpy")
     best = pickle.loads(pickle.dumps(model.predict(samples_of([2, 1]), arrays=True)))
