@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ebmdsl.inference.chart.space import ChartSpace
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.probes import Probes
-    from ebmdsl.inference.problem import Cache, Problem
+    from ebmdsl.inference.problem import Cache, Candidates, Problem
     from ebmdsl.inference.report import Report
     from ebmdsl.inference.tables import Parts
 
@@ -61,6 +61,14 @@ class ChartPlan(RecurrencePlan):
         if vocabulary is not batch.vocabulary:
             self.cache[sets_wrongly] = _, is_suspect = batch.vocabulary, sets_wrongly(self.program, batch)
         return not is_suspect
+
+    def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
+        from ebmdsl.inference.chart.probe import SpotCheck
+
+        if SpotCheck not in cache and self.runs_recurrence(layout.batch):
+            self.cache.setdefault(SpotCheck, SpotCheck(self.program)).run(layout.batch)
+            cache[SpotCheck] = True
+        return super().problem(layout, cache, parts, candidates)
 
     def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:
         from ebmdsl.inference.chart.problem import ChartProblem

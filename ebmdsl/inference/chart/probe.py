@@ -1,4 +1,4 @@
-"""Checking a chart's `sets` on one small synthetic sample, since generated code does not check every derivation."""
+"""Checking a chart's `sets` on a few small samples, since generated code does not check every derivation."""
 
 import dataclasses
 
@@ -17,6 +17,7 @@ from ebmdsl.program.program import Program
 
 _SIZE = 6  # of all the model's sizes in the sample
 _MOST_TURNS = 1 << 18  # of the rules' loops; a chart with more is not checked
+_MOST_TURNS_OF_DATA = 1 << 16  # in the samples that one check lists, which takes some hundredths of a second
 
 
 def sets_wrongly(program: Program, like: Batch) -> bool:
@@ -36,3 +37,31 @@ def sets_wrongly(program: Program, like: Batch) -> bool:
     except EbmError as error:
         return isinstance(error, AssignmentError)
     return False
+
+
+class SpotCheck:
+    """Lists some of the user's own samples, for faults in `sets` that need their inputs or their sizes.
+
+    It checks the first block, and then any with a sample twice as large as those before. So its whole cost is bounded.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._largest = 0.0  # the most turns in a sample that has passed
+
+    def run(self, batch: Batch) -> None:
+        """Raises an AssignmentError if a derivation of a chosen sample sets an element twice, or lacks one."""
+        lattice = self._program.lattice
+        if lattice is None or lattice.chart is None or not lattice.chart.assigned:
+            return
+        if 2 * self._largest > _MOST_TURNS_OF_DATA:
+            return
+        with np.errstate(all="ignore"):
+            turns = loop_turns(lattice, batch)
+            fitting = np.flatnonzero(turns <= _MOST_TURNS_OF_DATA)
+            if (largest := turns[fitting].max(initial=0)) <= 2 * self._largest:
+                return
+            by_size = fitting[np.argsort(-turns[fitting], kind="stable")]
+            chosen = batch[np.sort(by_size[np.cumsum(turns[by_size]) <= _MOST_TURNS_OF_DATA])]
+            Listing(ChartSpace(lattice, Layout(chosen, self._program.order)))
+        self._largest = largest

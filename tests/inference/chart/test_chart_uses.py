@@ -58,6 +58,8 @@ def test_faults_that_only_data_shows(line, error, message):
         ({"more": "output s : sequence[2]", "line": "start (0, T) emits 1"}, "'emits' cannot serve"),
         ({"more": "output z : real", "line": "start (0, T) sets z = 1"}, "sets only discrete values"),
         ({"more": "output other[T] : 2"}, "must be one discrete value"),
+        ({"more": "output other[T] : 2", "line": "start (0, T) sets othr[0] = 1"}, "(?s)'othr' is none.*mean 'other'"),
+        ({"more": "output other[T] : 2", "line": "start (0, T) sets x[0] = 1"}, "can be set, and 'x' is none"),
         ({"default": " = 3"}, "the default of 'tag' is 3, which is always out of range"),
         ({"default": " = int(x[0])"}, "a default cannot read an input"),
     ],
@@ -70,6 +72,37 @@ def test_faults_in_the_source(parts, message):
 def test_a_loss_in_generated_code_does_not_hide_an_element_that_is_set_twice(generated):
     with pytest.raises(ebmdsl.DataError, match=r"sample 0: .* sets tag\[1\] twice"):
         spans("arc (i+1, j) sets tag[j-1] = 0").loss_and_grad(SAMPLES)
+
+
+@pytest.mark.parametrize(
+    ("default", "arc", "message"),
+    [
+        (" = 0", "arc (t-1) sets y[place[t]] = 1", r"sets y\[0\] twice"),
+        (" = 0", "arc (t-1) where x[t] > 0 sets y[0] = 1", r"sets y\[0\] twice"),
+        (" = 0", "arc (t-1) sets y[t % 15] = 1", r"sets y\[1\] twice"),
+        ("", "arc (t-1) where t > 15", r"never sets y\[16\]"),
+    ],
+)
+def test_a_loss_in_generated_code_sees_faults_that_need_inputs_or_a_larger_size(generated, default, arc, message):
+    model = ebmdsl.compile(
+        source=f"""
+        size T
+        input x[T] : real
+        input place[T] : T
+        output y[T] : 2{default}
+        param w
+        lattice path for t in T to T-1:
+          start 0 {"" if default else "sets y[0] = 0"}
+          arc (t-1) {"" if default else "sets y[t] = 0"}: w * x[t]
+          {arc}
+        loss free_energy_loss()
+        """
+    )
+    small, large = ({"x": [1] * n, "place": [0] * n} for n in (2, 20))
+    model.loss_and_grad([small])
+    for _ in range(2):
+        with pytest.raises(ebmdsl.DataError, match=f"sample 1: .* {message}"):
+            model.loss_and_grad([small, large])
 
 
 def test_what_does_not_serve_a_chart():

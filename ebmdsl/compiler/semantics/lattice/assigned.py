@@ -11,18 +11,33 @@ from ebmdsl.compiler.semantics.expr import Index
 from ebmdsl.compiler.semantics.lattice.checked import Assigned
 from ebmdsl.compiler.semantics.values import Value
 from ebmdsl.compiler.syntax import tree
-from ebmdsl.errors import Diagnostic, fault
+from ebmdsl.errors import Diagnostic, did_you_mean, fault
 
 
-def names_set(lattice: tree.Lattice) -> set[str]:
-    """The names that stand after `sets`."""
-    names = set()
+def _targets(lattice: tree.Lattice) -> list[tree.Name]:
+    """The names that stand after `sets`, at each place where they do."""
+    names = []
     for element in (assignment.element for clause in lattice.clauses for assignment in clause.sets):
         while isinstance(element, tree.Subscript):
             element = element.array
         if isinstance(element, tree.Name):
-            names.add(element.text)
+            names.append(element)
     return names
+
+
+def names_set(lattice: tree.Lattice) -> set[str]:
+    """The names that stand after `sets`."""
+    return {name.text for name in _targets(lattice)}
+
+
+def stray_targets(lattice: tree.Lattice, variables: Sequence[str]) -> list[Diagnostic]:
+    """Errors for the names after `sets` that are none of these outputs and latents."""
+    problem = "only a discrete output or latent can be set, and '{}' is none"
+    return [
+        Diagnostic(problem.format(name.text), name.span, did_you_mean(name.text, variables))
+        for name in _targets(lattice)
+        if name.text not in variables
+    ]
 
 
 def stray_defaults(statements: Sequence[tree.Node]) -> list[Diagnostic]:

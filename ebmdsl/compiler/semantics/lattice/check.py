@@ -16,7 +16,7 @@ from ebmdsl.compiler.semantics.evaluate import Scope
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.graph import Rule
 from ebmdsl.compiler.semantics.lattice.arrange import Arranger, is_chart, obstacle_to_steps
-from ebmdsl.compiler.semantics.lattice.assigned import assigned_variable, names_set, stray_defaults
+from ebmdsl.compiler.semantics.lattice.assigned import assigned_variable, names_set, stray_defaults, stray_targets
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.lattice.clauses import Clause, ClauseReader, place_on
 from ebmdsl.compiler.semantics.lattice.composition import Composer, changes_labels, machine_calls
@@ -70,7 +70,12 @@ def check_lattice(
         raise fault(f"'{name}' is already declared, on line {other.span.line}", node.name.span)
     plain, are_set = [v for v in declared if not spelled_as(v)], names_set(node)
     assigned = _each(lambda v: assigned_variable(v, scope), [v for v in plain if v.name.text in are_set])
-    variables = dict(_each(lambda v: _variable(v, scope), [v for v in plain if v.name.text not in are_set]))
+    try:
+        variables = dict(_each(lambda v: _variable(v, scope), [v for v in plain if v.name.text not in are_set]))
+    except ModelError:  # an array that nothing sets is likely to be misnamed after `sets`
+        if strays := stray_targets(node, [v.name.text for v in plain]):
+            raise ModelError(strays) from None
+        raise
     reader = ClauseReader(node, scope, variables)
     clauses = _each(reader.read, node.clauses)
     for kind, form in (("start", "from"), ("end", "to")):
