@@ -56,6 +56,8 @@ class Op(StrEnum):
     LOGSUMEXP = auto()
     CONVOLVE = auto()
     POOL = auto()
+    INVERSE = auto()
+    LOGDET = auto()
 
     # Only in scalar expressions.
     INDEX = auto()

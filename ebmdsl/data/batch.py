@@ -21,7 +21,7 @@ from ebmdsl.data.columns import LabelIndex
 from ebmdsl.data.dataset import Dataset, FeatureRows, Rows, replaced
 from ebmdsl.data.text import UNSEEN, TextPool
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.errors import DataError
+from ebmdsl.errors import DataError, NumericError
 from ebmdsl.inference.options import Inference
 
 # The most entries of an array in one slice of `in_pieces`: on the host it fits in cache, on a GPU it is worth a launch.
@@ -209,6 +209,13 @@ class Batch:
         wrong = np.logical_not(holds) & is_read
         if np.any(wrong) and (found := self._first(wrong, sample)):
             raise DataError(f"{found[0]}{where}: {problem}")
+
+    def check_numeric(self, where: str, problem: str, holds: Any, is_read: Any, sample: Any) -> None:
+        """As `check`, for a condition on the parameters. It raises a NumericError."""
+        try:
+            self.check(where, problem, holds, is_read, sample)
+        except DataError as error:
+            raise NumericError(str(error)) from None
 
     def _first(self, wrong: Any, sample: Any, *details: Any) -> tuple[Any, ...] | None:
         """A prefix that names the first sample where `wrong` holds, and the `details` there; or None.

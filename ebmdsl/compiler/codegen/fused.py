@@ -31,7 +31,7 @@ from math import inf, nan
 
 import numpy as np
 
-from ebmdsl.backends import layers, ops
+from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.backends.loops import Loops, Operand, Unit
 from ebmdsl.data import limits
 from ebmdsl.program.fused import files_beside, require_none

@@ -21,7 +21,7 @@ from math import inf, nan
 
 import numpy as np
 
-from ebmdsl.backends import layers, ops
+from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.data import limits
 from ebmdsl.program import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
 from ebmdsl.program import Chart, ChartRule, ClosedForm, Kinks, Lattice, LatticeTable, Machine, Recurrence

@@ -22,7 +22,7 @@ from math import inf, nan
 
 import numpy as np
 
-from ebmdsl.backends import layers, ops
+from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.data import limits
 from ebmdsl.program.fused import files_beside
 from ebmdsl.program.native import CFunction, Product

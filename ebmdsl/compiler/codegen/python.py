@@ -39,6 +39,7 @@ _RESERVED = {
     "ops",
     "layers",
     "limits",
+    "linalg",
     "at",
     "batch",
     "params",
@@ -277,6 +278,8 @@ class _Writer:
                 return _call(f"layers.{op}", "batch.kernels", repr(tuple(tensor.get(Window))), *texts)
             case Op.NORMALISED | Op.NORMALISED_BACKWARD:
                 return _call(f"layers.{op}", "batch.kernels", *texts)
+            case Op.INVERSE | Op.LOGDET:
+                return _call(f"linalg.{op}", *texts)
             case Op.CONTRACT | Op.CONTRACT_COTANGENT:
                 letters = dict(zip(axes_of(args), string.ascii_letters, strict=False))
                 left, right, result = ("".join(letters[axis] for axis in t.axes) for t in (*args, tensor))

@@ -14,6 +14,8 @@ _LIBRARY_WORK = {
     Op.FEATURE_PRODUCT: "sparse products",
     Op.CONVOLVE: "convolution",
     Op.POOL: "pooling",
+    Op.INVERSE: "matrix inverses",
+    Op.LOGDET: "determinants",
     Op.NORMALISED: "normalising",
 }
 

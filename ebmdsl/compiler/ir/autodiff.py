@@ -86,6 +86,19 @@ def _convolve(b: Builder, g: Tensor, y: Tensor, images: Tensor, weights: Tensor)
     ]
 
 
+def _inverse(b: Builder, g: Tensor, y: Tensor, x: Tensor) -> Sequence[Tensor]:
+    """-y' g y'. Its entry [k, l] is minus the sum, over i and j, of y[i, k] g[i, j] y[l, j]."""
+    (*stack, i, j), (row, column) = y.axes, x.axes[-2:]
+    left, right = b.relabel(y, [*stack, i, row]), b.relabel(y, [*stack, column, j])
+    half = b.make(Op.CONTRACT_COTANGENT, [b.arrange(g, y.axes), left], [*stack, row, j], "real")
+    return (b.apply(Op.NEGATIVE, b.make(Op.CONTRACT_COTANGENT, [half, right], x.axes, "real")),)
+
+
+def _logdet(b: Builder, g: Tensor, y: Tensor, x: Tensor) -> Sequence[Tensor]:
+    *stack, row, column = x.axes
+    return (b.apply(Op.TIMES, g, b.relabel(b.inverse(x), [*stack, column, row])),)
+
+
 PULLBACKS: dict[Op, _Pullback] = {
     Op.WHERE: lambda b, g, y, c, *_: (None, b.where(c, g, b.const(0.0)), b.where(c, b.const(0.0), g)),
     Op.RELABEL: lambda b, g, y, x: (b.relabel(b.arrange(g, y.axes), x.axes),),
@@ -99,6 +112,8 @@ PULLBACKS: dict[Op, _Pullback] = {
     Op.SEGMENT_LOGSUMEXP: _logsumexp,
     Op.CONTRACT: _contract,
     Op.CONVOLVE: _convolve,
+    Op.INVERSE: _inverse,
+    Op.LOGDET: _logdet,
     Op.NORMALISED: lambda b, g, y, x: (b.make(Op.NORMALISED_BACKWARD, [b.arrange(g, y.axes), y], y.axes, "real"),),
     Op.POOL: lambda b, g, y, x: (
         b.make(Op.POOL_FOR_IMAGES, [b.arrange(g, y.axes), x, y], x.axes, "real", y.attributes),

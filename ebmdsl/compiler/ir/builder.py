@@ -227,6 +227,12 @@ class Builder:
         rows = self.spread(tensor, (axis, *tensor.dense_axes))
         return self.make(SEGMENT_REDUCTIONS[op], [rows, axis.counts], (axis.parent, *rows.dense_axes), tensor.kind)
 
+    def inverse(self, matrices: Tensor) -> Tensor:
+        """The inverse of the last two axes, along two new ones."""
+        *stack, rows, columns = matrices.axes
+        axes = [self.axis((Op.INVERSE, axis), axis.name, axis.length) for axis in (columns, rows)]
+        return self.make(Op.INVERSE, [matrices], [*stack, *axes], "real")
+
     def contract(self, a: Tensor, b: Tensor, summed: Sequence[Axis]) -> Tensor:
         """The product of two tensors, summed over axes that both have."""
         a, b = self._lift_together([a, b])

@@ -147,6 +147,9 @@ class Lowering:
         if expr.op == Op.ELEMENT:
             array, places = self._array(expr.args[0], context), [self.lower(arg, context) for arg in expr.args[1:]]
             return self._index(array, [*map(b.iota, array.axes[: -len(places)]), *places])
+        if expr.op == Op.LOGDET:
+            matrices = self._array(expr.args[0], context)
+            return b.make(Op.LOGDET, [matrices], matrices.axes[:-2], "real")
         args = [self.lower(arg, context) for arg in expr.args]
         match expr.op:
             case Op.CONST:
@@ -170,7 +173,9 @@ class Lowering:
                 self._check("batch.check_range", expr.data, args, context)
                 return args[0]
             case Op.ENSURE:
-                self._check("batch.check", expr.data, args[1:], context)
+                # Training steps back from parameters at which a real number has no value.
+                is_numeric = expr.kind == "real" and expr.args[1].depends_on("param")
+                self._check("batch.check_numeric" if is_numeric else "batch.check", expr.data, args[1:], context)
                 return args[0]
             case Op.QUERY:
                 return b.make(Op.QUERY, (), [b.samples], "real", Position(self._queries.index(expr.data)))
@@ -186,11 +191,14 @@ class Lowering:
         if array.op == Op.ARRAY:
             axes = []
             while array.op == Op.ARRAY:
-                axes.append(b.axis(array.data, array.data.name, self.lower(array.args[0], context)))
+                count = self._count(array.args[0], context)
+                axes.append(b.axis(array.data, array.data.name, b.call("ops.longest", count) if count.axes else count))
                 context, array = context.binding({array.data: b.iota(axes[-1])}), array.args[1]
             body = self.lower(array, context)
             return b.arrange(body, [*sorted_axes(axis for axis in body.axes if axis not in axes), *axes])
         operands = [self._array(arg, context) for arg in array.args]
+        if array.op == Op.INVERSE:
+            return b.inverse(operands[0])
         lengths = [*map(b.const, array.data.places), operands[-1].axes[0 if operands[1:] else -1].length]
         image_axes = [b.axis((array, n), name, lengths[n]) for n, name in enumerate(("row", "column", "channel"))]
         return b.make(array.op, operands, [*operands[0].axes[:-3], *image_axes], "real", array.data)

@@ -19,8 +19,10 @@ as too large, which leaves a margin below the limit of int64.
 | ENSURE | value, condition | (where, problem): the value; the condition must hold |
 | IF | condition, then, else | only the chosen branch counts as read |
 | SUM, MIN, LOGSUMEXP | extent, body | the `Index` that it binds |
-| ARRAY | extent, body | the `Index` that it binds. This and the next are whole arrays, which only ELEMENT reads. |
+| ARRAY | extent, body | the `Index` that it binds. This and the next two are whole arrays, for ELEMENT or LOGDET. |
 | CONVOLVE, POOL | an image [height, width, channels], and a convolution's weights | the `Window` |
+| INVERSE | a square matrix | |
+| LOGDET | a square matrix | |
 | ELEMENT | an array, indices | |
 | TEXT | arguments | a key of `TEXT_OPERATIONS` |
 | MARK | | a boundary mark, as text |

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics import linalg
 from ebmdsl.compiler.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Loop
@@ -234,6 +235,9 @@ define("relu", ["x"], _relu)
 define("int", ["x"], _to_integer)
 define("name", ["label"], _name)
 define("dot", ["a", "b"], _dot)
+define("transpose", ["x"], linalg.transpose)
+define("solve", ["a", "b"], linalg.solve)
+define("logdet", ["a"], linalg.logdet)
 define("sum", ["x"], lambda span, x: _reduce(Op.SUM, x))
 define("mean", ["x", "beta"], _mean, ["beta"])
 define("sqnorm", ["x"], functools.partial(_norm, lambda v: ex.apply(Op.POWER, v, ex.const(2))))

@@ -12,7 +12,7 @@ from ebmdsl.compiler.semantics.graph import Graph
 
 
 def needs_float64(graph: Graph) -> bool:
-    """Whether the model always computes in float64: it has a large constant, magnifies the rounding of a difference,
+    """Whether the model always computes in float64: it has a large constant, has a step that magnifies rounding,
     or has real variables and no net.
 
     Systems of equations and integrals over real variables lose many digits, and only nets gain much from float32.
@@ -42,7 +42,9 @@ def _parts(graph: Graph) -> Iterator[Expr]:
 
 
 def _magnifies_rounding(part: Expr) -> bool:
-    """As log(1 - sigmoid(x)) does, which has no digit left in float32 at x = 16."""
+    """As log(1 - sigmoid(x)) does, which has no digit left in float32 at x = 16; or an ill-conditioned matrix."""
+    if part.op in (Op.INVERSE, Op.LOGDET):
+        return True
     operands = {Op.LOG: part.args, Op.DIVIDE: part.args[1:]}.get(part.op, ())
     return any(map(_may_cancel, operands))
 

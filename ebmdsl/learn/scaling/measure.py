@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends import layers, ops
+from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.backends.arrays import is_on_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
@@ -124,7 +124,7 @@ def _generate_source(wanted: Sequence[Columns], span: Span) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _compiled(source: str) -> Any:
-    names: dict[str, Any] = {"np": np, "ops": ops, "layers": layers, "inf": math.inf, "nan": math.nan}
+    names: dict[str, Any] = {"np": np, "ops": ops, "layers": layers, "linalg": linalg, "inf": math.inf, "nan": math.nan}
     exec(source, names)
     return names["columns"]
 

@@ -101,7 +101,7 @@ class Expander:
             return [Monomial(m.factors, (Loop(expr.data, args[0]), *m.summed), m.minimised) for m in self(args[1])]
         if op == Op.MIN:
             return [Monomial(m.factors, m.summed, (Loop(expr.data, args[0]), *m.minimised)) for m in self(args[1])]
-        if op == Op.ELEMENT:
+        if op == Op.ELEMENT and args[0].op != Op.INVERSE:
             return self(_element(args[0], args[1:]))
         if is_let(expr) and expr.data.content.op in _INLINED_OPS:
             return self(unchecked(ex.let_body(expr)))
