@@ -154,6 +154,7 @@ class Model(CompiledModel):
         beta: float | None = ...,
         *,
         arrays: Literal[False] = ...,
+        spans: bool = ...,
         cluster: Any = ...,
     ) -> list[Answer]: ...
 
@@ -177,21 +178,24 @@ class Model(CompiledModel):
         beta: float | None = None,
         *,
         arrays: bool = False,
+        spans: bool = False,
         cluster: Any = None,
     ) -> list[Answer] | ResultArrays:
         """The best answer for each sample; with `arrays`, all as one `ResultArrays`.
 
-        `clamp` holds the given labels fixed, and `cluster` is as in `fit`.
+        `clamp` holds the given labels fixed, and `cluster` is as in `fit`. With `spans`, an answer's `.spans` lists
+        those of its tags, each with start, stop, kind and probability.
 
         `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the
         least free energy over the latents, at `beta`, which is by default that of the loss.
         """
         latent_beta = self.engine.latent_beta(latents, beta)
         if cluster is None and not _is_in_files(data):
-            return self._predict(super()._for_query(data), clamp, latent_beta, arrays)
+            return self._predict(super()._for_query(data), clamp, latent_beta, arrays, spans)
         if isinstance(source := self._open_data(data, cluster), Dataset) and cluster is None:
-            return self._predict(source, clamp, latent_beta, arrays)
-        work = functools.partial(one_pass.predict_chunk, self, clamp, latents, beta, arrays)
+            return self._predict(source, clamp, latent_beta, arrays, spans)
+        options = {"clamp": clamp, "latents": latents, "beta": beta, "arrays": arrays, "spans": spans}
+        work = functools.partial(one_pass.predict_chunk, self, options)
         parts: list[Any] = list(one_pass.map_chunks(self, source, work, cluster))
         return self._joined(parts, are_marginals=False) if arrays else [answer for part in parts for answer in part]
 

@@ -25,6 +25,7 @@ def predict(
     output: Annotated[Path | None, output_option("FILE", "By default, standard output.")] = None,
     nbest: Annotated[int | None, Option("K", "Add the K best answers.")] = None,
     marginals: Annotated[bool, flag("--marginals", "Add each variable's probabilities.")] = False,
+    spans: Annotated[bool, flag("--spans", "Add the spans of the tags, each with its probability.")] = False,
     clamp: options.Clamp = False,
     *,
     samples: Samples,
@@ -37,9 +38,9 @@ def predict(
     if output:
         files.require_writable(output, [model, *samples.files, *setup.files])
     opened = setup.open_ready(model, inference)
-    writer = predictions.Writer.of(opened, samples, output, nbest is not None or marginals, as_json)
+    writer = predictions.Writer.of(opened, samples, output, nbest is not None or marginals or spans, as_json)
     data = samples.stream(opened) if samples.paths and writer.format != "image" else samples.read(opened)
-    work, summary = functools.partial(_answer, writer, clamp, nbest, marginals), predictions.Summary()
+    work, summary = functools.partial(_answer, writer, clamp, nbest, marginals, spans), predictions.Summary()
 
     def parts() -> Iterator[Part]:
         for part, part_summary in map_chunks(opened, data, work, scheduler):
@@ -55,12 +56,12 @@ def predict(
 
 
 def _answer(
-    writer: predictions.Writer, clamp: bool, nbest: int | None, marginals: bool, piece: Packable
+    writer: predictions.Writer, clamp: bool, nbest: int | None, marginals: bool, spans: bool, piece: Packable
 ) -> tuple[Part, predictions.Summary]:
     """Predict and encode one chunk of the data. This may run on a Dask worker."""
     model, dataset = writer.model, piece.pack()
     writer.require_fit(dataset)
-    answers = model.predict(dataset, clamp)
+    answers = model.predict(dataset, clamp, spans=spans)
     nbest_lists = None if nbest is None else model.nbest(dataset, nbest, clamp)
     probabilities = model.marginals(dataset, clamp=clamp) if marginals else None
     part = writer.as_part(piece if isinstance(piece, FileChunk) else None, dataset, answers, nbest_lists, probabilities)

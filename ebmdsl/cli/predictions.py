@@ -46,7 +46,7 @@ class Writer:
     def of(model: Model, samples: Samples, output: Path | None, needs_json: bool, prefers_json: bool) -> "Writer":
         """Choose the format by the output's name; failing that, a text format stays, and others become JSON lines.
 
-        `needs_json` says that there are n-best lists or marginals to write, and `prefers_json` that `--json` was given.
+        `needs_json` says that there are n-best lists, marginals or spans to write; `prefers_json` stands for `--json`.
         """
         formats = {format_of(path, samples.reading, model.engine.program.schema) for path in samples.paths}
         data_format = formats.pop() if len(formats) == 1 else None
@@ -56,7 +56,7 @@ class Writer:
         if output and suffix_of(output) == ".txt" and data_format in ("crfsuite", *TABLE_DELIMITERS):
             named = data_format
         if named not in (None, "jsonl") and needs_json:
-            raise UsageError(f"{output}: n-best lists and marginals need a .jsonl file")
+            raise UsageError(f"{output}: n-best lists, marginals and spans need a .jsonl file")
         if named in _SOURCES and data_format not in _SOURCES[named][0]:
             why = "the data files differ in format" if len(formats) > 1 else _SOURCES[named][1]
             raise UsageError(f"{output}: {why}; write .jsonl, .csv or .npz")
@@ -176,6 +176,8 @@ def _record(answer: Answer) -> dict[str, Any]:
     record = dict(answer)
     for key, value in _energy_fields(answer).items():
         _add(record, key, value)
+    if hasattr(answer, "spans"):
+        _add(record, "spans", [span._asdict() for span in answer.spans])
     return record
 
 

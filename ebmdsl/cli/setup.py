@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import ebmdsl
 from ebmdsl.cli import options
-from ebmdsl.data.formats.by_suffix import read_constant
 from ebmdsl.errors import Source, fault
 from ebmdsl.files import is_trained, read_bytes
 from ebmdsl.inference.options import Inference
@@ -64,11 +63,11 @@ class Setup(NamedTuple):
 
 
 def _value(text: str) -> Any:
-    """A constant from the command line: the contents of `@FILE`, a Python literal, or else the text itself."""
+    """A constant from the command line: the path of `@FILE`, a Python literal, or else the text itself."""
     from ebmdsl.compiler.syntax.typography import plain_text
 
     if text.startswith("@"):
-        return read_constant(text[1:])
+        return Path(text[1:])
     plain = plain_text(text).strip()
     try:
         return float(plain) if plain.strip("+- ") == "inf" else ast.literal_eval(plain)

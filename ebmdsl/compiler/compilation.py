@@ -20,6 +20,7 @@ import numpy as np
 from ebmdsl import own_code
 from ebmdsl.backends import cache
 from ebmdsl.compiler.semantics.given import given_constants
+from ebmdsl.data.lookups import Constant, LookupTable
 from ebmdsl.errors import Diagnostic, Source, Span
 from ebmdsl.program.program import Loss, Program
 
@@ -38,7 +39,7 @@ class Compilation:
     """
 
     def __init__(self, origin: Source, constants: Mapping[str, Any], candidates: int, is_kept: bool) -> None:
-        self.origin, self.constants, self._candidates = origin, given_constants(constants), candidates
+        self.origin, self.constants, self._candidates = origin, given_constants(constants, origin), candidates
         self._is_kept = is_kept
         self.source, code, warnings = marshal.loads(cache.kept(self._entry(".program"), self._compile))
         self.program: Program = self._module(self.source, code, {}, None)["PROGRAM"]
@@ -112,6 +113,10 @@ class Compilation:
 
         return driver.front_end(self._job)
 
+    @functools.cached_property
+    def _digests(self) -> list[Any]:
+        return [(name, _digest(value)) for name, value in self.constants.items()]
+
     def _compile(self) -> bytes:
         from ebmdsl.compiler import driver
 
@@ -125,13 +130,15 @@ class Compilation:
         """A file of the cache for this model and this compiler; None if none is kept, or its version cannot be told."""
         if not self._is_kept or (compiler := own_code.identity()) is None:
             return None
-        constants = [
-            (name, value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest())
-            for name, value in self.constants.items()
-        ]
-        model = self.origin.name, self.origin.text, constants, self._candidates
+        model = self.origin.name, self.origin.text, self._digests, self._candidates
         tools = sys.version, sys.flags.optimize, np.__version__
         return cache.entry(suffix, compiler, ascii(tools), ascii(model), *details)
+
+
+def _digest(value: Constant) -> Any:
+    if isinstance(value, LookupTable):  # the program depends on its type alone
+        return value.value_type
+    return value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).hexdigest()
 
 
 def _plain_span(span: Span) -> tuple[str, str, int, int]:

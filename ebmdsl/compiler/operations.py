@@ -75,6 +75,8 @@ class Op(StrEnum):
     ARRAY = auto()
     ELEMENT = auto()
     TEXT = auto()
+    LISTED = auto()
+    LOOKUP = auto()
     MARK = auto()
 
     # Only in tensors.

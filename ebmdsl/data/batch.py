@@ -19,7 +19,8 @@ from ebmdsl.backends.precision import FLOAT64, column_needs_float64, without_los
 from ebmdsl.backends.threads import run_each
 from ebmdsl.data.columns import LabelIndex
 from ebmdsl.data.dataset import Dataset, FeatureRows, Rows, replaced
-from ebmdsl.data.text import UNSEEN, TextPool
+from ebmdsl.data.lookups import Constant, Lookups, TableSource
+from ebmdsl.data.text import TEXT_OPERATIONS, UNSEEN, TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, NumericError
 from ebmdsl.inference.options import Inference
@@ -37,7 +38,8 @@ class Batch:
 
     data: Dataset  # text is numbered by the pool, labels and features by the vocabulary
     vocabulary: Vocabulary
-    constants: Mapping[str, Array]
+    constants: Mapping[str, Constant]
+    lookups: Lookups
     dtype: np.dtype[Any]
     kernels: Kernels  # the back end: NumPy, C or CUDA
     inference: Inference  # the user's options for inference
@@ -127,7 +129,15 @@ class Batch:
 
     def apply_text(self, function: str, *arguments: Any) -> Array:
         """Applies one of `TEXT_OPERATIONS` element by element; see `TextPool.apply`."""
-        return self.pool.apply(function, *arguments)
+        return self.pool.apply(TEXT_OPERATIONS[function], *arguments)
+
+    def is_listed(self, table: TableSource, texts: Any) -> Array:
+        """Whether each text is a key of the look-up table."""
+        return self.lookups[table].contains(self.pool, texts)
+
+    def look_up(self, table: TableSource, texts: Any, *places: Any) -> Array:
+        """Each text's value in the look-up table, or the element at `places` of it. Reals are as from `array`."""
+        return self.array(self.lookups[table].look_up(self.pool, texts, *places))
 
     def extent(self, name: str) -> int:
         """The length of an axis that a domain or a set of features indexes."""

@@ -86,12 +86,11 @@ class TextPool:
                 self.strings += list(itertools.islice(reversed(self._numbers), new))[::-1]
             return found
 
-    def apply(self, name: str, *arguments: Any) -> Array:
-        """Applies one of `TEXT_OPERATIONS` to arrays that broadcast together, with text as its numbers.
+    def apply(self, function: TextFunction, *arguments: Any) -> Array:
+        """Applies the function to arrays that broadcast together, with text as its numbers.
 
         Unless the arrays are short, the function runs once for each distinct combination of arguments.
         """
-        function = TEXT_OPERATIONS[name]
         broadcast = np.broadcast(*arguments)
         if broadcast.size <= _FEW_ELEMENTS:
             lists, combination = [_flat_list(argument, broadcast.shape) for argument in arguments], None

@@ -4,7 +4,7 @@ A chunk is some consecutive samples, which `packed` parses into a `Dataset`. `Sh
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ebmdsl.data.dataset import Dataset
@@ -30,13 +30,10 @@ def map_chunks(
         yield from workers.map_chunks(work)
 
 
-def predict_chunk(
-    model: CompiledModel, clamp: bool, latents: str | None, beta: float | None, arrays: bool, chunk: Packable
-) -> list[Answer] | ResultArrays:
+def predict_chunk(model: CompiledModel, options: Mapping[str, Any], chunk: Packable) -> list[Answer] | ResultArrays:
     """`Model.predict` on one chunk, with the chunk last for `functools.partial`."""
-    if arrays:
-        return model.predict(packed(chunk), clamp, latents, beta, arrays=True)
-    return model.predict(packed(chunk), clamp, latents, beta)
+    found: list[Answer] | ResultArrays = model.predict(packed(chunk), **options)
+    return found
 
 
 def score_chunk(model: CompiledModel, scorer: Callable[[Any, int], Result], chunk: Packable) -> Result:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.lookups import Constant, LookupTable
 from ebmdsl.explain.entries import EntryNames, Report, columns, largest
 from ebmdsl.runtime.engine import Engine
 
@@ -19,10 +20,7 @@ def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[st
     `training` is the trained file's record of its run, with the keys "options" and "history".
     """
     schema, has_vocabulary = graph.schema, engine.vocabulary.is_learned
-    constants = {
-        name: value.tolist() if value.size <= _LARGEST_SHOWN_CONSTANT else f"an array of shape {list(value.shape)}"
-        for name, value in graph.constants.items()
-    }
+    constants = {name: _shown_constant(value) for name, value in graph.constants.items()}
     history = training.get("history", [])
     last: Mapping[str, Any] = next((record for record in history if record.get("kept")), history[-1] if history else {})
     settings = {
@@ -57,6 +55,12 @@ def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[st
 
 def _format_value(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _shown_constant(value: Constant) -> Any:
+    if isinstance(value, LookupTable):
+        return f"a table from {len(value.keys):,} keys to {value.value_type}"
+    return value.tolist() if value.size <= _LARGEST_SHOWN_CONSTANT else f"an array of shape {list(value.shape)}"
 
 
 def _parameter(engine: Engine, names: EntryNames, name: str, top: int) -> dict[str, Any]:

@@ -7,7 +7,7 @@ An outcome has a label number at each *position*: the index, in a `Layout`, of o
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,14 +23,24 @@ from ebmdsl.program.schema import Field, Schema
 _MOST_PATH_STEPS = 1 << 28
 
 
+class Entity(NamedTuple):
+    """The span `start:stop` of some tags, and the probability of exactly that span with that kind."""
+
+    start: int
+    stop: int
+    kind: str
+    probability: float
+
+
 class Answer(dict[str, Any]):
     """Maps each output and latent to its value, and a lattice to the states of its path."""
 
-    __slots__ = ("bound", "converged", "energy", "exact")
+    __slots__ = ("bound", "converged", "energy", "exact", "spans")
     energy: float
     exact: bool
     converged: bool
     bound: float | None  # a lower bound on the best energy
+    spans: list[Entity]  # only from `predict(spans=True)`
 
     def __repr__(self) -> str:
         return f"Answer({dict(self)}, energy={self.energy:.6g}, exact={self.exact})"

@@ -22,11 +22,11 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import MISSING, ONE_OF, Coded
 from ebmdsl.data.label_sets import resolved
+from ebmdsl.data.span_tags import Scheme, Span
 from ebmdsl.errors import DataError, NumericError
 from ebmdsl.learn.edit_distance import sequence_metrics, sequence_sums
 from ebmdsl.learn.per_label import LabelCounts
 from ebmdsl.learn.predictions import NO_ANSWER, predict_block
-from ebmdsl.learn.span_tags import Scheme, Span
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective

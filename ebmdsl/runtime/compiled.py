@@ -153,6 +153,7 @@ class CompiledModel:
         beta: float | None = ...,
         *,
         arrays: Literal[False] = ...,
+        spans: bool = ...,
     ) -> list[Answer]: ...
 
     @overload
@@ -174,19 +175,29 @@ class CompiledModel:
         beta: float | None = None,
         *,
         arrays: bool = False,
+        spans: bool = False,
     ) -> list[Answer] | ResultArrays:
         """The best answer for each sample. `clamp` holds the labels in the data fixed.
 
         An `Answer` is a dict from each output and latent to its value. It also has `.energy`, `.exact`, `.converged`,
         and `.bound`: a lower bound on the best energy, or None. With `arrays`, all come as one `ResultArrays`.
+        With `spans`, an answer's `.spans` lists those of its tags, each with start, stop, kind and probability.
 
         `latents` is "min" or "sum"; by default, the model's `latents`. With "sum", the answer's outputs have the least
         free energy over the latents, at the inverse temperature `beta`, which is by default that of the loss.
         """
         latent_beta = self.engine.latent_beta(latents, beta)
-        return self._predict(self._for_query(data), clamp, latent_beta, arrays)
+        return self._predict(self._for_query(data), clamp, latent_beta, arrays, spans)
 
-    def _predict(self, dataset: Dataset, clamp: bool, latent_beta: float, arrays: bool) -> list[Answer] | ResultArrays:
+    def _predict(
+        self, dataset: Dataset, clamp: bool, latent_beta: float, arrays: bool, spans: bool
+    ) -> list[Answer] | ResultArrays:
+        if spans:
+            from ebmdsl.runtime.entities import predict_with_spans
+
+            if clamp or arrays:
+                raise UsageError(f"spans cannot be combined with {'clamp' if clamp else 'arrays'}")
+            return predict_with_spans(self.engine, dataset, latent_beta, self.probability)
         convert: Any = _as_arrays if arrays else answers
         path = None if clamp or latent_beta < math.inf else self.engine.short_path()
         if path and (best := path.best(dataset, self.engine.params)):

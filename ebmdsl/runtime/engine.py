@@ -19,6 +19,7 @@ from ebmdsl.backends.interface import Array, Kernels, Over
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.encoding import encode, names_on
+from ebmdsl.data.lookups import Constant, Lookups
 from ebmdsl.data.missing import stated_marks
 from ebmdsl.data.packing import Packer
 from ebmdsl.data.text import TextPool
@@ -75,7 +76,7 @@ class Engine:
         self,
         program: Program,
         source: Source,
-        constants: Mapping[str, Array],
+        constants: Mapping[str, Constant],
         backend: str,
         dtype: Any,
         threads: int | None,
@@ -85,6 +86,7 @@ class Engine:
         dtype = real_type(dtype)
         self.program, self.source = program, source
         self.constants = constants  # those given from outside the source
+        self.lookups = Lookups(constants)
         self.requested_backend, self.requested_threads = backend, threads  # as the user gave them, such as "auto"
         self.inference = Inference.of(inference)
         self.plan = choose_plan(program, self.inference)
@@ -203,7 +205,7 @@ class Engine:
 
     def batch(self, dataset: Dataset, vocabulary: Vocabulary) -> Batch:
         """The dataset with all that generated code reads beside it. Its labels and features are not encoded yet."""
-        given = dataset, vocabulary, self.constants, self.dtype, self.kernels, self.inference, TextPool()
+        given = dataset, vocabulary, self.constants, self.lookups, self.dtype, self.kernels, self.inference, TextPool()
         return Batch(*given, strings_for_c=self._strings_for_c, is_fused=self.is_fused)
 
     def prepare(self, dataset: Dataset, uses_labels: bool, learning: Vocabulary | None = None) -> Prepared:

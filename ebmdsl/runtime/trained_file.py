@@ -21,6 +21,7 @@ import safetensors.numpy
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.features.named import NamedFeatures
 from ebmdsl.data.features.templates import TemplateFeatures
+from ebmdsl.data.lookups import Constant, LookupTable
 from ebmdsl.data.text import MARKS
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DamagedFileError, NewerFileError, Source
@@ -42,7 +43,7 @@ def to_bytes(
     source: Source,
     loss: str | None,
     training: Mapping[str, Any],
-    constants: Mapping[str, Array],
+    constants: Mapping[str, Constant],
     dtype: np.dtype[Any],
     vocabulary: Vocabulary,
     parameters: Parameters,
@@ -55,8 +56,16 @@ def to_bytes(
     holds the further tensors of a checkpoint, and `latents` says how the model treats its latents.
     """
     tensors = dict(resume or {})
-    text_constants = {name: value.tolist() for name, value in constants.items() if value.dtype.kind == "U"}
-    tensors |= {f"const/{name}": value for name, value in constants.items() if name not in text_constants}
+    text_constants, table_keys = {}, {}
+    for name, constant in constants.items():
+        if isinstance(constant, LookupTable):
+            table_keys[name] = list(constant.keys)
+        value = constant.values if isinstance(constant, LookupTable) else constant
+        assert value is not None
+        if value.dtype.kind in "UO":
+            text_constants[name] = value.tolist()
+        else:
+            tensors[f"const/{name}"] = value
     feature_names = {}
     for name, features in vocabulary.features.items():
         if isinstance(features, NamedFeatures):
@@ -72,6 +81,7 @@ def to_bytes(
             if pattern.keys is not None:
                 tensors[f"entries/{declared.name}"] = pattern.keys
     text = {"constants": text_constants, "labels": vocabulary.learned_labels, "features": feature_names}
+    text |= {"keys": table_keys} if table_keys else {}
     tensors["text"] = np.frombuffer(json.dumps(text, sort_keys=True).encode(), np.uint8)
     metadata = {
         "format": "ebmdsl",
@@ -117,7 +127,7 @@ class TrainedFile:
     source: Source
     dtype: str
     loss: str | None
-    constants: dict[str, Array]  # those given from outside the source
+    constants: dict[str, Constant]  # those given from outside the source
     tensors: dict[str, Array]  # all of the file's, by key
     text: dict[str, Any]  # the names of the "labels" and "features", and the "constants" that are strings
     training: dict[str, Any]  # the `options` and `history` of the last run; earlier files have neither
@@ -142,8 +152,7 @@ class TrainedFile:
             if checksum is not None and checksum != _checksum(tensors, metadata):
                 raise DamagedFileError(f"{name}: this trained model is damaged: it does not match its checksum")
             text = json.loads(tensors["text"].tobytes())
-            constants = {key.removeprefix("const/"): t for key, t in tensors.items() if key.startswith("const/")}
-            constants |= {key: np.array(value, str) for key, value in text["constants"].items()}
+            constants = _constants(tensors, text)
             source, settings = Source(metadata["source_name"], metadata["source"]), json.loads(metadata["settings"])
             loss, training = settings["loss"], settings.get("training", {})
             _require(isinstance(training.get("options", {}), dict) and all(map(is_record, training.get("history", []))))
@@ -191,6 +200,18 @@ class TrainedFile:
                 _require_known_parts(levels, len(MARKS) + len(atoms), parts)
             vocabulary.features[templates.name] = TemplateFeatures(templates.entries, atoms, tables)
         return vocabulary
+
+
+def _constants(tensors: Mapping[str, Array], text: Mapping[str, Any]) -> dict[str, Constant]:
+    numbers = {key.removeprefix("const/"): tensor for key, tensor in tensors.items() if key.startswith("const/")}
+    keys = text.get("keys", {})
+    constants: dict[str, Constant] = dict(numbers)
+    constants |= {name: np.array(value, str) for name, value in text["constants"].items() if name not in keys}
+    for name in keys:
+        values = numbers[name] if name in numbers else np.array(_strings(text["constants"][name]), object)
+        _require(values.dtype in (object, np.int64, np.float32, np.float64) and len(values) == len(keys[name]) > 0)
+        constants[name] = LookupTable(_strings(keys[name]), values)
+    return constants
 
 
 @contextmanager

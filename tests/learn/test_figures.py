@@ -10,7 +10,7 @@ from seqeval import scheme as schemes
 from seqeval.metrics import f1_score
 
 import ebmdsl
-from ebmdsl.learn.span_tags import Scheme
+from ebmdsl.data.span_tags import Scheme
 from tests.support.commands import run_ebmdsl
 
 # Our marks, and the same in a scheme that seqeval has. Its lenient reader knows only the letters of BIOES.

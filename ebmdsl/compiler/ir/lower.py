@@ -169,6 +169,10 @@ class Lowering:
                 return b.map("batch.label_places", expr.data, args[0].kind == "text", args[0], kind="int")
             case Op.TEXT:
                 return b.map("batch.apply_text", expr.data, *args, kind=expr.kind)
+            case Op.LISTED:
+                return b.map("batch.is_listed", expr.data.source, *args, kind="bool")
+            case Op.LOOKUP:
+                return b.map("batch.look_up", expr.data.source, *args, kind=expr.kind).called(expr.data.name)
             case Op.WITHIN:
                 self._check("batch.check_range", expr.data, args, context)
                 return args[0]
@@ -337,7 +341,7 @@ class Lowering:
         return b.reduce(expr.op, self.lower(body, inner), [axis])
 
     def _matches(self, body: Expr, axis: Axis, context: Context) -> Tensor | None:
-        """The sum of `item == members[k]` along the axis, as in `word in names`, by a search of the sorted members."""
+        """The sum of `item == members[k]` along the axis, as in `code in codes`, by a search of the sorted members."""
         if body.op != Op.TO_INT or body.args[0].op != Op.EQUAL or not body.is_fixed:
             return None
         b, sides = self.builder, [self.lower(arg, context) for arg in body.args[0].args]

@@ -33,7 +33,7 @@ def with_rounding(function: ArrayFunction) -> ArrayFunction:
 
     for tensor in topological_order(function.roots):
         rounds = tensor.stage > Stage.BATCH or tensor.op in _KERNELS
-        may_be_float64 = tensor.op in (Op.INPUT, Op.CALL) or not unrounded.isdisjoint(tensor.args)
+        may_be_float64 = tensor.op in (Op.INPUT, Op.CALL, Op.MAP) or not unrounded.isdisjoint(tensor.args)
         if tensor.kind == "real" and may_be_float64 and not rounds:
             unrounded.add(tensor)
         copies[tensor] = tensor.with_args(rounded(a) if rounds else copies[a] for a in tensor.args)

@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import declarations
 from ebmdsl.compiler.semantics import expr as ex
@@ -35,6 +34,7 @@ from ebmdsl.compiler.semantics.terms import is_given, split_rule
 from ebmdsl.compiler.semantics.values import DomainName, Meaning, Mix, Spelled, Truth, Value
 from ebmdsl.compiler.syntax import tree
 from ebmdsl.compiler.syntax.parser import Parsed, parse_expression, parse_model
+from ebmdsl.data.lookups import Constant
 from ebmdsl.errors import Diagnostic, ModelError, Source, Span, UsageError, did_you_mean, fault, unknown_choice
 from ebmdsl.program.program import ENERGY, HAMMING
 from ebmdsl.program.schema import Domain, Field, Parameter, Schema
@@ -45,7 +45,7 @@ def check_model(source: Source, constants: Mapping[str, Any], parsed: Parsed | N
 
     `constants` replace the values of `const` statements. `parsed` is what `parse_model` gave, if it has run already.
     """
-    return _Checker(source, given_constants(constants), parsed or parse_model(source)).run()
+    return _Checker(source, given_constants(constants, source), parsed or parse_model(source)).run()
 
 
 @functools.cache
@@ -57,7 +57,7 @@ def _prelude() -> list[tree.Node]:
 
 
 class _Checker:
-    def __init__(self, source: Source, constants: Mapping[str, Array], parsed: Parsed) -> None:
+    def __init__(self, source: Source, constants: Mapping[str, Constant], parsed: Parsed) -> None:
         self._source = source
         self._statements, self._diagnostics = parsed.statements, list(parsed.diagnostics)
         self._constants = constants

@@ -17,7 +17,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import linear
 from ebmdsl.compiler.semantics.arrays import constant_value
-from ebmdsl.compiler.semantics.evaluate import Scope, evaluate, evaluate_all
+from ebmdsl.compiler.semantics.evaluate import Scope, evaluate, evaluate_all, members_of
 from ebmdsl.compiler.semantics.expr import Expr, Index, IndexType, Stored
 from ebmdsl.compiler.semantics.functions import as_text, bind_arguments
 from ebmdsl.compiler.semantics.graph import FeatureSet
@@ -25,8 +25,19 @@ from ebmdsl.compiler.semantics.limits import require_axes
 from ebmdsl.compiler.semantics.marks import with_marks
 from ebmdsl.compiler.semantics.nets import MOST_PARAMETERS
 from ebmdsl.compiler.semantics.sharing import stored
-from ebmdsl.compiler.semantics.values import Argument, DomainName, Group, Meaning, Value, axis_of, label_count
+from ebmdsl.compiler.semantics.tables import text_table
+from ebmdsl.compiler.semantics.values import (
+    Argument,
+    DomainName,
+    Group,
+    Meaning,
+    TextTable,
+    Value,
+    axis_of,
+    label_count,
+)
 from ebmdsl.compiler.syntax import tree
+from ebmdsl.data.lookups import Constant, LookupTable
 from ebmdsl.errors import Span, UsageError, did_you_mean, fault
 from ebmdsl.program.schema import Domain, Extent, Field, Parameter, SizeFormula
 
@@ -63,9 +74,11 @@ def numbers_as_lines(table: Array) -> tuple[str, ...]:
 RAGGED = "the rows of numbers given for it differ in length"
 
 
-def is_ragged(given: Array) -> bool:
+def is_ragged(given: Constant) -> bool:
     """Whether a given constant is lines of numbers that differ in length, and so was read as text."""
-    rows = [line.split() for line in given.tolist()] if given.dtype.kind == "U" and given.ndim == 1 else []
+    if isinstance(given, LookupTable) or given.dtype.kind != "U" or given.ndim != 1:
+        return False
+    rows = [line.split() for line in given.tolist()]
     return len(set(map(len, rows))) > 1 and all(re.fullmatch(r"[-+.\deE]+", cell) for row in rows for cell in row)
 
 
@@ -75,12 +88,16 @@ def size(node: tree.Size) -> Value:
     return Value(ex.node(Op.SIZE, "int", data=node.name.text), type=type, is_bound=True, names=type)
 
 
-def constant(node: tree.Const, scope: Scope, given: Array | None) -> Value:
+def constant(node: tree.Const, scope: Scope, given: Constant | None) -> Value | TextTable:
     """The meaning of a `const` statement. A `given` value replaces the written one."""
     name = node.name.text
     if node.value is None and given is None:
         hint = f"give it with --set {name}=VALUE or --set {name}=@FILE, or in Python with consts={{...}}"
         raise fault(f"the constant '{name}' has no value", node.name.span, hint)
+    if node.type is not None:
+        return text_table(node, scope, given)
+    if isinstance(given, LookupTable):
+        raise UsageError(f"the constant '{name}' is given a dict, so declare it as in 'const {name}[text] : real'")
     written = None if node.value is None else evaluate(node.value, scope)
     if given is not None:
         is_text = bool(written and written.value.body.kind == "text")
@@ -280,9 +297,11 @@ def feature_set(node: tree.Features, scope: Scope) -> tuple[Value, FeatureSet, F
     if not isinstance(node.entries, tree.Collection) or not node.entries.items:
         raise fault("features are listed in braces", node.entries.span, "as in {word[t], (word[t-1], word[t])}")
     entries = []
-    for entry in evaluate_all(node.entries.items, inner):
+    for source, entry in members_of(node.entries, inner):
         parts = entry.meaning.items if isinstance(entry.meaning, Group) and entry.meaning.items else (entry,)
-        entries.append((entry.span.text, tuple(with_marks(_template_part(part), loops) for part in parts)))
+        entries.append((source, tuple(with_marks(_template_part(part), loops) for part in parts)))
+    if not entries:
+        raise fault("these braces give no template", node.entries.span)
     name = node.name.text
     field = Field(name, "features", "features", tuple(map(extent_of, loops)))
     return features_value(name, loops), FeatureSet(name, node.span, loops, tuple(entries)), field

@@ -15,7 +15,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import nets, operators
 from ebmdsl.compiler.semantics.arrays import Selector, stack, subscript
 from ebmdsl.compiler.semantics.expr import Expr, Index
-from ebmdsl.compiler.semantics.functions import bind_arguments
+from ebmdsl.compiler.semantics.functions import as_text, bind_arguments
 from ebmdsl.compiler.semantics.graph import Loop, Step
 from ebmdsl.compiler.semantics.values import (
     Argument,
@@ -26,6 +26,7 @@ from ebmdsl.compiler.semantics.values import (
     Mix,
     MixOver,
     Net,
+    TextTable,
     Truth,
     Value,
     axis_of,
@@ -36,6 +37,7 @@ from ebmdsl.program.program import ENERGY, Query
 
 # The sets of configurations that can follow `over`, each with its arguments.
 _SETS = {"all": [], "truth": [], "wrong": ["epsilon"], "samples": ["start", "steps", "persistent"]}
+MOST_TURNS = 1000  # of a loop that is written out
 THE_ENERGY = Mix({ENERGY: 1.0})
 
 
@@ -99,10 +101,14 @@ def evaluate(node: tree.Node, scope: Scope) -> Argument:
 
 def evaluate_all(nodes: Sequence[tree.Node], scope: Scope) -> list[Argument]:
     """`evaluate` for each node. It goes on after a fault, so that all are reported."""
+    return _all_or_faults([functools.partial(evaluate, node, scope) for node in nodes])
+
+
+def _all_or_faults(evaluations: Sequence[Callable[[], Argument]]) -> list[Argument]:
     results, errors = [], []
-    for node in nodes:
+    for evaluation in evaluations:
         try:
-            results.append(evaluate(node, scope))
+            results.append(evaluation())
         except ModelError as error:
             errors.append(error)
     if errors:
@@ -138,6 +144,12 @@ def _meaning(node: tree.Node, scope: Scope) -> Meaning:
             return _subscript(node, scope)
         case tree.Attribute():
             return _attribute(node, scope)
+        case tree.Collection(kind="set"):
+            return Group(tuple(member for _, member in members_of(node, scope)))
+        case tree.Mapping():
+            raise fault(
+                "pairs in braces can only be a table's value", node.span, "as in const NAME[text] : int = {...}"
+            )
         case tree.Collection():
             items = evaluate_all(node.items, scope)
             return stack(items, node.span) if node.kind == "list" else Group(tuple(items))
@@ -265,7 +277,14 @@ def _subscript(node: tree.Subscript, scope: Scope) -> Meaning:
         (take() if i.start else None, take() if i.stop else None) if isinstance(i, tree.Slice) else take()
         for i in node.indices
     ]
-    value, what = array.value, f"'{node.array.span.text}'"
+    what = f"'{node.array.span.text}'"
+    if isinstance(array.meaning, TextTable):
+        key, *selectors = selectors
+        if isinstance(key, tuple):
+            raise fault(f"the first index of {what} is a text, so it cannot be a slice", node.span)
+        found = array.meaning.at(as_text(key))
+        return subscript(found, [*((None, None) for _ in key.value.axes), *selectors], what, node.span)
+    value = array.value
     if value.body.kind == "text" and len(selectors) == len(value.axes) + 1:
         element = subscript(value, selectors[:-1], what, node.span)
         return Value(_substring(element.body, selectors[-1]), element.axes)
@@ -305,6 +324,44 @@ def _comprehension(node: tree.Comprehension, scope: Scope) -> Meaning:
     if node.is_list and len(steps) == len(axes) == 1:
         return element.reshaped(element.body, (*axes, *element.axes))
     return Generator(tuple(steps), element)
+
+
+def members_of(node: tree.Collection, scope: Scope) -> list[tuple[str, Argument]]:
+    """Each member of a collection with its source text. A comprehension among them gives one for each turn."""
+    turns = [turn for item in node.items for turn in _turns(item, scope, {})]
+    members = _all_or_faults([functools.partial(evaluate, item, inner) for item, inner, _ in turns])
+    return [(_with_values(item, values), member) for (item, _, values), member in zip(turns, members, strict=True)]
+
+
+def _turns(item: tree.Node, scope: Scope, values: dict[str, str]) -> Iterator[tuple[tree.Node, Scope, dict[str, str]]]:
+    """Writes a comprehension out: its body, with the scope and the indices' values in each turn."""
+    if not isinstance(item, tree.Comprehension):
+        yield item, scope, values
+    elif not item.clauses:
+        yield from _turns(item.body, scope, values)
+    else:
+        clause, rest = item.clauses[0], dataclasses.replace(item, clauses=item.clauses[1:])
+        if not isinstance(clause, tree.Loop):
+            if Argument(Value(condition_of(clause, scope)), clause.span).constant:
+                yield from _turns(rest, scope, values)
+            return
+        axis = axis_of(evaluate(clause.over, scope))
+        if axis.extent.op != Op.CONST or axis.extent.data > MOST_TURNS:
+            raise fault(f"in braces, a comprehension runs over a constant of at most {MOST_TURNS:,}", clause.over.span)
+        along, name = Value.along(axis), clause.name.text
+        for place in range(axis.extent.data):
+            shown = repr(along.domain.values[place]) if along.domain and along.domain.values else str(place)
+            inner = Scope({name: along.reshaped(ex.const(place), ())}, scope)
+            yield from _turns(rest, inner, values | {name: shown})
+
+
+def _with_values(node: tree.Node, values: Mapping[str, str]) -> str:
+    """The node's source text, with these names replaced."""
+    text = node.span.source.text[node.span.start : node.span.end]
+    for name in sorted(free_names(node, frozenset()) if values else (), key=lambda name: -name.span.start):
+        start, end = name.span.start - node.span.start, name.span.end - node.span.start
+        text = text[:start] + values.get(name.text, name.span.text) + text[end:]
+    return " ".join(text.split())
 
 
 def _over(node: tree.Over, scope: Scope) -> Meaning:

@@ -25,6 +25,8 @@ as too large, which leaves a margin below the limit of int64.
 | LOGDET | a square matrix | |
 | ELEMENT | an array, indices | |
 | TEXT | arguments | a key of `TEXT_OPERATIONS` |
+| LISTED | a text | the `Lookup` among whose keys it is sought |
+| LOOKUP | a text, and an index if the values are vectors | the `Lookup` that gives its value |
 | MARK | | a boundary mark, as text |
 | QUERY | | the `Query` |
 | TO_REAL, TO_INT; the keys of `ELEMENTWISE` | operands | |
@@ -34,13 +36,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, PREDICATES, REAL_FUNCTIONS, REDUCTIONS, Op
 from ebmdsl.compiler.semantics.limits import TooLargeError, count_step
+from ebmdsl.data.lookups import TableSource
 from ebmdsl.data.text import TEXT_OPERATIONS
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Domain
@@ -120,6 +123,13 @@ class Stored:
     def is_per_sample(self) -> bool:
         """Whether its elements differ from sample to sample."""
         return not self.uses.isdisjoint(("input", "truth", "size", "continuous"))
+
+
+class Lookup(NamedTuple):
+    """A constant that is searched by text."""
+
+    name: str
+    source: TableSource
 
 
 class Expr:

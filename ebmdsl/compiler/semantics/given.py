@@ -1,6 +1,7 @@
 """The values of constants that are given from outside the source."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,63 @@ import numpy as np
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.foreign import own_array
-from ebmdsl.errors import UsageError
+from ebmdsl.data.lookups import Constant, LookupTable
+from ebmdsl.errors import Source, UsageError
 
 
-def given_constants(constants: Mapping[str, Any]) -> dict[str, Array]:
-    """A copy of each value as an array of text, int64 or float64. Raises `UsageError` for any other."""
+def given_constants(constants: Mapping[str, Any], source: Source) -> dict[str, Constant]:
+    """A copy of each value, as a look-up table or an array of text, int64 or float64. Raises `UsageError` otherwise.
+
+    A path stands for its file's content, as does a string for a constant that `source` declares to be a table.
+    """
     if not isinstance(constants, Mapping):
         raise UsageError(f"consts maps names to values; it cannot be {constants!r}")
-    return {name: _as_array(name, value) for name, value in constants.items()}
+    kinds = _table_kinds(source) if any(isinstance(value, str | os.PathLike) for value in constants.values()) else {}
+    found = {}
+    for name, value in constants.items():
+        if isinstance(value, os.PathLike) or (isinstance(value, str) and name in kinds):
+            from ebmdsl.data.formats.by_suffix import read_constant
+
+            value = read_constant(value, kinds.get(name))
+        found[name] = _as_constant(name, value)
+    return found
+
+
+def _table_kinds(source: Source) -> dict[str, str]:
+    """What each declared look-up table holds, as `read_constant` names it."""
+    from ebmdsl.compiler.syntax import tree
+    from ebmdsl.compiler.syntax.parser import parse_model
+
+    kinds = {}
+    for node in parse_model(source).statements:
+        if isinstance(node, tree.Const) and node.type is not None:
+            is_vector = isinstance(node.type, tree.Subscript)
+            word = node.type.span.text
+            kinds[node.name.text] = "vector" if is_vector else word if word in ("int", "real") else "text"
+    return kinds
+
+
+def _as_constant(name: str, value: Any) -> Constant:
+    if isinstance(value, LookupTable):
+        return value
+    if isinstance(value, Mapping):
+        return _as_table(name, value)
+    if isinstance(value, Set) and all(isinstance(member, str) for member in value):
+        return np.array(sorted(value), str)
+    return _as_array(name, value)
+
+
+def _as_table(name: str, entries: Mapping[Any, Any]) -> LookupTable:
+    if not entries or not all(isinstance(key, str) for key in entries):
+        raise UsageError(f"a table for the constant '{name}' needs one or more keys, which are all strings")
+    keys, values = list(map(str, entries)), list(entries.values())
+    if all(isinstance(value, str) for value in values):
+        return LookupTable.of(keys, list(map(str, values)))
+    numbers = _as_array(name, values)
+    if numbers.dtype.kind == "U" or not np.isfinite(numbers).all():
+        raise UsageError(f"the values for the constant '{name}' must be all strings, or all finite numbers or vectors")
+    is_single = all(getattr(value, "dtype", None) == np.float32 for value in values)
+    return LookupTable(keys, numbers.astype(np.float32) if is_single else numbers)
 
 
 def _as_array(name: str, value: Any) -> Array:

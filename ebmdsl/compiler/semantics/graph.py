@@ -7,11 +7,11 @@ A *rule* is a statement as it was written. It splits into *terms*, each of which
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
+from ebmdsl.data.lookups import Constant
 from ebmdsl.errors import Diagnostic, Source, Span
 from ebmdsl.program.program import Query
 from ebmdsl.program.schema import Schema
@@ -109,7 +109,7 @@ class Graph:
     source: Source
     name: str
     schema: Schema
-    constants: Mapping[str, Array]  # the values that were given from outside
+    constants: Mapping[str, Constant]  # the values that were given from outside
     rules: tuple[Rule, ...]  # of the energy
     terms: tuple[Term, ...]
     cost_terms: tuple[Term, ...]  # of every declared cost, whether or not the loss uses it

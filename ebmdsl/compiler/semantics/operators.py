@@ -12,11 +12,13 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.arrays import elementwise, matrix_product, reduced
 from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.functions import as_text
 from ebmdsl.compiler.semantics.values import (
     Argument,
     Group,
     Meaning,
     Mix,
+    TextTable,
     Value,
     constant_place,
     is_symbolic,
@@ -122,13 +124,34 @@ def _membership(item: Argument, container: Argument, span: Span) -> Value:
             same = _compare("==", item, member, span)
             found = elementwise(lambda a, b: ex.apply(Op.BITWISE_OR, a, b), [same, found], span)
         return Value(ex.cast(found.body, "bool"), found.axes)
+    if isinstance(container.meaning, TextTable):
+        return _listed(as_text(item), container.meaning.lookup)
     members = container.value
+    if item.value.body.kind == "text" and (lookup := _constant_set(members)):
+        return _listed(item.value, lookup)
     if not members.axes:
         return elementwise(functools.partial(ex.text, "contains"), [container.text, item.text], span)
     axes = [axis.fresh() for axis in members.axes]
     element = members.reshaped(members.at([ex.index(axis) for axis in axes]), ())
     same = _compare("==", item, Argument(element, container.span), span)
     return Value(ex.cast(reduced(Op.SUM, same.body, axes), "bool"), same.axes)
+
+
+def _listed(text: Value, lookup: ex.Lookup) -> Value:
+    return Value(ex.node(Op.LISTED, "bool", text.body, data=lookup), text.axes)
+
+
+def _constant_set(members: Value) -> ex.Lookup | None:
+    """The members as a hashed set, if they are the whole of a constant list of text."""
+    body = members.body
+    if body.op != Op.READ or body.kind != "text" or body.data.role not in ("const", "literal"):
+        return None
+    if len(members.axes) != 1 or body.args != (ex.index(members.axes[0]),):
+        return None
+    if members.axes[0].extent is not body.data.axes[0].extent:
+        return None
+    name = body.data.name
+    return ex.Lookup(name, name if body.data.role == "const" else (tuple(body.data.content.tolist()), None))
 
 
 def _compare(operator: str, left: Argument, right: Argument, span: Span) -> Value:

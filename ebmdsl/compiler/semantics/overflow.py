@@ -66,6 +66,8 @@ def _unchecked_bound(expr: Expr) -> float:
             return _bound(expr.data.extent)
         case Op.SIZE | Op.EXTENT | Op.LABEL_COUNT | Op.LABEL_PLACE | Op.TEXT:
             return _LARGEST_LENGTH
+        case Op.LOOKUP:
+            return _LARGEST_INPUT
         case Op.READ | Op.VARIABLE:
             return _bound_of_elements(expr.data)
         case Op.TO_INT | Op.NEGATIVE | Op.ABS | Op.FLOOR | Op.FLOOR_DIVIDE | Op.RIGHT_SHIFT | Op.ENSURE | Op.WITHIN:

@@ -77,6 +77,26 @@ class DomainName:
 
 
 @dataclass(frozen=True)
+class TextTable:
+    """A constant that maps text to values of this kind, which have these axes."""
+
+    lookup: ex.Lookup
+    kind: ex.Kind
+    axes: tuple[Index, ...]
+    stored_kind: ex.Kind  # whole numbers may be given for real ones
+
+    def at(self, key: Value) -> Value:
+        """The value for a text, or for each of an array of them."""
+        axes = [axis.fresh() for axis in self.axes]
+        body = ex.node(Op.LOOKUP, self.stored_kind, key.body, *map(ex.index, axes), data=self.lookup)
+        return Value(ex.cast(body, self.kind), (*key.axes, *axes))
+
+    def describe(self) -> str:
+        """What it is, in the words of an error message."""
+        return f"a table; look a text up in it, as in {self.lookup.name}[word]"
+
+
+@dataclass(frozen=True)
 class Group:
     """A tuple or a set."""
 
@@ -169,7 +189,7 @@ class Spelled:
         return "an output that a lattice spells, which only its arcs can weigh"
 
 
-Meaning = Spelled | Value | DomainName | Group | Generator | Mix | MixOver | Truth | Function
+Meaning = Spelled | Value | DomainName | TextTable | Group | Generator | Mix | MixOver | Truth | Function
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ _CLAUSES = {
 _FORMS = {
     "model": "model NAME",
     "size": "size T, N",
-    "const": "const NAME = VALUE",
+    "const": "const NAME = VALUE, or const NAME[text] : TYPE",
     "domain": "domain NAME = 26, or = {A, B}, or = auto",
     "input": "input NAME[AXES] : TYPE",
     "output": "output NAME[AXES] : DOMAIN",
@@ -168,6 +168,14 @@ def _stray_character(text: str, span: Span) -> ModelError | None:
     return None
 
 
+def _further_clauses(member: tree.Node) -> tuple[tree.Node, ...]:
+    """A set's member `j in N` as a loop, as it is meant in `{x[i, j] for i in M, j in N}`; nothing for any other."""
+    first, rest = (member.body, member.clauses) if isinstance(member, tree.Comprehension) else (member, ())
+    if isinstance(first, tree.Binary) and first.operator == "in" and isinstance(first.left, tree.Name):
+        return tree.Loop(first.span, first.left, first.right), *rest
+    return ()
+
+
 class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
     """Turns the tree that lark made into ours."""
 
@@ -193,7 +201,7 @@ class _Rules:
     def axes(span: Span, *items: tree.Node) -> Any:
         return items
 
-    formals = loops = assignments = axes
+    formals = loops = assignments = pair = axes
 
     @staticmethod
     def sizes(span: Span, *names: tree.Name) -> Any:
@@ -320,8 +328,25 @@ class _Rules:
         return tree.Collection(span, "tuple", items)
 
     @staticmethod
-    def set_of(span: Span, *items: tree.Node) -> tree.Node:
-        return tree.Collection(span, "set", items)
+    def member(span: Span, body: tree.Node, *clauses: tree.Node) -> tree.Node:
+        return tree.Comprehension(span, clauses, body) if clauses else body
+
+    @staticmethod
+    def set_of(span: Span, *members: tree.Node) -> tree.Node:
+        items: list[tree.Node] = []
+        for member in members:
+            last = items[-1] if items else None
+            is_open = isinstance(last, tree.Comprehension) and last.span.end == last.clauses[-1].span.end
+            if isinstance(last, tree.Comprehension) and is_open and (clauses := _further_clauses(member)):
+                whole = Span(span.source, last.span.start, member.span.end)
+                items[-1] = tree.Comprehension(whole, (*last.clauses, *clauses), last.body)
+            else:
+                items.append(member)
+        return tree.Collection(span, "set", tuple(items))
+
+    @staticmethod
+    def mapping_of(span: Span, *pairs: Any) -> tree.Node:
+        return tree.Mapping(span, *zip(*pairs, strict=True))
 
     @staticmethod
     def name(span: Span, text: str) -> tree.Name:

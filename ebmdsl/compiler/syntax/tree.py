@@ -108,6 +108,14 @@ class Collection(Node):
 
 
 @dataclass(frozen=True)
+class Mapping(Node):
+    """`{key: value, ...}`."""
+
+    keys: tuple[Node, ...]
+    values: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
 class Loop(Node):
     """`name in over`, after `for`."""
 
@@ -154,8 +162,10 @@ class Size(Declaration):
 
 @dataclass(frozen=True)
 class Const(Declaration):
-    """`const name = value`, where the value may be left to be given from outside."""
+    """`const name = value`, or the table `const name[key] : type = value`. The value may be given from outside."""
 
+    key: Node | None
+    type: Node | None
     value: Node | None
 
 

@@ -74,12 +74,17 @@ def _reader(format: str) -> Callable[[Start, int | None], Iterator[FileChunk]]:
     return importlib.import_module(f"ebmdsl.data.formats.{format}").read_chunks  # type: ignore[no-any-return]
 
 
-def read_constant(path: files.PathLike) -> Any:
-    """Reads a constant's value from an .npy array, JSON, or text: a table of numbers, or else one string a line."""
-    from ebmdsl.data.formats import constants, npz
+def read_constant(path: files.PathLike, table_kind: str | None = None) -> Any:
+    """Reads a constant's value from an .npy array, JSON, or text: a table of numbers, or else one string a line.
+
+    With a `table_kind`, text is a look-up table whose values are "text", "int", "real" or "vector".
+    """
+    from ebmdsl.data.formats import constants, lookup_tables, npz
 
     if suffix_of(path) == ".npy":
         return npz.read_array(io.BytesIO(files.read_bytes(path)), str(path))
+    if suffix_of(path) != ".json" and table_kind:
+        return lookup_tables.read_table(path, table_kind, is_csv=suffix_of(path) == ".csv")
     if suffix_of(path) != ".json":
         return constants.read_lines(path, is_table=suffix_of(path) in (".csv", ".tsv"))
     try:

@@ -231,6 +231,15 @@ def _constant(content, folder):
     ebmdsl.compile(source=source, backend="numpy", consts={"c": value}).predict([{}])
 
 
+def _lookup_table(content, folder):
+    choice = content[0] if content else 0
+    kind, name = ("text", "int", "real", "real[2]")[choice % 4], ("t.txt", "t.csv", "t.json")[choice // 4 % 3]
+    value = "len(t[w])" if kind == "text" else "sum(t[w])"
+    source = f"const t[text] : {kind}\ninput w : text\noutput y : 2\nfactor f: y * {value}"
+    model = ebmdsl.compile(source=source, backend="numpy", consts={"t": _saved(folder / name, content[1:])})
+    model.predict([{"w": "a"}])
+
+
 def _openfst(content, folder):
     kind = ("acceptor(given)", "transducer(given)", "acceptor(given, numbered=1)", "lexicon(given)")
     source = 'const given = [""]\n' + re.sub("(?m)^ {8}", "", SOURCES["spelling"])
@@ -333,6 +342,10 @@ TARGETS = {
     "image": Target(_image, _images, is_text=False),
     "constant": Target(
         _constant, lambda: [b"\x001 2.5 -3\n", b"\x01a;b\n1,5;-2\n", b"\x02[1, 2.5]", b"\x03" + _npy([1.5])]
+    ),
+    "lookups": Target(
+        _lookup_table,
+        lambda: [b"\x0001\ta\t3\n", b"\x032 2\na 1 2\nb c 3 4\n", b"\x06word;x\na;1,5\n", b'\x09{"a": 1}'],
     ),
     "openfst": Target(
         _openfst,

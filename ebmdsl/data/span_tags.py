@@ -6,6 +6,7 @@ A tag is a *mark*, such as B, and perhaps a *kind*, such as PER, in either order
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,33 @@ _OTHER_SCHEMES = ("BILOU", "BMESO", "BMEWO")
 
 # The positions of a span's first and last tags, and its kind, such as PER.
 Span = tuple[int, int, str]
+
+
+class Tags(NamedTuple):
+    """What each of some labels is as a tag."""
+
+    marks: Array  # as in BIOES
+    kinds: Array
+
+    @property
+    def is_inside(self) -> Array:
+        """Whether it belongs to a span."""
+        return np.asarray(self.marks != "O")
+
+    @property
+    def may_go_on(self) -> Array:
+        """Whether its span may go on after it."""
+        return np.isin(self.marks, ["B", "I"])
+
+    @property
+    def may_join(self) -> Array:
+        """Whether it may continue a span."""
+        return np.isin(self.marks, ["I", "E"])
+
+    @property
+    def continues(self) -> Array:
+        """[labels, labels]: whether the second continues the span of the first."""
+        return np.asarray(self.may_go_on[:, None] & self.may_join & (self.kinds[:, None] == self.kinds))
 
 
 @dataclass(frozen=True)
@@ -48,6 +76,12 @@ class Scheme:
         standard = {_AS_BIOES[mark] for mark in marks}
         return Scheme(tags[0].re, "B" in standard, "E" in standard) if is_scheme else None
 
+    def tags(self, labels: Sequence[Any]) -> Tags:
+        """The labels as tags. One that is no tag counts as O."""
+        matches = [self.pattern.fullmatch(str(label)) for label in labels]
+        marks = [_AS_BIOES[match["mark"]] if match else "O" for match in matches]
+        return Tags(np.array(marks, str), np.array([(match["kind"] or "") if match else "" for match in matches], str))
+
     def spans(self, tags: Coded, is_given: Array, starts: Array) -> tuple[set[Span], set[Span]]:
         """All the spans in the tags of some samples laid end to end, and those of them that are well formed.
 
@@ -55,13 +89,12 @@ class Scheme:
         dropped first, so a span goes on across them, and the spans' positions do not count them.
 
         As in the CoNLL scorer, a tag that continues nothing starts a span. A well-formed span has the scheme's marks
-        for a beginning and an end. A label that is no tag counts as O.
+        for a beginning and an end.
         """
-        matches, codes = [self.pattern.fullmatch(str(name)) for name in tags.values], tags.codes.reshape(-1)[is_given]
-        marks = np.array([_AS_BIOES[match["mark"]] if match else "O" for match in matches], str)[codes]
-        kinds = np.array([(match["kind"] or "") if match else "" for match in matches], str)[codes]
+        known, codes = self.tags(tags.values), tags.codes.reshape(-1)[is_given]
+        marks, kinds = known.marks[codes], known.kinds[codes]
         continues = np.zeros(len(codes) + 1, bool)
-        continues[1:-1] = np.isin(marks[:-1], ["B", "I"]) & np.isin(marks[1:], ["I", "E"]) & (kinds[:-1] == kinds[1:])
+        continues[1:-1] = known.continues[codes[:-1], codes[1:]]
         continues[np.searchsorted(np.flatnonzero(is_given), starts)] = False
         firsts, lasts = (np.flatnonzero((marks != "O") & ~is_joined) for is_joined in (continues[:-1], continues[1:]))
         begins_well = np.isin(marks[firsts], ["B", "S"]) | (not self.marks_beginnings)

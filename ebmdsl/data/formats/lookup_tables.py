@@ -1,0 +1,119 @@
+"""Text files that give a look-up table: a key on each line, and then its value.
+
+That is the form of GloVe's, word2vec's and fastText's vectors, and of most lexicons.
+"""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ebmdsl import files
+from ebmdsl.data.formats import numbers
+from ebmdsl.data.lookups import LookupTable
+from ebmdsl.errors import DataError, warn
+
+_COUNTS = re.compile(r"(\d+) (\d+)", re.ASCII)  # word2vec's first line: how many words, and how wide
+_BROWN_PATH = re.compile(r"([01]+)\t([^\t]+)\t\d+", re.ASCII)  # a cluster, a word and its count
+_KEY_HEADINGS = ("word", "key", "token", "text", "term", "name", "form")
+_DTYPES = {"int": np.int64, "real": np.float64, "vector": np.float32}  # float32 is what vectors are trained in
+
+Row = tuple[int, str, list[str]]  # a line's number, its key, and the cells of its value
+
+
+def read_table(path: files.PathLike, kind: str, is_csv: bool) -> LookupTable:
+    """The table in a file, whose values are of this `kind`: text, int, real or vector.
+
+    Raises a DataError that names a faulty line. A key that is given again keeps its first value, with a warning.
+    """
+    lines = _lines(path)
+    top = list(itertools.islice(lines, 2))
+    if not top:
+        raise DataError(f"{path}: this file is empty")
+    stated = _stated_count(top) if kind == "vector" else None
+    top = top[1:] if stated is not None else top
+    delimiter = next((mark for mark in ("\t;," if is_csv else "\t") if mark in top[0][1]), " ")
+    rows = _rows(path, itertools.chain(top, lines), kind, delimiter, is_csv)
+    entries: dict[str, Any] = {}
+    count, conflicts = 0, []
+    for line, key, cells in _without_header(rows, kind):
+        value = cells[0] if kind == "text" else _numbers(cells, kind, f"{path}:{line}")
+        if entries.setdefault(key, value) is not value and not np.array_equal(entries[key], value):
+            conflicts.append(f"{path}:{line}: {key!r:.40} has had another value above")
+        count += 1
+    if not entries:
+        raise DataError(f"{path}: this file has only a header")
+    if stated is not None and count != stated:
+        raise DataError(f"{path}: the first line promises {stated:,} words, but {count:,} follow; correct or remove it")
+    if conflicts:
+        others = f", as have {len(conflicts) - 1:,} more keys" if conflicts[1:] else ""
+        warn(f"{conflicts[0]}{others}; the first value is kept")
+    return LookupTable.of(list(entries), list(entries.values()))
+
+
+def _lines(path: files.PathLike) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers. Only ASCII spaces are cut, since others occur within words."""
+    lines = (line for chunk in files.text_chunks(path) for line in chunk.removesuffix("\n").split("\n") if chunk)
+    return ((number, text) for number, line in enumerate(lines, 1) if (text := line.strip(" \t")))
+
+
+def _stated_count(top: list[tuple[int, str]]) -> int | None:
+    """The number of words, if the first of these lines is word2vec's header."""
+    counts = _COUNTS.fullmatch(top[0][1])
+    return int(counts[1]) if counts and top[1:] and len(top[1][1].split(" ")) > int(counts[2]) > 1 else None
+
+
+def _rows(
+    path: files.PathLike, lines: Iterator[tuple[int, str]], kind: str, delimiter: str, is_csv: bool
+) -> Iterator[Row]:
+    """Cuts the lines up. Where spaces part the cells, a key may have spaces too, so the value counts from the end."""
+    width = None if kind == "vector" else 1
+    for line, text in lines:
+        if kind == "text" and (brown := _BROWN_PATH.fullmatch(text)):
+            key, cells = brown[2], [brown[1]]
+        elif delimiter == " ":
+            key, *cells = re.split(" +", text) if "  " in text else text.split(" ")
+            if width and kind != "text" and len(cells) > width and not numbers.PLAIN.fullmatch(cells[-width - 1]):
+                key, cells = " ".join([key, *cells[:-width]]), cells[-width:]
+        elif is_csv:
+            try:
+                key, *cells = (cell.strip(" ") for cell in next(csv.reader([text], delimiter=delimiter)))
+            except csv.Error as error:
+                raise DataError(f"{path}:{line}: {error}") from None
+            cells = [cell.replace(",", ".") for cell in cells] if delimiter == ";" and kind != "text" else cells
+        else:
+            key, *cells = (cell.strip(" ") for cell in text.split("\t"))
+            cells = cells[0].split(" ") if kind == "vector" and len(cells) == 1 else cells
+        width = width or max(len(cells), 1)
+        if len(cells) != width:
+            wanted = "one value" if width == 1 else f"{width} numbers"
+            hint = "; put a tab between a key and a value that have spaces" if delimiter == " " and cells else ""
+            raise DataError(f"{path}:{line}: expected a key and {wanted}, but {len(cells)} follow the key{hint}")
+        yield line, key, cells
+
+
+def _without_header(rows: Iterator[Row], kind: str) -> Iterator[Row]:
+    """A first row is a header if its key is a usual heading, and its value is no number and is no other row's."""
+    first = next(rows)
+    _, key, cells = first
+    if key.lower() in _KEY_HEADINGS and not numbers.PLAIN.fullmatch(cells[0]):
+        if kind != "text":
+            return rows
+        rest = list(rows)
+        return iter([first, *rest] if any(other == cells for _, _, other in rest) else rest)
+    return itertools.chain([first], rows)
+
+
+def _numbers(cells: list[str], kind: str, where: str) -> Any:
+    try:
+        with np.errstate(over="ignore"):
+            values = np.array(cells, _DTYPES[kind])
+    except (ValueError, OverflowError):
+        values = np.array([np.nan])
+    if not np.isfinite(values).all() or (kind == "int" and abs(int(values[0])) >= 2**62):
+        wanted = {"int": "a whole number", "real": "a finite number", "vector": "finite numbers"}[kind]
+        raise DataError(f"{where}: expected {wanted} after the key, but found {' '.join(cells)!r:.60}")
+    return values if kind == "vector" else values[0]
