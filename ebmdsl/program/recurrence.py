@@ -27,6 +27,7 @@ class Recurrence:
     may_overflow: tuple[bool, ...]
     outputs: tuple[str, ...]  # the variables that arcs set
     most_sets: int  # by one arc
+    is_set_once: bool  # it is proved that no derivation sets an element twice, or lacks one that it must set
     has_sample_lanes: bool  # it has that form
     has_formulas: bool  # it computes some energies itself, so no table shows how large they are
     summary: tuple[str, ...]  # lines for `check`

@@ -13,6 +13,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.describe import summary
 from ebmdsl.compiler.recurrences.layout import Layout, forms
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
+from ebmdsl.compiler.recurrences.set_once import sets_once
 from ebmdsl.compiler.recurrences.source import write_recurrence
 from ebmdsl.compiler.recurrences.system import NotGeneratedError
 from ebmdsl.compiler.semantics import expr as ex
@@ -77,6 +78,7 @@ def record_of(
         tuple(may_overflow(recurrence.tables[operand].body) for operand in rounded),
         recurrence.outputs,
         recurrence.most_sets,
+        all(sets_once(recurrence, assigned) for assigned in lattice.assigned),
         "samples" in available,
         any(0 in signs for signs in recurrence.signs.values()),
         summary(Layout(recurrence, available[0])),

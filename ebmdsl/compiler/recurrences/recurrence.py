@@ -26,6 +26,7 @@ class Recurrence:
     def __init__(self, rules: Rules) -> None:
         found = Equations(rules)
         self.rules, self.tables, self.outputs = rules, found.operands.tables, tuple(found.choices)
+        self.choices = found.choices
         self.unfactored = ordered(found.equations, found.ends, found.axes[len(rules.variables) :])
         self.system = factored(self.unfactored)
         self.mistakes = {c: array(f"{name} mistakes", c.axes, "real", False) for name, c in found.choices.items()}

@@ -4,6 +4,7 @@ An *atom* is an expression that a linear form treats as an unknown, such as an i
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 
 from ebmdsl.compiler.operations import COMPARISONS, Op
@@ -85,10 +86,28 @@ def range_conditions(position: Expr, extent: Expr) -> list[Expr]:
 
 def is_possible(conditions: Iterable[Expr]) -> bool:
     """False only if the conditions cannot all hold, whatever the sizes and the data."""
+    return any(_is_feasible(system) for system in _systems(conditions))
+
+
+def lower_bound(known: Iterable[Expr], value: Expr) -> float:
+    """A whole number that an integer is at least, wherever the conditions hold; -inf if none was found."""
+    if set(form := linear(value)) <= {ex.ONE}:
+        return form.get(ex.ONE, 0)
+    bounds = []
+    for system in _systems(known):
+        # INF is no atom of an integer, so it can stand for an unknown that is at least the value.
+        left = _eliminated([*system, _combine({ex.INF: 1}, form, -1)], but=ex.INF)
+        if all(ex.INF in each or each.get(ex.ONE, 0) >= 0 for each in left):
+            found = [-(each.get(ex.ONE, 0) // each[ex.INF]) for each in left if ex.INF in each]
+            bounds.append(max(found, default=-math.inf))
+    return min(bounds, default=math.inf)
+
+
+def _systems(conditions: Iterable[Expr]) -> list[_System]:
     systems: list[_System] = [[]]
     for condition in conditions:
         systems = _both(systems, _cases(condition, True))
-    return any(_is_feasible(system) for system in systems)
+    return systems
 
 
 def implies(known: Sequence[Expr], condition: Expr) -> bool:
@@ -133,15 +152,19 @@ def _known_bounds(atom: Expr) -> _System:
 
 
 def _is_feasible(system: _System) -> bool:
-    """Fourier-Motzkin elimination."""
+    return all(form.get(ex.ONE, 0) >= 0 for form in _eliminated(system))
+
+
+def _eliminated(system: _System, but: Expr | None = None) -> _System:
+    """What follows from the system for just one atom, or for none, by Fourier-Motzkin elimination."""
     system = system + [bound for atom in _atoms(system) for bound in _known_bounds(atom)]
-    for atom in _atoms(system):
+    for atom in (atom for atom in _atoms(system) if atom is not but):
         lower = [form for form in system if form.get(atom, 0) > 0]
         upper = [form for form in system if form.get(atom, 0) < 0]
         system = [form for form in system if atom not in form]
         if len(lower) * len(upper) <= _MOST_CASES:
             system += [_combine(_combine({}, a, -b[atom]), b, a[atom]) for a in lower for b in upper]
-    return all(form.get(ex.ONE, 0) >= 0 for form in system)
+    return system
 
 
 def _atoms(system: _System) -> list[Expr]:

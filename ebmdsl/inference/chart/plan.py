@@ -51,23 +51,21 @@ class ChartPlan(RecurrencePlan):
         space: ChartSpace = cache[ChartSpace]
         return space
 
-    def runs_recurrence(self, batch: Batch) -> bool:
-        """False too if the rules seem to set elements wrongly, since only the listed arcs show that for sure."""
-        if not super().runs_recurrence(batch):
-            return False
-        from ebmdsl.inference.chart.probe import sets_wrongly
-
-        vocabulary, is_suspect = self.cache.get(sets_wrongly, (None, False))
-        if vocabulary is not batch.vocabulary:
-            self.cache[sets_wrongly] = _, is_suspect = batch.vocabulary, sets_wrongly(self.program, batch)
-        return not is_suspect
+    def describe_recurrence(self) -> list[str]:
+        lines = super().describe_recurrence()
+        if self.lattice.recurrence and not self.lattice.recurrence.is_set_once:
+            which = "each sample" if self.lattice.sizes is None else "one sample of each size"
+            lines.append(f"  The rules do not show that each element is set once, so a check lists the arcs of {which}.")
+        return lines
 
     def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
-        from ebmdsl.inference.chart.probe import SpotCheck
+        recurrence = self.lattice.recurrence
+        if recurrence and not recurrence.is_set_once and self.runs_recurrence(layout.batch):
+            from ebmdsl.inference.chart.sets_check import SetsCheck
 
-        if SpotCheck not in cache and self.runs_recurrence(layout.batch):
-            self.cache.setdefault(SpotCheck, SpotCheck(self.program)).run(layout.batch)
-            cache[SpotCheck] = True
+            if SetsCheck not in cache:
+                self.cache.setdefault(SetsCheck, SetsCheck(self.program)).run(layout.batch)
+                cache[SetsCheck] = True
         return super().problem(layout, cache, parts, candidates)
 
     def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:

@@ -27,10 +27,6 @@ from ebmdsl.program.lattice import Lattice
 Masks = Mapping[str, Array]
 
 
-class AssignmentError(DataError):
-    """A derivation sets an element twice, or leaves alone one that has no default."""
-
-
 def loop_turns(lattice: Lattice, batch: Batch) -> Array:
     """For each sample, the turns of all rules' loops before any condition: a bound on its arcs, as a real number."""
     assert lattice.chart is not None
@@ -120,13 +116,13 @@ class ChartSpace:
         """The error for a derivation that sets an element twice. `rule` names the arc at which the two meet."""
         problem = f"a derivation of {self.name} sets {element_name(self.layout, name, sample, element)} twice"
         where = self.batch.data.where(sample)
-        return AssignmentError(f"{where}: {problem}" + (f", by the end of {rule}" if rule else ""))
+        return DataError(f"{where}: {problem}" + (f", by the end of {rule}" if rule else ""))
 
     def never_set(self, name: str, sample: int, element: int) -> DataError:
         """The error for a derivation that leaves alone an element which has no default."""
         problem = f"a derivation of {self.name} never sets {element_name(self.layout, name, sample, element)}"
         hint = f"give '{name}' a default, with '= VALUE' after its type"
-        return AssignmentError(f"{self.batch.data.where(sample)}: {problem}; {hint}")
+        return DataError(f"{self.batch.data.where(sample)}: {problem}; {hint}")
 
     def require_set_once(self, name: str, times: Array, exists: Array) -> None:
         """Raises a DataError if an element is set too often, or too seldom.

@@ -105,6 +105,14 @@ def test_a_loss_in_generated_code_sees_faults_that_need_inputs_or_a_larger_size(
             model.loss_and_grad([small, large])
 
 
+def test_a_loss_in_generated_code_sees_a_fault_that_only_a_large_sample_has(generated):
+    model = spans("arc (i+1, j) where j - i == 45 sets tag[j-1] = 0: 50", default=" = 0")
+    assert "a check lists the arcs of one sample of each size" in model.plan
+    model.loss_and_grad([{"x": [1] * 44, "tag": [0] * 44}])
+    with pytest.raises(ebmdsl.DataError, match=r"sample 0: .* sets tag\[44\] twice"):
+        model.loss_and_grad([{"x": [1] * 45, "tag": [0] * 45}])
+
+
 def test_what_does_not_serve_a_chart():
     for inference, message in ((ebmdsl.Inference(beam=5), "a beam does not serve"), ("loopy", "'loopy' does not")):
         with pytest.raises(ebmdsl.UsageError, match=message):
