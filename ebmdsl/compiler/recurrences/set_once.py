@@ -64,7 +64,9 @@ class _Proof:
     def never_twice(self) -> bool:
         """Whether the elements that an arc sets, and those of each of its sources, are sure to be distinct."""
         forms = _signs(len(self._variable.axes), 2)
-        invariants = [(form, measure, bounds) for measure in self._measures for form, bounds in self._of(measure, forms)]
+        invariants = [
+            (form, measure, bounds) for measure in self._measures for form, bounds in self._of(measure, forms)
+        ]
         for arc in (*self._arcs, *self._ends):
             # For each part, and each form, some lower bounds on the form's value at any of the part's elements.
             parts = [{form: [_applied(form, element)] for form in forms} for element in arc.elements]

@@ -55,7 +55,7 @@ class ChartPlan(RecurrencePlan):
         lines = super().describe_recurrence()
         if self.lattice.recurrence and not self.lattice.recurrence.is_set_once:
             which = "each sample" if self.lattice.sizes is None else "one sample of each size"
-            lines.append(f"  The rules do not show that each element is set once, so a check lists the arcs of {which}.")
+            lines.append(f"  It is not proved that each element is set once, so a check lists the arcs of {which}.")
         return lines
 
     def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
