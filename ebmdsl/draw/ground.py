@@ -16,7 +16,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Rule
-from ebmdsl.compiler.semantics.stencils import split_by_offset
+from ebmdsl.compiler.semantics.stencils import split_into_stencils
 from ebmdsl.draw.instances import Listing, Read, guarded_reads, listing
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import printable
@@ -108,7 +108,7 @@ class Ground:
         term_factors: dict[tuple[Rule, tuple[int, ...]], list[Factor]] = collections.defaultdict(list)
         checked = list(sample.graph.terms)
         if any(term.stencil_loops for term in sample.block.program.energy.terms):  # the tables are those of the parts
-            checked = [part for term in checked for part in split_by_offset(term)]
+            checked = [part for term in checked for part in split_into_stencils(term)]
         listings = [listing(term, sample.batch) for term in checked]
         for number, listed in enumerate(listings):
             for row, term_factor in self._term_factors(listed):

@@ -33,7 +33,7 @@ from ebmdsl.compiler.semantics.lattice.checked import Arcs, Lattice
 from ebmdsl.compiler.semantics.monotonicity import signed_queries
 from ebmdsl.compiler.semantics.precision import may_overflow, needs_float64, numeric_fields
 from ebmdsl.compiler.semantics.sparse_reads import sparse_read_terms, sum_of_reads
-from ebmdsl.compiler.semantics.stencils import Stencil, split_by_offset, stencil_of
+from ebmdsl.compiler.semantics.stencils import Stencil, split_into_stencils, stencil_of
 from ebmdsl.errors import fault
 from ebmdsl.inference.recognition import Recognition
 from ebmdsl.program.lattice import END, START
@@ -145,7 +145,7 @@ class _Assembler:
         # `finds_weights` lets a table be kept as one shared table times a weight for each instance.
         terms, finds_weights = fitted.terms, is_solved and fitted.takes_weighted_tables
         finds_stencils = is_solved and fitted.takes_stencils
-        terms = [part for term in terms for part in split_by_offset(term)] if finds_stencils else terms
+        terms = [part for term in terms for part in split_into_stencils(term)] if finds_stencils else terms
         stencils = [stencil_of(term) if finds_stencils else None for term in terms]
         function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies, stencils)
         if function.points and not is_solved:

@@ -4,24 +4,22 @@
 so generated code need not list them; see inference/stencils.py.
 """
 
-import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import overflow
-from ebmdsl.compiler.semantics.affine import linear
+from ebmdsl.compiler.semantics.affine import linear, range_conditions
 from ebmdsl.compiler.semantics.boxes import Range, box_of
 from ebmdsl.compiler.semantics.expr import Expr
-from ebmdsl.compiler.semantics.graph import Loop, Term
-from ebmdsl.compiler.semantics.terms import element_key, one_turn
+from ebmdsl.compiler.semantics.graph import Loop, Step, Term
+from ebmdsl.compiler.semantics.terms import can_hold, element_key, written_out
 
-# Limits on splitting a term: the turns of its loops over offsets, and those that its conditions leave. Each of the
-# latter gets code of its own.
-_MOST_TURNS, _MOST_OFFSETS = 125, 26
+# Limits on splitting a term: the turns of its loops over offsets, and its parts, each of which gets code of its own.
+_MOST_TURNS, _MOST_PARTS = 125, 26
 
 
 @dataclass(frozen=True)
@@ -34,32 +32,64 @@ class Stencil:
     reads: Sequence[Sequence[Expr]]
 
 
-def split_by_offset(term: Term) -> list[Term]:
-    """A stencil for each offset, if the term runs over a neighbourhood in short loops; otherwise just the term.
+def split_into_stencils(term: Term) -> list[Term]:
+    """Parts of the term that are all stencils, if it has such parts; otherwise just the term.
 
-    In `for i in H, d in 3: s[i] != s[i + d + 1]`, the loop over `d` is such a one.
+    A term that runs over a neighbourhood in short loops, as `d` does in `for i in H, d in 3: s[i] != s[i + d + 1]`, has
+    a part for each offset. One with an index that wraps round, such as `(i + 1) % H`, has parts that do and do not.
     """
-    loops = [step for step in term.steps if isinstance(step, Loop)]
-    short = {loop.index: loop.extent.data for loop in loops if _runs_over_offsets(loop, loops, term)}
-    if not short or term.totals or not term.is_structural or not 0 < math.prod(short.values()) <= _MOST_TURNS:
+    if term.totals or not term.is_structural:
         return [term]
     parts: list[Term] = []
-    for turns in itertools.product(*map(range, short.values())):
-        values = dict(zip(short, map(ex.const, turns), strict=True))
-        steps = [step for loop in loops if loop.index in short for step in one_turn(loop, values[loop.index])]
-        for step in term.steps:
-            if not isinstance(step, Loop):
-                steps.append(ex.substitute(step, values))
-            elif step.index not in short:
-                steps.append(Loop(step.index, ex.substitute(step.extent, values)))
-        if ex.FALSE in steps:
-            continue
-        scope = tuple(ex.substitute(read, values) for read in term.scope)
-        part = Term(term.rule, tuple(step for step in steps if step is not ex.TRUE), scope, term.body)
-        if len(parts) == _MOST_OFFSETS or len(set(map(element_key, scope))) < len(scope) or not stencil_of(part):
+    for part in (part for at_offset in _by_offset(term) for part in _by_wrap(at_offset)):
+        if (
+            len(parts) == _MOST_PARTS
+            or len(set(map(element_key, part.scope))) < len(part.scope)
+            or not stencil_of(part)
+        ):
             return [term]
-        parts.append(dataclasses.replace(part, body=ex.substitute(term.body, values)))
+        parts.append(part)
     return parts or [term]
+
+
+def _by_offset(term: Term) -> Iterator[Term]:
+    loops = [step for step in term.steps if isinstance(step, Loop)]
+    short = [loop for loop in loops if _runs_over_offsets(loop, loops, term)]
+    if not short or math.prod(loop.extent.data for loop in short) > _MOST_TURNS:
+        yield term
+        return
+    for steps, values in written_out(term.steps, short):
+        scope = tuple(ex.substitute(read, values) for read in term.scope)
+        yield Term(term.rule, tuple(steps), scope, ex.substitute(term.body, values))
+
+
+def _by_wrap(term: Term) -> Iterator[Term]:
+    """Replaces each remainder in the scope's indices whose quotient can only be -1, 0 or 1, with a part for each."""
+    remainders = (part for read in term.scope for part in ex.parts(read) if part.op == Op.MOD and part.free)
+    remainder = next(remainders, None)
+    if remainder is None or len(term.scope) < 2 or not (cases := _cases_of(remainder, term.steps)):
+        yield term
+        return
+    for conditions, value in cases:
+
+        def replaced(expr: Expr, value: Expr = value) -> Expr:
+            return ex.rewrite(expr, {remainder: value}.get)
+
+        steps = (*(step if isinstance(step, Loop) else replaced(step) for step in term.steps), *conditions)
+        yield from _by_wrap(Term(term.rule, steps, tuple(map(replaced, term.scope)), replaced(term.body)))
+
+
+def _cases_of(remainder: Expr, steps: Sequence[Step]) -> list[tuple[list[Expr], Expr]]:
+    """The conditions for each possible quotient, with the remainder's value there; none if it may be beyond -1 to 1."""
+    position, length = remainder.args
+    if remainder.kind != "int" or _may_fail(position) or _may_fail(length):
+        return []
+    raised, lowered = ex.apply(Op.ADD, position, length), ex.apply(Op.SUBTRACT, position, length)
+    beyond = [ex.apply(Op.LESS, raised, ex.ZERO), ex.apply(Op.LESS_EQUAL, length, lowered)]
+    if any(can_hold([*steps, condition]) for condition in beyond):
+        return []
+    cases = [(range_conditions(value, length), value) for value in (position, lowered, raised)]
+    return [case for case in cases if can_hold([*steps, *case[0]])]
 
 
 def _runs_over_offsets(loop: Loop, loops: Sequence[Loop], term: Term) -> bool:

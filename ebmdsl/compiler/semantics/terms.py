@@ -7,6 +7,7 @@ indices, sizes and constants alone decide it. `bound` holds the indices of the l
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -249,10 +250,29 @@ def _deciding_guard(expr: Expr, bound: frozenset[Any]) -> Expr | None:
     return next((guard.args[0] for guard in guards), None)
 
 
-def one_turn(loop: Loop, turn: Expr) -> list[Step]:
-    """A loop that is written out, with bounds that leave one turn. It stays so that an instance keeps its index."""
-    index = ex.index(loop.index)
-    return [loop, ex.apply(Op.LESS_EQUAL, turn, index), ex.apply(Op.LESS_EQUAL, index, turn)]
+def written_out(steps: Sequence[Step], loops: Sequence[Loop]) -> Iterator[tuple[list[Step], dict[Index, Expr]]]:
+    """For each turn of these loops of constant length that may have an instance: its steps, and the indices' values.
+
+    The loops stay, with bounds that leave one turn, so that an instance keeps its indices.
+    """
+    for turns in itertools.product(*(range(loop.extent.data) for loop in loops)):
+        values = {loop.index: ex.const(turn) for loop, turn in zip(loops, turns, strict=True)}
+        inner: list[Step] = []
+        for loop in loops:
+            index, turn = ex.index(loop.index), values[loop.index]
+            inner += [loop, ex.apply(Op.LESS_EQUAL, turn, index), ex.apply(Op.LESS_EQUAL, index, turn)]
+        for step in steps:
+            if not isinstance(step, Loop):
+                inner.append(ex.substitute(step, values))
+            elif step.index not in values:
+                inner.append(Loop(step.index, ex.substitute(step.extent, values)))
+        if ex.FALSE not in inner and can_hold(inner):
+            yield [step for step in inner if step is not ex.TRUE], values
+
+
+def can_hold(steps: Sequence[Step]) -> bool:
+    """False only if the steps have no instance, whatever the sizes and the data."""
+    return is_possible(_conditions(steps))
 
 
 def _by_distance(steps: list[Step], body: Expr) -> list[tuple[list[Step], Expr]]:
@@ -271,13 +291,7 @@ def _by_distance(steps: list[Step], body: Expr) -> list[tuple[list[Step], Expr]]
     for loop in (step for step in steps if isinstance(step, Loop) and step.extent.op == Op.CONST):
         if not 0 < loop.extent.data <= _MOST_DISTANCES:
             continue
-        pieces = []
-        for turn in map(ex.const, range(loop.extent.data)):
-            values = {loop.index: turn}
-            others = (step for step in steps if step is not loop)
-            inner = [*one_turn(loop, turn), *(s if isinstance(s, Loop) else ex.substitute(s, values) for s in others)]
-            if is_possible(_conditions(inner)):
-                pieces.append(([step for step in inner if step is not ex.TRUE], ex.substitute(body, values)))
+        pieces = [(inner, ex.substitute(body, values)) for inner, values in written_out(steps, [loop])]
         if pieces and all(is_sliding_window(reads_of(piece)) for _, piece in pieces):
             return pieces
     return [(steps, body)]

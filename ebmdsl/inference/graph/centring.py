@@ -15,7 +15,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.graph.kernels.interface import GraphGradient, Structure
+from ebmdsl.inference.graph.kernels.interface import GraphGradient, Structure, TableRuns
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.outcome import Outcome
 
@@ -34,16 +34,12 @@ class _Tables:
         return _Tables(slice(int(task.structure.value_starts[-1])), task.unary_energies, task.structure.counts)
 
     @staticmethod
-    def of_factors(task: Task) -> tuple["_Tables", Array]:
-        """The factors' distinct tables; and for each factor, the index of its table among them."""
-        structure = task.structure
-        is_new = np.diff(structure.table_at, prepend=-1) != 0  # factors that share a table mostly follow each other
-        runs = np.flatnonzero(is_new)
-        starts, firsts, numbers = np.unique(structure.table_at[runs], return_index=True, return_inverse=True)
-        sizes = _table_sizes(structure, runs[firsts])
-        places, energies = np.repeat(starts, sizes) + ops.ordinals(sizes), task.graphs.energies
-        tables = _Tables(places, to_host(energies[sent_to(energies, places)]), sizes)
-        return tables, np.repeat(numbers, np.diff(runs, append=len(is_new)))
+    def of_factors(task: Task, runs: TableRuns) -> tuple["_Tables", Array]:
+        """The factors' distinct tables; and for each run of factors, the index of its table among them."""
+        starts, firsts, numbers = np.unique(runs.table_at, return_index=True, return_inverse=True)
+        sizes, energies = runs.sizes[firsts], task.graphs.energies
+        places = np.repeat(starts, sizes) + ops.ordinals(sizes)
+        return _Tables(places, to_host(energies[sent_to(energies, places)]), sizes), numbers
 
     def extremes(self) -> tuple[Array, Array]:
         """The least and the largest finite entry of each table; 0 if there is none."""
@@ -58,14 +54,6 @@ class _Tables:
         return np.asarray(np.logical_and.reduceat(rises == np.floor(rises), ops.firsts(self.sizes)))
 
 
-def _table_sizes(structure: Structure, factors: Array) -> Array:
-    arities = structure.slot_starts[factors + 1] - structure.slot_starts[factors]
-    slots = np.repeat(structure.slot_starts[factors], arities) + ops.ordinals(arities)
-    return np.asarray(
-        np.multiply.reduceat(structure.counts[structure.scopes[slots]], ops.firsts(arities), dtype=np.int64)
-    )
-
-
 def _factor_samples(structure: Structure) -> Array:
     """The sample of each factor."""
     return ops.segment_ids(np.diff(structure.factor_starts))
@@ -77,13 +65,13 @@ class Centred:
 
     task: Task
     offsets: Array  # for each sample
-    shifts: Array | None = None  # of each factor's table, before its weight; None if nothing was taken off
+    shifts: Array | None = None  # of each factor's table, before its weight; None if there is no shift or no weight
 
 
 def centre(task: Task) -> Centred:
     """Takes the entry nearest to 0 off each table that lies wholly on one side of it. So no entry loses a digit."""
-    structure, graphs = task.structure, task.graphs
-    factor_tables, numbers = _Tables.of_factors(task)
+    structure, graphs, runs = task.structure, task.graphs, task.structure.table_runs
+    factor_tables, numbers = _Tables.of_factors(task, runs)
     # The kernels take the least of a variable's unary energies off by themselves, and add those up in float64.
     groups = [factor_tables, _Tables.of_variables(task)] if graphs.energies.itemsize == 8 else [factor_tables]
     shifts = [np.clip(0, *tables.extremes()) for tables in groups]
@@ -93,12 +81,14 @@ def centre(task: Task) -> Centred:
     for tables, shift in zip(groups, shifts, strict=True):
         places = tables.places if isinstance(tables.places, slice) else sent_to(energies, tables.places)
         energies[places] = sent_to(energies, tables.entries - np.repeat(shift, tables.sizes))
-    by_factor = shifts[0][numbers].astype(np.float64)
-    weights = 1 if graphs.weights is None else to_host(graphs.weights)
-    offsets = np.bincount(_factor_samples(structure), by_factor * weights, structure.samples)
+    by_run, weights = shifts[0][numbers].astype(np.float64), np.diff(runs.starts)
+    if graphs.weights is not None:
+        weights = np.add.reduceat(to_host(graphs.weights), runs.starts[:-1], dtype=np.float64)
+    offsets = np.bincount(runs.samples, by_run * weights, structure.samples)
     offsets = offsets + sum(
         np.bincount(structure.segment_ids, shift_of_each, structure.samples) for shift_of_each in shifts[1:]
     )
+    by_factor = None if graphs.weights is None else by_run.repeat(np.diff(runs.starts))
     return Centred(dataclasses.replace(task, graphs=dataclasses.replace(graphs, energies=energies)), offsets, by_factor)
 
 
@@ -123,12 +113,13 @@ def centred(task: Task, outcome: Outcome, chosen: Array) -> Iterator[Task]:
 
 def has_integer_differences(task: Task) -> Array:
     """For each sample, whether its tables show that any two configurations' energies differ by an integer."""
-    structure, (tables, numbers) = task.structure, _Tables.of_factors(task)
+    structure, runs = task.structure, task.structure.table_runs
+    tables, numbers = _Tables.of_factors(task, runs)
     is_fractional = ~tables.differ_by_integers()[numbers]
     if task.graphs.weights is not None:
         weights = to_host(task.graphs.weights)
-        is_fractional |= weights != np.floor(weights)
-    in_factors = np.bincount(_factor_samples(structure)[is_fractional], minlength=structure.samples) > 0
+        is_fractional |= np.logical_or.reduceat(weights != np.floor(weights), runs.starts[:-1])
+    in_factors = np.bincount(runs.samples[is_fractional], minlength=structure.samples) > 0
     return np.asarray(~in_factors & ~structure.any_in_sample(~_Tables.of_variables(task).differ_by_integers()))
 
 

@@ -59,7 +59,7 @@ def _of_each_sample(layout: Layout, parts: Sequence[Evaluated], over: Over, sums
     for instances, table in zip(terms, tables, strict=True):
         np.add.at(evaluations, instances.samples, math.prod(table.values.shape[not instances.term.shared :]))
     structure = task.structure
-    is_binary_pairs = bool(structure.counts.max(initial=0) <= 2 and (np.diff(structure.slot_starts) == 2).all())
+    is_binary_pairs = bool(structure.counts.max(initial=0) <= 2 and structure.has_only_pairs.all())
     for n, plan in enumerate(exact.plans_for(task, task.everyone, layers, late)):
         assert plan is not None
         digits = float(np.log10(np.maximum(layout.counts[layout.starts[n] : layout.starts[n + 1]], 1)).sum())

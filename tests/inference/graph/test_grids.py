@@ -73,7 +73,7 @@ def test_a_cut_finds_the_minimum(grid, seed):
             assert answer["s"] == configurations[energies.argmin()].tolist()
 
 
-@given(grids(), st.integers(0, 2**32), st.sampled_from(["auto", "cuts", "trws"]), st.integers(2, 3))
+@given(grids(), st.integers(0, 2**32), st.sampled_from(["auto", "cuts", "trws", "loopy", "anneal"]), st.integers(2, 3))
 @settings(max_examples=15)
 def test_stencils_and_lists_give_the_same(grid, seed, method, labels):
     (axes, offsets, orders, forms), random = grid, np.random.default_rng(seed)
@@ -143,3 +143,33 @@ def test_each_way_of_writing_a_grid_gives_stencils(way, monkeypatch):
     assert all(term.stencil_loops for term in model.engine.program.energy.terms)
     found = model.predict(data)
     assert found == expected and [a.energy for a in found] == pytest.approx([a.energy for a in expected])
+
+
+@pytest.mark.parametrize("method", ["trws", "loopy", "anneal", "mean_field", "gibbs"])
+def test_sweeps_leave_a_volume_unlisted(method, monkeypatch):
+    """Against the same factors listed. The last tables lie above 0, so they are centred, and differ by instance."""
+    source = grid_source(3, 3, [(1, 0, 0), (0, -1, 0)], [(2, 0, 1)] * 3, [0, 1], "{0}").replace("perceptron", "nll")
+    source += "\nfactor g for i in X, j in Y, k in Z{0}: (3 + w * s[i, j, k] - v[i, j, k] * s[i, j, k + 1]) ** 2"
+    source = source.replace("nll", "perceptron") if method in ("trws", "anneal") else source
+    random, options = np.random.default_rng(0), ebmdsl.Inference(method, iterations=10)
+    data = [{"v": random.random(n), "s": random.integers(3, size=n)} for n in [(5, 6, 4), (1, 7, 1), (4, 5, 7)]]
+    results = []
+    for condition in (" where v[i, j, k] < 9", ""):
+        model = ebmdsl.compile(source=source.format(condition), backend="c", dtype="float64", inference=options)
+        loss, gradient = model.loss_and_grad(data)
+        results.append([loss, float(gradient["w"]), float(gradient["c"])])
+        monkeypatch.setattr(Stencil, "listed", None)
+    assert results[0] == pytest.approx(results[1])
+
+
+def test_a_torus_is_made_of_stencils(monkeypatch):
+    source = HEADER + "factor f for i in X, j in Y: 0.1 * v[i, (j + 1) % Y] * "
+    source += "(s[i, j] != s[i, (j + 1) % Y])\nfactor g for i in X, j in Y: 0.1 * (s[i, j] != s[(i - 1) % X, j])"
+    model = ebmdsl.compile(source=source, backend="c", dtype="float64", inference="cuts")
+    for shape in [(1, 5), (2, 2), (5, 1), (3, 4)]:
+        if shape == (3, 4):  # in the others, a factor reads a variable twice or two have one scope
+            monkeypatch.setattr(Stencil, "listed", None)
+        v = np.random.default_rng(0).random(shape)
+        s = np.array(list(itertools.product(range(2), repeat=v.size))).reshape(-1, *shape)
+        energies = (v - s) ** 2 + 0.1 * np.roll(v, -1, 1) * (s != np.roll(s, -1, 2)) + 0.1 * (s != np.roll(s, 1, 1))
+        assert model.predict([{"v": v}])[0].energy == pytest.approx(energies.sum((1, 2)).min())

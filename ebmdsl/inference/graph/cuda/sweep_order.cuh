@@ -24,7 +24,7 @@ template <class Visit> INLINE void each_neighbour(const Incidence &graph, i32 v,
   }
 }
 
-/* Fills `queue` in exactly the order of `renumber` in ../kernels/sweep_tables.h, a block's worth at a time. Of the
+/* Fills `queue` in exactly the order of `renumber` in ../kernels/sweep_layout.h, a block's worth at a time. Of the
  * variables that find a new one, the earliest in the queue adds it, and `finders` holds that place in the queue. A
  * mark is 1 once the variable is counted, and 2 once it is queued. Returns the number of connected components. */
 INLINE i32 breadth_first(const Incidence &graph, i32 first, i32 end, i32 *queue, i32 *finders, i32 *marks) {

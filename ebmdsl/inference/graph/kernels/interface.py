@@ -32,6 +32,16 @@ class FactorStencil:
     table_step: int  # 0 if they share one table
 
 
+@dataclass(frozen=True)
+class TableRuns:
+    """The factors, cut into runs that follow each other in one sample and share a table."""
+
+    starts: Array  # [runs + 1]: each one's factors
+    samples: Array  # [runs]
+    table_at: Array  # [runs]
+    sizes: Array  # [runs]: the entries of each one's table
+
+
 class Structure:
     """One graph a sample, joined end to end. A factor has two or more variables, all different."""
 
@@ -76,6 +86,18 @@ class Structure:
     def segment_ids(self) -> Array:
         """The sample of each variable."""
         return np.repeat(np.arange(self.samples), np.diff(self.starts))
+
+    @property
+    def table_runs(self) -> TableRuns:
+        """The factors' tables, with one entry for many factors where they share one."""
+        is_new = np.append(np.diff(self.table_at, prepend=-1) != 0, True)
+        is_new[self.factor_starts] = True
+        starts = np.flatnonzero(is_new)
+        firsts = starts[:-1]
+        arities = self.slot_starts[firsts + 1] - self.slot_starts[firsts]
+        slots = np.repeat(self.slot_starts[firsts], arities) + ops.ordinals(arities)
+        sizes = np.multiply.reduceat(self.counts[self.scopes[slots]], ops.firsts(arities), dtype=np.int64)
+        return TableRuns(starts, np.searchsorted(self.factor_starts, firsts, "right") - 1, self.table_at[firsts], sizes)
 
     def any_in_sample(self, marked: Array) -> Array:
         """For each sample, whether `marked` has any of its variables. It is a bool for each, or their numbers."""
@@ -125,6 +147,20 @@ class StencilStructure(Structure):
     def table_at(self) -> Array:  # type: ignore[override]
         parts = [f.first_table + f.table_step * np.arange(f.scopes.count) for f in self.stencils]
         return _by_sample(parts, self._factor_counts)
+
+    @property
+    def table_runs(self) -> TableRuns:
+        counts, shape = self._factor_counts, self._factor_counts.shape
+        steps = np.array([f.table_step for f in self.stencils])
+        firsts = [f.first_table for f in self.stencils] + steps * (counts.cumsum(0) - counts)
+        sizes = [self.counts[f.scopes.first_indices].prod(dtype=np.int64) for f in self.stencils]
+        runs = np.where(steps > 0, counts, counts > 0).reshape(-1)  # for each sample and stencil
+
+        def by_run(values: Any) -> Array:
+            return np.broadcast_to(values, shape).reshape(-1).repeat(runs)
+
+        starts, samples = ops.starts(by_run(np.where(steps > 0, 1, counts))), by_run(np.arange(len(counts))[:, None])
+        return TableRuns(starts, samples, by_run(firsts) + by_run(steps) * ops.ordinals(runs), by_run(sizes))
 
 
 def order_by_sample(counts: Array) -> Array | None:

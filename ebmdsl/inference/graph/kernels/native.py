@@ -191,6 +191,7 @@ _SWEEP_UNITS = [
     (_GIBBS,),
     (_SATISFY,),
 ]
+_MOST_CELLS_A_SLOT = 4
 
 
 @functools.cache
@@ -335,7 +336,12 @@ class _NativeSweeper:
         opened, facts = np.zeros(1, np.uintp), np.ones(graphs.structure.samples, _FACTS_DTYPE)
         # Before the call, since one that is interrupted leaves a sweeper to close.
         weakref.finalize(self, _close, library, opened)
-        library.call(_OPEN, _pack_graphs(library, graphs), fixed, chosen, threads, facts, opened)
+        structure = graphs.structure
+        # Laying stencils out takes a number for each variable and stencil, which is wasteful if most have few factors.
+        is_dense = len(structure.stencils) * len(structure.counts) <= _MOST_CELLS_A_SLOT * structure.slot_counts.sum()
+        library.call(
+            _OPEN, _pack_graphs(library, graphs, takes_stencils=is_dense), fixed, chosen, threads, facts, opened
+        )
         self._handle = opened.item()
         self.facts = Facts(facts["is_forest"] > 0, facts["has_inf"] > 0, facts["scale"].copy(), facts["floor"].copy())
 

@@ -8,6 +8,7 @@
 #ifndef EBM_SWEEP_H
 #define EBM_SWEEP_H
 
+#include "sweep_layout.h"
 #include "sweep_local.h"
 #include "sweep_search.h"
 
@@ -44,16 +45,17 @@ static Totals visit_to_load(Sweeper *restrict s, const void *settings, int64_t f
 }
 
 int ebm_close(Sweeper *s) {
-  if (s) free_arena(&s->arena, 0);
+  if (s) free_arena(&s->arena, 0), free_arena(&s->set_up, 0);
   return free(s), EBM_OK;
 }
 
-/* The caller must close `*opened`, even after a failure. */
+/* The factors may come as stencils. The caller must close `*opened`, even after a failure. */
 int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, int64_t threads, Facts *facts,
              Sweeper **opened) {
   Sweeper *s = *opened = calloc(1, sizeof *s);
   if (!s) return EBM_NO_MEMORY;
   RETURN_IF_ARENA_FAILS;
+  if (setjmp(s->set_up.failure)) return EBM_NO_MEMORY;
   s->graphs = *graphs, s->threads = threads < MAX_WORKERS ? threads : MAX_WORKERS;
   lay_out(s, chosen, facts);
   find_smoothness(s, chosen);

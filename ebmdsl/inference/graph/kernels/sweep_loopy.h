@@ -130,7 +130,7 @@ static void add_unary_marginals(const Sweeper *s, int64_t v, const Row *probabil
 }
 
 static void add_factor_marginals(const Sweeper *s, const Factor *factor, double weight, const Gradient *gradient) {
-  int64_t first = s->graphs.table_at[factor->original];
+  int64_t first = table_start(&s->graphs, factor->original);
   for (int64_t at = 0; at < s->tables[factor->table].size; at++)
     add_mass(&s->graphs, gradient, factor->original, first + at, weight * s->scratch.joint[at]);
 }

@@ -20,7 +20,7 @@
 /* The widest band, or 0 if some factor is not smooth. */
 static int32_t smooth_band(const Sweeper *s, const int8_t *chosen) {
   int32_t band = 0;
-  if (!has_only_pairs(&s->graphs)) return 0;
+  if (!s->links) return 0;
   for (const Table *table = s->tables; table < s->tables + s->table_count; table++) {
     if (table->form != BANDED || !(table->height < LARGEST_MESSAGE) || table->band > WIDEST_SMOOTH_BAND) return 0;
     if (table->band > band) band = table->band;
@@ -41,7 +41,7 @@ static void find_smoothness(Sweeper *s, const int8_t *chosen) {
   if (!(smooth->band = smooth_band(s, chosen))) return;
   smooth->stride = s->table_count > 1 || s->graphs.weights ? smooth->band : 0;
   smooth->heights = ALLOC(&s->arena, real, smooth->band + smooth->stride * s->slots / 2);
-  smooth->links = ALLOC(&s->arena, int32_t, s->slots), smooth->splits = ALLOC(&s->arena, int32_t, s->variables);
+  smooth->splits = ALLOC(&s->arena, int32_t, s->variables);
   smooth->bases = ALLOC(&s->arena, Totals, s->graphs.samples);
   write_heights(smooth->heights, smooth->band, s->tables, 1);
   for (int64_t sample = 0; sample < s->graphs.samples; sample++) {
@@ -57,7 +57,7 @@ static void find_smoothness(Sweeper *s, const int8_t *chosen) {
     smooth->bases[sample] = base;
     EACH_VARIABLE(v) {
       int32_t split = s->edge_starts[v];
-      EACH_EDGE(edge, v) smooth->links[edge - s->edges] = 2 * edge->factor + edge->position, split += edge->has_earlier;
+      EACH_EDGE(edge, v) split += edge->has_earlier;
       smooth->splits[v] = split;
     }
   }
@@ -111,7 +111,7 @@ INLINE void pass_on(const Sweeper *s, int32_t band, const Row *belief, real shar
 
 /* TRW-S at any variable. */
 static NOINLINE Totals tighten_smooth_variable(const Sweeper *s, int64_t v, int step) {
-  const int32_t *links = s->smooth.links, first = s->edge_starts[v], end = s->edge_starts[v + 1];
+  const int32_t *links = s->links, first = s->edge_starts[v], end = s->edge_starts[v + 1];
   int32_t split = s->smooth.splits[v], onward = step == FORWARD ? end - split : split - first;
   int32_t parts = end - split > split - first ? end - split : split - first;
   Totals tally = {0};
@@ -127,22 +127,25 @@ static NOINLINE Totals tighten_smooth_variable(const Sweeper *s, int64_t v, int 
   return tally;
 }
 
-/* TRW-S on a range of variables, with straight code for those that have two links on each side, as inside a grid. */
+/* TRW-S at a variable that has `side` links to earlier ones, and as many to later ones. */
+INLINE void tighten_balanced_variable(const Sweeper *s, int32_t band, int64_t v, int side, int step, Totals *tally) {
+  const int32_t *links = s->links + s->edge_starts[v], *onward = links + side * (step == FORWARD);
+  Row belief;
+  prefetch_rows(s->duals, onward[0] >> 1, side, step);
+  copy_row(&belief, &s->unary[v]);
+  UNROLL for (int n = 0; n < 2 * side; n++) add_row(&belief, &s->duals[links[n] >> 1]);
+  UNROLL for (int n = 0; n < side; n++) pass_on(s, band, &belief, (real)1 / side, onward[n], step, tally);
+}
+
+/* TRW-S on a range of variables, with straight code for those inside a grid, or a volume with few labels. */
 INLINE Totals tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64_t from, int64_t to, int step) {
   Totals tally = {0};
   EACH_VISITED(v) {
-    int32_t first = s->edge_starts[v], split = s->smooth.splits[v];
-    const int32_t *links = s->smooth.links + first, *onward = links + 2 * (step == FORWARD);
+    int32_t earlier = s->smooth.splits[v] - s->edge_starts[v], later = s->edge_starts[v + 1] - s->smooth.splits[v];
     prefetch_rows(s->unary, v, 1, step);
-    if (split != first + 2 || s->edge_starts[v + 1] != first + 4) {
-      add_totals(&tally, tighten_smooth_variable(s, v, step));
-      continue;
-    }
-    Row belief;
-    prefetch_rows(s->duals, onward[0] >> 1, 2, step);
-    copy_row(&belief, &s->unary[v]);
-    UNROLL for (int n = 0; n < 4; n++) add_row(&belief, &s->duals[links[n] >> 1]);
-    UNROLL for (int n = 0; n < 2; n++) pass_on(s, band, &belief, 0.5, onward[n], step, &tally);
+    if (earlier == 2 && later == 2) tighten_balanced_variable(s, band, v, 2, step, &tally);
+    else if (earlier == 3 && later == 3 && VECTORS == 1) tighten_balanced_variable(s, band, v, 3, step, &tally);
+    else add_totals(&tally, tighten_smooth_variable(s, v, step));
   }
   return tally;
 }
@@ -172,7 +175,7 @@ INLINE vec update_smooth_message(const real *heights, int32_t band, Row *cavity,
 /* Belief propagation on a range of variables. `change` is kept negative, so that a minimum finds the largest. */
 INLINE Totals propagate_smooth_among(const Sweeper *restrict s, int32_t band, Propagation how, int64_t from, int64_t to,
                                     int step) {
-  const int32_t *links = s->smooth.links;
+  const int32_t *links = s->links;
   Row *messages = s->messages, *beliefs = s->beliefs;
   vec change = splat(0);
   EACH_VISITED(v) {
@@ -207,7 +210,7 @@ static Totals visit_to_propagate_smooth(Sweeper *restrict s, const void *setting
 
 static Totals visit_to_decode_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   (void)settings;
-  const int32_t *links = s->smooth.links;
+  const int32_t *links = s->links;
   const Row *rows = s->duals ? s->duals : s->messages;
   EACH_VISITED(v) {
     Row total;

@@ -47,6 +47,20 @@ typedef struct {
 
 INLINE real weight_of(const Graphs *graphs, int64_t factor) { return graphs->weights ? graphs->weights[factor] : 1; }
 
+/* This and `table_start` take stencils too. `factor` may be the number of factors. */
+INLINE int64_t first_slot_of(const Graphs *graphs, int64_t factor) {
+  return graphs->stencils ? 2 * factor : graphs->slot_starts[factor];
+}
+
+/* The index in `energies` at which a factor's table begins. */
+INLINE int64_t table_start(const Graphs *graphs, int64_t factor) {
+  if (!graphs->stencils) return graphs->table_at[factor];
+  const PairStencil *stencil = graphs->stencils; /* bisection for the last that starts at or before the factor */
+  for (int64_t left = graphs->samples * graphs->stencil_count; left > 1; left -= left / 2)
+    if (stencil[left / 2].factor <= factor) stencil += left / 2;
+  return stencil->table_at + (factor - stencil->factor) * stencil->table_step;
+}
+
 /* The index in `energies` of the entry that a factor reads under these labels. */
 INLINE int64_t entry_of(const Graphs *graphs, int64_t factor, const int32_t *labels) {
   int64_t entry = 0;
