@@ -31,39 +31,44 @@ INLINE real scale_at(const real *scales, int64_t at) { return scales ? scales[at
 #define ROWS_AT_ONCE 64
 
 /* The dense part of some rows, for `vectors` vectors of columns from `column` on. With `backward`, `sums` holds the
- * cotangent and `wide` takes the gradient. */
+ * cotangent and `wide` takes the gradient. `stride` and `scales` are those of `p`, as constants where they can be. */
 INLINE void wide_strip(const SparseProduct p, int64_t first_row, int64_t end_row, int64_t column, int vectors,
-                       int is_scaled, int backward, real *wide, real *sums) {
-  const int64_t count = p.wide_starts[p.rows];
-  /* A row's last vector reaches into the next row, whose first columns are written later. */
-  int64_t left = (p.rows - first_row) * p.columns - column;
+                       int64_t stride, const real *scales, int backward, real *wide, real *sums) {
+  const int has_later = p.wide_starts[end_row] + PREFETCH_DISTANCE <= p.wide_starts[p.rows];
+  const int32_t *later_rows = p.wide_rows + (has_later ? PREFETCH_DISTANCE : 0);
+  /* A row's last vector reaches into the next row of `sums`. Forward, those columns are written again later, and
+   * backward they go to the padding of `wide`. `left` counts the sums from that vector on. */
+  int64_t left = (p.rows - first_row) * p.columns - column - (vectors - 1) * LANES;
   wide += column, sums += first_row * p.columns + column;
-  for (int64_t row = first_row; row < end_row; row++, sums += p.columns, left -= p.columns) {
-    const int64_t stop = p.wide_starts[row + 1];
-    const int32_t *later_rows = p.wide_rows + (stop + PREFETCH_DISTANCE <= count ? PREFETCH_DISTANCE : 0);
+  for (int64_t row = first_row, at = p.wide_starts[row]; row < end_row; row++, sums += p.columns, left -= p.columns) {
     vec part[STRIP_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++)
-      part[v] = backward ? load_first(sums + v * LANES, p.columns - column - v * LANES) : splat(0);
-    for (int64_t at = p.wide_starts[row]; at < stop; at++) {
-      const char *later = (const char *)(wide + later_rows[at] * p.stride);
+      part[v] = backward ? load_first(sums + v * LANES, v < vectors - 1 ? LANES : left) : splat(0);
+    for (const int64_t stop = p.wide_starts[row + 1]; at < stop; at++) {
+      const char *later = (const char *)(wide + later_rows[at] * stride);
       UNROLL for (int byte = 0; byte < vectors * VECTOR_BYTES; byte += LINE_BYTES) __builtin_prefetch(later + byte);
-      vec *weights = (vec *)(wide + p.wide_rows[at] * p.stride);
-      real scale = is_scaled ? p.wide_scales[at] : 1;
+      vec *weights = (vec *)(wide + p.wide_rows[at] * stride);
+      const real scale = scale_at(scales, at);
       UNROLL for (int v = 0; v < vectors; v++)
         if (backward) weights[v] += scale * part[v]; else part[v] += scale * weights[v];
     }
-    if (!backward) UNROLL for (int v = 0; v < vectors; v++) store_first(sums + v * LANES, part[v], left - v * LANES);
+    if (!backward)
+      UNROLL for (int v = 0; v < vectors; v++) store_first(sums + v * LANES, part[v], v < vectors - 1 ? LANES : left);
   }
 }
+
+/* The stride of rows that have this many vectors, since rows are padded to whole cache lines. */
+#define STRIDE_OF(vectors) (((vectors) * VECTOR_BYTES + LINE_BYTES - 1) / LINE_BYTES * LINE_BYTES / (int)sizeof(real))
 
 INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_row, int backward, real *wide,
                          real *sums) {
   const int64_t vectors = (p.columns + LANES - 1) / LANES;
   for (int64_t strip = (vectors + STRIP_VECTORS - 1) / STRIP_VECTORS - 1; strip >= 0; strip--) {
     const int64_t first = strip * STRIP_VECTORS;
-#define STRIP_OF(size)                                                                                \
-  if (p.wide_scales) wide_strip(p, first_row, end_row, first * LANES, size, 1, backward, wide, sums); \
-  else wide_strip(p, first_row, end_row, first * LANES, size, 0, backward, wide, sums);               \
+#define STRIP_OF(size)                                                                                     \
+  if (p.wide_scales || p.stride != STRIDE_OF(size))                                                        \
+    wide_strip(p, first_row, end_row, first * LANES, size, p.stride, p.wide_scales, backward, wide, sums); \
+  else wide_strip(p, first_row, end_row, 0, size, STRIDE_OF(size), NULL, backward, wide, sums);            \
   break;
     switch (vectors - first) {
       case 1: STRIP_OF(1)
@@ -75,14 +80,29 @@ INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_r
   }
 }
 
+/* Testing each entry's place would take as long as adding it, so one test serves this many. */
+#define SINGLES_AT_ONCE 8
+
+INLINE void add_single(const SparseProduct p, int64_t at, int64_t origin, real scale, int backward, real *entries,
+                       real *sums) {
+  real *sum = sums + (p.single_places[at] - origin), *entry = entries + p.single_entries[at];
+  if (backward) *entry += scale * *sum; else *sum += scale * *entry;
+}
+
 /* The single entries from number `at` on whose place is below `end`. Returns the number of the next. */
 INLINE int64_t single_product(const SparseProduct p, int64_t at, int64_t end, int64_t origin, int backward,
                               real *entries, real *sums) {
-  for (; at < p.singles && p.single_places[at] < end; at++) {
-    if (at + PREFETCH_DISTANCE < p.singles) __builtin_prefetch(entries + p.single_entries[at + PREFETCH_DISTANCE]);
-    real *sum = sums + (p.single_places[at] - origin), *entry = entries + p.single_entries[at];
-    if (backward) *entry += scale_at(p.single_scales, at) * *sum; else *sum += scale_at(p.single_scales, at) * *entry;
+  const int64_t last = p.singles - PREFETCH_DISTANCE - SINGLES_AT_ONCE;
+  for (; at < last && p.single_places[at + SINGLES_AT_ONCE - 1] < end; at += SINGLES_AT_ONCE) {
+    UNROLL for (int n = 0; n < SINGLES_AT_ONCE; n++)
+      __builtin_prefetch(entries + p.single_entries[at + n + PREFETCH_DISTANCE]);
+    if (p.single_scales)
+      for (int n = 0; n < SINGLES_AT_ONCE; n++)
+        add_single(p, at + n, origin, p.single_scales[at + n], backward, entries, sums);
+    else UNROLL for (int n = 0; n < SINGLES_AT_ONCE; n++) add_single(p, at + n, origin, 1, backward, entries, sums);
   }
+  for (; at < p.singles && p.single_places[at] < end; at++)
+    add_single(p, at, origin, scale_at(p.single_scales, at), backward, entries, sums);
   return at;
 }
 
@@ -136,6 +156,14 @@ int ebm_look_up_forms(const EntryProduct *product, const int32_t *form_of, int32
 
 #define USES_AT_ONCE 256
 
+/* Makes the weight number `n` of the product, as a row uses it, the single entry number `single` of the split. */
+INLINE void list_single(const SparseProduct split, int64_t single, const EntryProduct p, int64_t n, int64_t row,
+                        real scale) {
+  split.single_places[single] = row * p.width + p.columns[n];
+  split.single_entries[single] = (int32_t)entry_at(p, n);
+  if (p.scales) split.single_scales[single] = scale;
+}
+
 /* Fills in `split`, whose wide arrays must be one longer than was counted. A branch on a use's form would be
  * mispredicted, so each use is written to both lists, and only one of them advances. */
 int ebm_split_uses(const EntryProduct *product, const int32_t *forms, const SparseProduct *split) {
@@ -158,12 +186,15 @@ int ebm_split_uses(const EntryProduct *product, const int32_t *forms, const Spar
     for (int use = 0; use < count; use++) firsts[use] = p.firsts[p.features[sparse_uses[use]]];
     for (int use = 0; use < count; use++) __builtin_prefetch(p.columns + firsts[use]);
     for (int use = 0; p.entries && use < count; use++) __builtin_prefetch(p.entries + firsts[use]);
-    for (int use = 0; use < count; use++)
-      for (int64_t n = firsts[use], stop = n + ~forms[sparse_uses[use]]; n < stop; n++, singles++) {
-        out.single_places[singles] = rows[use] * p.width + p.columns[n];
-        out.single_entries[singles] = (int32_t)entry_at(p, n);
-        if (p.scales) out.single_scales[singles] = p.scales[sparse_uses[use]];
-      }
+    for (int use = 0; use < count; use++) {
+      /* Most have one entry or two. Writing the last and the first serves both, with no branch on the number. */
+      const int64_t at = sparse_uses[use], last = ~forms[at] - 1;
+      const real scale = scale_at(p.scales, at);
+      list_single(out, singles + last, p, firsts[use] + last, rows[use], scale);
+      list_single(out, singles, p, firsts[use], rows[use], scale);
+      for (int64_t n = 1; n < last; n++) list_single(out, singles + n, p, firsts[use] + n, rows[use], scale);
+      singles += last + 1;
+    }
   }
   return EBM_OK;
 }

@@ -32,6 +32,8 @@ _AcceptedStep = tuple[float, Array, float, Array]
 # `_USUAL_PAIRS` it may take four times as many floats, and to reach `_MIN_PAIRS` any number.
 _HISTORY_FLOATS = 1 << 23
 _MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 10, 16, 200
+# A preconditioner from single samples already covers the stiff directions, so these many pairs do as well as more.
+_PAIRS_AFTER_SAMPLING = 8
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions
 # The most step lengths that a line search tries, and the number that `missed_gain` tries.
 _MAX_TRIALS, _NEWTON_TRIALS = 25, 4
@@ -57,11 +59,12 @@ class _InverseHessian(Resumable):
     CHECKPOINT_KEYS: ClassVar = {"_dot_gradient": "_with_gradient", "_scale_boost": "_boldness"}
 
     def __init__(self, gradient: Array, threads: int, buffer: Array | None = None) -> None:
-        """`buffer` is that of an approximation which is no longer used. Its pages cost less than new ones."""
-        affordable = _HISTORY_FLOATS / (2 * max(len(gradient), 1))
-        size = int(min(max(affordable, min(4 * affordable, _USUAL_PAIRS), _MIN_PAIRS), _MAX_PAIRS))
-        shape = 2 * size, len(gradient)  # s, y, s, y, ...
-        self._history: Array = module_of(gradient).zeros(shape, gradient.dtype) if buffer is None else buffer
+        """`buffer` is the history of an approximation which is no longer used. Its pages cost less than new ones."""
+        if buffer is None:
+            affordable = _affordable_pairs(gradient)
+            pairs = min(max(affordable, min(4 * affordable, _USUAL_PAIRS), _MIN_PAIRS), _MAX_PAIRS)
+            buffer = module_of(gradient).zeros((2 * int(pairs), len(gradient)), gradient.dtype)
+        self._history, size = buffer, len(buffer) // 2  # s, y, s, y, ...
         self._dot_gradient = np.zeros(2 * size)  # each row of the history times the latest gradient
         self._s_y, self._y_y = np.zeros(size), np.zeros((size, size))
         # The inverse of R, where R[i, j] is s[i] . y[j] if pair j is no older than pair i, and otherwise 0.
@@ -85,9 +88,9 @@ class _InverseHessian(Resumable):
         require(self.count >= 0)
         self._history[: self._rows] = like(self._history[: self._rows], state["vectors"])
 
-    def emptied(self, gradient: Array) -> "_InverseHessian":
+    def emptied(self, gradient: Array, most_pairs: int = _MAX_PAIRS) -> "_InverseHessian":
         """A new approximation, which takes over this one's buffer."""
-        return _InverseHessian(gradient, self._threads, self._history)
+        return _InverseHessian(gradient, self._threads, self._history[: 2 * most_pairs])
 
     def pairs(self) -> tuple[Array, Array]:
         """The stored steps s and changes of gradient y, each as an array [pairs, entries]."""
@@ -147,6 +150,10 @@ class _InverseHessian(Resumable):
         return as_array(result)
 
 
+def _affordable_pairs(vector: Array) -> float:
+    return _HISTORY_FLOATS / (2 * max(len(vector), 1))
+
+
 class Minimiser(Resumable):
     """L-BFGS or OWL-QN from a starting point. Iterating over it gives each iterate with its value.
 
@@ -191,9 +198,10 @@ class Minimiser(Resumable):
         self._restart(self._structure.initial_preconditioner(self._gradient))
         self._value_at_restart, self._awaits_refining = math.inf, True
 
-    def _restart(self, preconditioner: Preconditioner) -> None:
+    def _restart(self, preconditioner: Preconditioner, most_pairs: int = _MAX_PAIRS) -> None:
         """Starts with an empty history, in the coordinates of this preconditioner."""
-        self._preconditioner, self._inverse_hessian = preconditioner, self._inverse_hessian.emptied(self._gradient)
+        self._preconditioner = preconditioner
+        self._inverse_hessian = self._inverse_hessian.emptied(self._gradient, most_pairs)
         self._preconditioned_gradient = preconditioner.gradient(self._gradient)
         self._recent_values, self._awaits_refining = [self.value], False
 
@@ -201,6 +209,8 @@ class Minimiser(Resumable):
         return super().state() | {"metric": self._preconditioner.state()}
 
     def restore(self, state: State) -> None:
+        require(pairs := len(state["_curvature"]["_s_y"]))
+        self._inverse_hessian = self._inverse_hessian.emptied(self._gradient, pairs)
         super().restore(state)
         self._preconditioner = self._structure.restored_preconditioner(state["metric"], self.point)
         self._preconditioned_gradient = self._preconditioner.gradient(self._gradient)
@@ -280,7 +290,8 @@ class Minimiser(Resumable):
             self._awaits_refining = False
             steps, changes = self._inverse_hessian.pairs()
             if refined := self._structure.refined_preconditioner(self.point, steps, changes, self._preconditioner):
-                self._restart(refined)
+                enough = max(int(_affordable_pairs(self.point)), _PAIRS_AFTER_SAMPLING)
+                self._restart(refined, enough if self._structure.from_samples else _MAX_PAIRS)
         l1, inverse_hessian, preconditioner = self._l1, self._inverse_hessian, self._preconditioner
         uphill = self._pseudo_gradient
         if not uphill.any():

@@ -79,7 +79,7 @@ class FeatureMatrix:
         if is_on_device(values):
             return ops.zeros(values, shape)
         wide = aligned_empty(shape, values.dtype)
-        wide.fill(0)
+        wide.view(np.uint8).fill(0)  # bytes are filled by memset, which is quicker
         return wide
 
     def wide_rows(self, values: Array) -> Array:

@@ -32,7 +32,7 @@ int ebm_chosen_gradients(const Model *model, const Minibatches *minibatches, int
   real *sums = model->sums;
   model->oracle->refresh(model->oracle, NULL, 0);
   for (int64_t number = 0; number < count && !should_stop(4096 + width); number++) {
-    GradientSum gradient = {.sums = sums};
+    GradientSum gradient = {.sums = sums, .wanted = model->listed, .wanted_count = model->always_listed};
     double value;
     int status = evaluate(model, minibatches, number, &gradient, &value);
     if (status == EBM_NO_MEMORY) return status;

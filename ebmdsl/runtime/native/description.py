@@ -171,7 +171,8 @@ class Description:
             matrix = self._patterns[name].matrix(axis)
             place = schema.fields.index(schema.field(features)), [*self._patterns].index(name)
             stride = padded_width(matrix.columns, dtype)
-            rows.append((*place, matrix.columns, matrix.entries_by_feature()[3], stride, _PATTERN_SLOTS * number))
+            step = matrix.entries_by_feature()[3]
+            rows.append((*place, matrix.columns, step, stride, matrix.wide_count, _PATTERN_SLOTS * number))
         return rows
 
     def _group_rows(self, dtype: np.dtype[Any]) -> int:

@@ -116,12 +116,26 @@ static void add_to_entries(const EntryProduct p, const real *cotangent, const Pa
   }
 }
 
+/* Moves the wanted entries of a gradient from a product's wide rows to the flat vector. */
+static void collect_wanted(const Parameter *parameter, const int64_t *places, real *wide, GradientSum *gradient) {
+  for (int64_t n = 0; n < gradient->wanted_count; n++) {
+    const int64_t entry = gradient->wanted[n] - parameter->start;
+    if (entry < 0 || entry >= parameter->size || places[entry] < 0) continue;
+    gradient->sums[gradient->wanted[n]] += wide[places[entry]];
+    wide[places[entry]] = 0;
+  }
+}
+
 static void add_feature_gradient(Frame *frame, int64_t number, const real *cotangent) {
   Session *session = frame->session;
   const Product *product = session->model.products + (number += frame->first_product);
   const Parameter *parameter = session->model.parameters + product->parameter;
   const int64_t *starts = session->starts[product->field];
-  real *wide = session->gradients ? session->gradients[1 + number] : NULL;
+  const int64_t *places = session->patterns[product->first_slot + WIDE_PLACES];
+  const int is_for_wanted = places && session->gradient->wanted;
+  if (is_for_wanted && !session->wide_sums[number])
+    session->wide_sums[number] = TAKE_ZEROS(&session->lasting, real, product->wide_count * product->stride);
+  real *wide = is_for_wanted ? session->wide_sums[number] : session->gradients ? session->gradients[1 + number] : NULL;
   for (const Span *span = session->spans; span < session->spans + session->span_count; span++) {
     if (wide) {
       int64_t origin;
@@ -132,6 +146,7 @@ static void add_feature_gradient(Frame *frame, int64_t number, const real *cotan
     }
     cotangent += (starts[span->stop] - starts[span->first]) * product->width;
   }
+  if (is_for_wanted) collect_wanted(parameter, places, wide, session->gradient);
 }
 
 /* Copies some entries of the flat vector to the wide rows that hold them too. */

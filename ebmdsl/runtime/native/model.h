@@ -36,7 +36,7 @@ typedef struct {
 enum { FIRSTS, ENTRIES, COLUMNS, FORMS, WIDE_PLACES };
 enum { WIDE_STARTS, WIDE_ROWS, WIDE_SCALES, SINGLE_STARTS, PLACES, SINGLES, SINGLE_SCALES, SPLIT_SLOTS };
 typedef struct {
-  int64_t field, parameter, width, step, stride, first_slot;
+  int64_t field, parameter, width, step, stride, wide_count, first_slot;
 } Product;
 
 typedef struct {
@@ -89,6 +89,7 @@ typedef struct {
   void *const *patterns, *const *data, *const *splits, *const *parameters, *const *gradients;
   int64_t count, **starts; /* the samples; and by field, each one's first row */
   GradientSum *gradient;
+  real **wide_sums; /* by product: the session's own wide rows for a gradient, or NULL until it needs them */
 
   jmp_buf failure;
   Scratch lasting, for_group, for_step; /* until the session ends, the next group, and an oracle's next step */

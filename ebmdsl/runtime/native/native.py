@@ -23,7 +23,7 @@ def _integers(name: str, fields: str) -> Struct:
 FIELD = _integers("Field", "slot row_bytes first_extent rank real_width gradient_slot")
 VARIABLE = _integers("Variable", "field width first_extent rank axis")
 PARAMETER = _integers("Parameter", "start size run_length dense_size key_slot")
-PRODUCT = _integers("Product", "field parameter width step stride first_slot")
+PRODUCT = _integers("Product", "field parameter width step stride wide_count first_slot")
 TERM = _integers("Term", "arity is_shared may_overflow first_variable")
 FUNCTION = Struct(
     "Function",

@@ -25,12 +25,16 @@ typedef struct {
  * Unless `runs` is NULL, the oracle also lists the entries that it adds to, so that a step's cost need not grow with the
  * model. A run is one entry of a sparse parameter, or one row of a dense one. Runs never overlap, and a run is listed
  * only if `marks[start]` is 0, which it then sets. Entries whose cotangent is 0 are mostly left out. To start anew, the
- * caller clears each run's sums and its mark, and then `run_count`. */
+ * caller clears each run's sums and its mark, and then `run_count`.
+ *
+ * A caller that lists no runs may name the entries that it will read, in `wanted`. The other sums are then nonsense. */
 typedef struct {
   real *sums;    /* [entries] */
   int8_t *marks; /* [entries] */
   Run *runs;     /* [entries] */
   int64_t run_count;
+  const int64_t *wanted; /* NULL for all */
+  int64_t wanted_count;
 } GradientSum;
 
 typedef struct Oracle Oracle;
