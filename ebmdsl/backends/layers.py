@@ -69,6 +69,12 @@ def pool_for_images(kernels: Kernels, window: Any, cotangent: Array, images: Arr
     return _with_axes_of(images, gradient)
 
 
+def pool_for_cotangent(kernels: Kernels, window: Any, direction: Array, images: Array, pooled: Array) -> Array:
+    """The gradient of `pool_for_images` for its cotangent."""
+    arrays = _images(direction), _images(images), _images(pooled)
+    return _with_axes_of(images, convolutions(kernels).pool_for_cotangent(*arrays, Window(*window)))
+
+
 def _rows(kernels: Kernels, values: Array) -> Array:
     rows: Array = kernels.arrays.ascontiguousarray(values)
     return rows.reshape(math.prod(values.shape[:-1]), values.shape[-1])

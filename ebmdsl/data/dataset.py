@@ -88,13 +88,13 @@ class FeatureRows:
         return np.ones(len(self.ids), np.float32) if self.scales is None else self.scales
 
     def __getitem__(self, rows: Rows) -> "FeatureRows":
-        entries = _rows_of(self.starts, rows)
+        entries = rows_of(self.starts, rows)
         scales = None if self.scales is None else self.scales[entries]
         counts = self.starts[1:][rows] - self.starts[:-1][rows]
         return FeatureRows(ops.starts(counts), self.ids[entries], scales, self.names)
 
 
-def _rows_of(starts: Array, segments: Rows) -> Rows:
+def rows_of(starts: Array, segments: Rows) -> Rows:
     """The rows of the chosen segments, where segment s has the rows from `starts[s]` up to `starts[s + 1]`."""
     if isinstance(segments, slice):
         return slice(starts[segments.start], starts[segments.stop])
@@ -162,14 +162,14 @@ class Dataset:
         if isinstance(samples, slice) and samples.step is None:
             start, stop, _ = samples.indices(len(self))
             chosen = slice(start, max(start, stop))
-        columns = {f.name: self.columns[f.name][_rows_of(self.starts(f.outer), chosen)] for f in self.fields}
+        columns = {f.name: self.columns[f.name][rows_of(self.starts(f.outer), chosen)] for f in self.fields}
         sizes = {name: size[chosen] for name, size in self.sizes.items()}
         weights = None if self.weights is None else self.weights[chosen]
         numbers = self.numbers[chosen]
         part = Dataset(self.fields, columns, sizes, numbers, self.origin, self.packed_for, weights, unread=self.unread)
         part.magnitudes = {name: (columns[name], self.magnitude(name)) for name in self.magnitudes if name in columns}
         for output in (f for f in self.fields if f.name in self.label_sets):
-            if len((sets := self.label_sets[output.name][_rows_of(self.starts(output.shape), chosen)]).ids):
+            if len((sets := self.label_sets[output.name][rows_of(self.starts(output.shape), chosen)]).ids):
                 part.label_sets = {**part.label_sets, output.name: sets}
         return part
 
@@ -227,6 +227,16 @@ class Dataset:
         if (starts := self._starts.get(shape)) is None:
             starts = self._starts[shape] = ops.starts(self.counts(shape))
         return starts
+
+    def equal_sizes(self) -> tuple[Array, Array]:
+        """Groups the samples by their sizes. Returns each group's first sample, rising, and each sample's group."""
+        groups = np.zeros(len(self), np.int64)
+        if not self.sizes:
+            return groups[:1], groups
+        for size in self.sizes.values():
+            keys = groups * (ops.longest(size) + 1) + size
+            _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        return np.sort(firsts), firsts.argsort().argsort()[groups]
 
     def shape_of(self, field: Field, sample: int) -> tuple[int, ...]:
         """The field's shape in one sample."""

@@ -14,6 +14,7 @@ import numpy as np
 from ebmdsl.inference.layout import Widths
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import Probes
+from ebmdsl.inference.report import Report
 from ebmdsl.program.program import ENERGY, Loss, Query, Tables
 from ebmdsl.program.schema import Field, Schema
 
@@ -29,15 +30,16 @@ def describe(plan: Plan, probes: Probes, loss: Loss | None) -> str:
     with np.errstate(all="ignore"):
         lines += [*report.variables(), "", "Energy", *report.energy(), ""]
         lines += report.methods(None if chosen is plan else plan.objection(probes.widths[0]))
+        suggestion = _suggestion(report, loss)
         if loss is None:
-            return "\n".join(lines)
+            return "\n".join([*lines, *suggestion])
         lines += ["", f"Loss: {loss.text}"]
         drawn = dict.fromkeys(loss.drawn, plan.options.candidates + 1)
         widths = [{**known, **drawn} for known in probes.widths]
         for query in loss.queries:
             passes = dataclasses.replace(query, summands=tuple((name, 1.0) for name in query.names), mean_of="")
             report = report_of(_refined(plan, widths, [loss.tables[name] for name in query.names]))
-            lines.append(f"  {_query(query)}: {report.query(passes if query.mean_of else query, loss)}")
+            lines.append(f"  {_query(query)}: {_method(plan, report, passes if query.mean_of else query, loss)}")
     if loss.takes_means:
         lines.append("  A mean takes several such passes, in float64. It is refused where they would be approximate.")
     if loss.drawn:
@@ -45,7 +47,37 @@ def describe(plan: Plan, probes: Probes, loss: Loss | None) -> str:
         lines.append(
             f"  But of {names} it takes only the label and {count} random values: importance sampling; approximate."
         )
-    return "\n".join(lines)
+    return "\n".join([*lines, *suggestion])
+
+
+def _method(plan: Plan, report: Report, query: Query, loss: Loss) -> str:
+    """The algorithm of one query of the loss."""
+    if query.over == "flips":
+        if plan.has_factor_tables and report.has_conditionals:
+            return (
+                "a softmax over each element's values, exact; where labels are missing, one more pass for each element"
+            )
+        return "one pass over truth for each labelled element, with its label hidden, in float64"
+    if query.over == "noisy":
+        points = f"at {query.draws} noisy cop{'ies' if query.draws > 1 else 'y'} of the labels"
+        if report.program.has_latents:
+            return (
+                f"the slope of the soft minimum over truth {points}, in float64; random; refused where that is inexact"
+            )
+        return f"the energy's derivative {points}; random"
+    return report.query(query, loss)
+
+
+def _suggestion(report: Report, loss: Loss | None) -> list[str]:
+    """A line that names a loss with no partition function, if the model's is out of reach and its loss may need it."""
+    schema = report.program.schema
+    needs_one = loss is None or (any(q.over == "all" and q.beta < math.inf for q in loss.queries) and not loss.drawn)
+    if not (needs_one and schema.parameters and schema.with_role("output") and report.is_sum_out_of_reach):
+        return []
+    name = (
+        "score_matching(noise)" if any(f.kind == "real" for f in schema.with_role("output")) else "pseudo_likelihood()"
+    )
+    return [f"  Where the sum over all is out of reach, nll() can only estimate it. The loss {name} does not need it."]
 
 
 def describe_device(plan: Plan, widths: Sequence[Widths]) -> str:

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -25,7 +25,7 @@ from ebmdsl.inference.answers import most_outputs, require_answers_fit
 from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table, Widths
 from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Cache, Problem, RandomState, Solver
+from ebmdsl.inference.problem import Cache, Conditionals, Problem, RandomState, Solver
 from ebmdsl.inference.tables import Cotangents, Evaluated, unshared
 from ebmdsl.program.program import Query, Tables
 
@@ -107,7 +107,7 @@ class DiscreteProblem(Problem):
 
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         if query.over != "samples":
-            return self.solver.reduce(query.over, query.beta, differentiable, query.side)
+            return self.solver.reduce(query.configurations, query.beta, differentiable, query.side)
 
         def walked(labels: Array | None) -> Array:
             """Gibbs sweeps from the last evaluation's `labels` if the query is persistent, or else from the data's."""
@@ -124,8 +124,26 @@ class DiscreteProblem(Problem):
         fits = isinstance(labels, np.ndarray) and labels.shape == counts.shape and labels.dtype.kind == "i"
         return fits and bool(((labels >= 0) & (labels < counts)).all())
 
+    def conditionals(self, beta: float) -> Conditionals | None:
+        factors = self.factor_tables
+        if factors is None or (self.layout.given < 0).any() or any(each.term.sums for each in factors.terms):
+            return None
+        from ebmdsl.inference.conditionals import TableRows
+
+        if (key := (TableRows, self._sources)) not in self._cache:
+            self._cache[key] = TableRows(factors)
+        rows: TableRows = self._cache[key]
+        return Conditionals(
+            rows.energies(factors.terms, factors.tables),
+            lambda cotangents: self._by_part(rows.table_gradients(factors.tables, cotangents)),
+        )
+
     def table_gradients(self) -> Cotangents:
-        gradients, results = iter(self.solver.table_gradients()), []
+        return self._by_part(self.solver.table_gradients())
+
+    def _by_part(self, of_tables: Iterable[Table]) -> Cotangents:
+        """The cotangents of the energy and of each cost, from the gradients of the scaled tables."""
+        gradients, results = iter(of_tables), []
         for part, scale in self._parts:
             scaled = [gradient.scaled(scale) for gradient in itertools.islice(gradients, len(part.tables))]
             results.append((part, [array for g in scaled for array in (g.values, g.weights) if array is not None]))

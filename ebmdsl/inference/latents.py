@@ -53,6 +53,6 @@ def _summing_beta(loss: Loss) -> float | None:
     over any set, if no query is over that one.
     """
     queries = [query for query in loss.queries if dict(query.summands).get(ENERGY, 0) > 0 and query.over != "samples"]
-    queries = [query for query in queries if query.over == "truth"] or queries
+    queries = [query for query in queries if query.needs_possible_labels] or queries
     betas = (query.beta * dict(query.summands)[ENERGY] for query in queries if query.beta < math.inf)
     return next((min(max(beta, 1e-30), 1e30) for beta in betas), None)

@@ -19,7 +19,7 @@ from ebmdsl.backends.arrays import as_array, is_on_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import Extremes
 from ebmdsl.data.batch import Batch
-from ebmdsl.data.dataset import MISSING, ONE_OF, FeatureRows
+from ebmdsl.data.dataset import MISSING, ONE_OF, Dataset, FeatureRows
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.inference.stencils import Listing, Stencil
 from ebmdsl.program.program import Term, VariableOrder
@@ -252,6 +252,10 @@ class Layout:
         data, outputs = self.batch.data, [field for field in self.fields.values() if field.role == "output"]
         copies = data.with_columns(outputs, data.columns)[np.tile(np.arange(len(data)), count)]
         return Layout(dataclasses.replace(self.batch, data=copies), self._order)
+
+    def relabelled(self, data: Dataset) -> "Layout":
+        """The layout of the same samples with the labels of `data`."""
+        return Layout(dataclasses.replace(self.batch, data=data), self._order)
 
     def with_candidates(self, counts: Mapping[str, int]) -> "Layout":
         """A layout in which the variables in `counts` have that many values, of which the first are the given ones."""

@@ -9,14 +9,14 @@ import abc
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
 
 import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.interface import Array
 from ebmdsl.inference import diagnostics
+from ebmdsl.inference.derived import Derived
 from ebmdsl.inference.differences import central_difference, require_exact
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Outcome
@@ -38,12 +38,11 @@ def mean_of(
     return kind(plan, layout, cache, tables[ENERGY], averaged, query, differentiable)
 
 
-class Mean(abc.ABC):
-    """One mean for each sample of a block, with its gradient."""
+class Mean(Derived):
+    """One mean for each sample of a block, which is inf where the set has no configuration of finite energy."""
 
-    values: Array  # float64 [samples]; inf where the set has no configuration of finite energy
-    problem: Problem  # of the energy
-    outcome: Outcome  # that problem's soft minimum over the set
+    cancels = True
+    problem: Problem  # of the energy; `outcome` is its soft minimum over the set
 
     def __init__(
         self,
@@ -55,7 +54,7 @@ class Mean(abc.ABC):
         query: Query,
         differentiable: bool,
     ) -> None:
-        self.query, self._over, self._beta = query, cast(Over, query.over), query.beta
+        self.query, self._over, self._beta = query, query.configurations, query.beta
         self._plan, self._layout, self._cache, self._batch = plan, layout, cache, layout.batch
         self._energy, self._averaged, self._differentiable = energy, averaged, differentiable
         values = self._find()
@@ -64,10 +63,6 @@ class Mean(abc.ABC):
     @abc.abstractmethod
     def _find(self) -> Array:
         """Sets `problem` and `outcome`, and returns the means."""
-
-    @abc.abstractmethod
-    def table_gradients(self, weights: Array) -> Iterator[tuple[Evaluated, list[Array]]]:
-        """As `Problem.table_gradients`, for the values times `weights`. They nearly cancel, so sum them in float64."""
 
     def _problem(self, costs: Parts = ()) -> Problem:
         return self._plan.problem(self._layout, self._cache, [(self._energy, 1.0), *costs])

@@ -3,7 +3,7 @@
 A *pullback* is a function that adds the gradient of the result, as in reverse-mode autodiff.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,6 +58,16 @@ class Outcome:
         """An outcome that no method has served yet: the values are inf, and the bounds -inf."""
         never = np.zeros(samples, bool)
         return Outcome(np.full(samples, np.inf), labels, np.full(samples, -np.inf), never, never.copy())
+
+    @staticmethod
+    def gathered(outcomes: Sequence["Outcome"], rows: Array) -> "Outcome":
+        """The values and their exactness at some rows of the outcomes, joined end to end. It has no configurations."""
+        values, bounds, exact, converged = (
+            np.concatenate([getattr(outcome, name) for outcome in outcomes])[rows]
+            for name in ("values", "bounds", "exact", "converged")
+        )
+        methods = {method for outcome in outcomes for method in outcome.approximations if not exact.all()}
+        return Outcome(values, np.zeros(0, np.int32), bounds, exact, converged, methods)
 
     def settle(self, proven: Array) -> None:
         """Marks some samples' values as exact."""

@@ -24,13 +24,14 @@ if TYPE_CHECKING:
 
     from ebmdsl.backends.interface import Array, Kernels
     from ebmdsl.data.batch import Batch
+    from ebmdsl.inference.derived import Derived
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.options import Inference
     from ebmdsl.inference.probes import Probes
-    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
     from ebmdsl.inference.report import Report
-    from ebmdsl.inference.tables import Parts
-    from ebmdsl.program.program import Program, Tables
+    from ebmdsl.inference.tables import Parts, Pointwise
+    from ebmdsl.program.program import Program, Query, Tables
     from ebmdsl.program.schema import Field
 
 
@@ -110,6 +111,12 @@ class Plan(abc.ABC):
 
         `cache` belongs to the block, and keeps what no parameter affects. `candidates` are importance sampling's draws.
         """
+
+    def score_error(
+        self, layout: Layout, cache: Cache, tables: Mapping[str, Pointwise], query: Query, random_state: RandomState
+    ) -> Derived:
+        """Answers a query over `noisy`, which only a model with a real output can have."""
+        raise NotImplementedError
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
         """The solver in C for sums of the tables of `sources`, if there is one. `kernels` are the C back end's.

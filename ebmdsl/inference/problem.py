@@ -11,7 +11,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -53,6 +53,16 @@ class Solver(Protocol):
 
     def backward(self, outcome: Outcome, weights: Array) -> None:
         """Adds the gradient of the outcome's values, times `weights`, to the problem's `table_gradients`."""
+
+
+class Conditionals(NamedTuple):
+    """The energy with one element of an output at each of its values, and all the other outputs at their labels."""
+
+    # For each output, [elements, values] on the back end's device, with the latents summed out. Each row may lack a
+    # finite constant.
+    energies: Mapping[str, Array]
+    # Takes their cotangents, in which each row adds up to 0, and returns what `Problem.table_gradients` would.
+    backward: Callable[[Mapping[str, Array]], Iterable[tuple[Evaluated, list[Array]]]]
 
 
 class RandomState:
@@ -127,6 +137,10 @@ class Problem(abc.ABC):
         The arrays are on the host, in the order of `Solver.marginals`. The result serves `reduce` and its gradient.
         """
         raise NotImplementedError
+
+    def conditionals(self, beta: float) -> Conditionals | None:
+        """What pseudo-likelihood needs, if the structure can give it directly for these labels; otherwise None."""
+        return None
 
     def has_ceiling(self, query: Query) -> bool:
         """Whether the query's value over "truth" is an upper bound on that over "all", which an approximation may

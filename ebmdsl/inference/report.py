@@ -37,6 +37,16 @@ class Report(abc.ABC):
     def query(self, query: Query, loss: Loss) -> str:
         """The algorithm of one query of a loss."""
 
+    @property
+    def has_conditionals(self) -> bool:
+        """If the plan `has_factor_tables`: whether `Problem.conditionals` serves samples that have every label."""
+        return not (self.program.has_latents or any(term.sums for term in self.program.energy.terms))
+
+    @property
+    def is_sum_out_of_reach(self) -> bool:
+        """Whether the partition function is known to be a rough estimate, for large samples at least."""
+        return False
+
 
 def describe_terms(program: Program, forms: Sequence[str | None] | None = None) -> list[str]:
     """A line for each rule of the energy. `forms` may name the form of each term's table, such as "Potts"."""

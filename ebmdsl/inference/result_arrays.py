@@ -13,7 +13,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.dataset import Dataset, rows_of
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.inference.answers import elements_of, variables_of
@@ -22,6 +22,7 @@ from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.program.schema import Extent, Field
 
 _MEAN_AND_VARIANCE = 2  # the length of the last axis of a real variable's marginals
+_BY_SAMPLE = ("exact", "converged", "energy", "bound")  # the attributes that have a number for each sample
 
 
 class ResultArrays(dict[str, Array]):
@@ -189,8 +190,19 @@ def joined(parts: Sequence[ResultArrays]) -> ResultArrays:
     results = ResultArrays({name: _concatenated([part[name] for part in parts]) for name in first})
     results.shapes = {name: np.concatenate([part.shapes[name] for part in parts]) for name in first.shapes}
     results.indices = {name: np.concatenate([part.indices[name] for part in parts]) for name in first.indices}
-    for name in ("exact", "converged", "energy", "bound"):
+    for name in _BY_SAMPLE:
         setattr(results, name, np.concatenate([getattr(part, name) for part in parts]))
+    return results
+
+
+def picked(whole: ResultArrays, samples: Array) -> ResultArrays:
+    """The results of these samples, which may repeat."""
+    rows = {name: rows_of(whole.starts(name), samples) for name in whole}
+    results = ResultArrays({name: array[sent_to(array, rows[name])] for name, array in whole.items()})
+    results.shapes = {name: shapes[samples] for name, shapes in whole.shapes.items()}
+    results.indices = {name: indices[rows[name]] for name, indices in whole.indices.items()}
+    for name in _BY_SAMPLE:
+        setattr(results, name, getattr(whole, name)[samples])
     return results
 
 

@@ -72,7 +72,8 @@ class _Experiments:
     def findings(self) -> Iterator[tuple[str, str]]:
         """Yields a message and a hint for each problem."""
         toy, graph, loss = self._toy, self._task.graph, self._task.loss
-        if not loss.queries or loss.takes_samples:
+        # The experiments know only losses that compare energies.
+        if not loss.queries or any(query.over in ("samples", "noisy") for query in loss.queries):
             return
         if (found := self._continuous_problem()) is not None:
             yield found

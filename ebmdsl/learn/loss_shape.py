@@ -63,6 +63,8 @@ def _query_value(query: Query, right: Array, offending: Array) -> Array:
     """A query's value over just the two answers. Each cost is 0 for the right answer, and 1 for the wrong one."""
     multiple = dict(query.summands).get(ENERGY, 0)
     both = np.stack([multiple * right, multiple * offending + sum(m for name, m in query.summands if name != ENERGY)])
+    if query.over == "flips":
+        return np.asarray(soft_minimum(both, query.beta, 0) - both[0])
     chosen = {"truth": slice(1), "wrong": slice(1, 2), "all": slice(2)}[query.over]
     if query.mean_of:
         averaged = both if query.mean_of == ENERGY else np.array([[0.0], [1.0]])

@@ -17,6 +17,7 @@ from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.schema import Extent, Schema
 
 ENERGY, HAMMING = "E", "hamming"
+SLOPES = "dE/dy"  # among a loss's tables: the energy's gradient for the real outputs, with the others at their labels
 
 # Generated code comes in three nested steps, each run more often than the one before:
 #   fixed, evaluate = stage(batch)                 once a batch: all that no parameter affects
@@ -89,6 +90,7 @@ class Tables:
     for_recurrence: "Tables | None" = None
     differentiated: tuple[bool, ...] | None = None  # in that form, whether each operand's gradient is of any use
     is_hamming: bool = False  # so the runtime adds 1 for each value outside a label that is a set
+    reads_data: bool = True  # if not, samples of equal sizes have equal tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +120,7 @@ class Kinks:
 class Query:
     """A reduction in a loss, such as `softmin(E - hamming over all, beta = 2)`. It has one value for each sample."""
 
-    over: Over | Literal["samples"]
+    over: Over | Literal["samples", "flips", "noisy"]
     beta: float  # inf for `min`
     summands: tuple[tuple[str, float], ...] = ((ENERGY, 1.0),)  # ENERGY or a cost, with its multiple
     # how far off a real answer must be to count as `wrong`; None if that is no constant, which only discrete outputs
@@ -128,11 +130,24 @@ class Query:
     persistent: bool = False  # that chain goes on from where it last stopped
     sign: int = 0  # of a soft minimum: 1 if the loss rises with it, -1 if it falls, and 0 if that is not known
     mean_of: str = ""  # ENERGY or a cost, if the value is its mean under the Gibbs distribution of the `summands`
+    noise: float = 0.0  # the standard deviation that `noisy` adds to the real labels; its query is a score's error
+    draws: int = 0  # of that noise
 
     @property
     def names(self) -> list[str]:
         """The energy and the costs that it reads."""
         return list(dict.fromkeys([*(name for name, _ in self.summands), *([self.mean_of] if self.mean_of else [])]))
+
+    @property
+    def configurations(self) -> Over:
+        """`over`, for a caller that knows it to be all, truth or wrong."""
+        assert self.over in ("all", "truth", "wrong")
+        return self.over
+
+    @property
+    def needs_possible_labels(self) -> bool:
+        """Whether it has no value for a sample whose labels are forbidden."""
+        return self.over in ("truth", "flips")
 
     @property
     def side(self) -> Literal["lower", "upper"]:
@@ -147,7 +162,9 @@ class Query:
 
     @property
     def reduction(self) -> str:
-        """Its name in the language: "min", "softmin" or "mean"."""
+        """Its name in the language: "min", "softmin", "mean" or "score_error"."""
+        if self.over == "noisy":
+            return "score_error"
         if self.over == "samples" or self.mean_of:
             return "mean"
         return "min" if self.beta == float("inf") else "softmin"
@@ -160,7 +177,7 @@ class Query:
     @property
     def has_beta(self) -> bool:
         """Whether the language writes a beta for it."""
-        return self.over != "samples" and self.beta < float("inf")
+        return self.over not in ("samples", "noisy") and self.beta < float("inf")
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +213,12 @@ class Loss:
         return any(query.over != "all" or query.mean_of == HAMMING for query in self.queries)
 
     @functools.cached_property
+    def shared_queries(self) -> tuple[Query, ...]:
+        """Those that read neither inputs nor labels, and so have one value for all samples of equal sizes."""
+        over_all = [query for query in self.queries if query.over == "all" and not self.drawn]
+        return tuple(query for query in over_all if not any(self.tables[name].reads_data for name in query.names))
+
+    @functools.cached_property
     def betas(self) -> frozenset[float]:
         """The `sharpness` of each query."""
         return frozenset(query.sharpness for query in self.queries)
@@ -203,7 +226,7 @@ class Loss:
     @property
     def is_random(self) -> bool:
         """Whether its value depends on random draws."""
-        return self.takes_samples or bool(self.drawn)
+        return self.takes_samples or bool(self.drawn) or any(query.draws for query in self.queries)
 
 
 def no_gradient(loss: str) -> str:

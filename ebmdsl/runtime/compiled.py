@@ -7,6 +7,7 @@ outcomes to warn of if they are approximate.
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
@@ -30,7 +31,7 @@ from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
-from ebmdsl.inference.result_arrays import ResultArrays, answer_arrays, joined, marginal_arrays, no_results
+from ebmdsl.inference.result_arrays import ResultArrays, answer_arrays, joined, marginal_arrays, no_results, picked
 from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Label
 from ebmdsl.runtime.arguments import at_least, valid_beta, valid_integer
@@ -206,7 +207,9 @@ class CompiledModel:
         def query(problem: Problem, over: Over) -> tuple[list[Any], list[Outcome]]:
             return convert(problem.layout, problem.predict(over, latent_beta)), []
 
-        found = self.engine.run_query(dataset, clamp, query, beta=latent_beta)
+        found = self.engine.run_query(
+            dataset, clamp, query, beta=latent_beta, copies=_array_copies if arrays else _copies
+        )
         if arrays:
             results = self._joined(found, are_marginals=False)
             _warn_of_no_answer(dataset, np.flatnonzero(results.energy == math.inf).tolist())
@@ -229,7 +232,7 @@ class CompiledModel:
             problem.require_possible(ranks[0], over)
             return ranked(problem.layout, ranks), []
 
-        return self.engine.run_query(self._for_query(data), clamp, query, beta=latent_beta)
+        return self.engine.run_query(self._for_query(data), clamp, query, beta=latent_beta, copies=_copies)
 
     def energy(self, data: Any) -> Array:
         """An array with each sample's least energy that agrees with its labels; inf where they are forbidden.
@@ -297,7 +300,8 @@ class CompiledModel:
             solved = problem.layout, outcome, rows, problem.further_shapes
             return [marginal_arrays(*solved)] if arrays else marginals_by_name(*solved), [outcome]
 
-        found = self.engine.run_query(dataset, clamp, query, "the marginals are", beta=beta)
+        copies = _array_copies if arrays else _copies
+        found = self.engine.run_query(dataset, clamp, query, "the marginals are", beta=beta, copies=copies)
         return self._joined(found, are_marginals=True) if arrays else found
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
@@ -331,7 +335,7 @@ class CompiledModel:
             outcome, matrices = problem.covariances(over, beta)
             return [dataset.as_given(matrix, self.engine.kernels) for matrix in matrices], [outcome]
 
-        return self.engine.run_query(dataset, clamp, query, "the covariance is", beta=beta)
+        return self.engine.run_query(dataset, clamp, query, "the covariance is", beta=beta, copies=_copies)
 
     def sample(self, data: Any, n: int, beta: float = 1.0, seed: int = 0, clamp: bool = False) -> list[list[Answer]]:
         """For each sample, `n` draws with probability proportional to exp(-beta E); independent if they are exact.
@@ -423,12 +427,32 @@ class CompiledModel:
         """Runs a query and stacks its results. `subject` opens the warning that they are approximate."""
         dataset = self._for_query(data)
         return dataset.as_given(
-            np.array(self.engine.run_query(dataset, clamp, query, subject, beta=beta)), self.engine.kernels
+            np.array(self.engine.run_query(dataset, clamp, query, subject, beta=beta, copies=_copies)),
+            self.engine.kernels,
         )
 
 
 def _as_arrays(layout: Layout, outcome: Outcome) -> list[ResultArrays]:
     return [answer_arrays(layout, outcome)]
+
+
+def _copies(results: list[Any], rows: Array) -> list[Any]:
+    """The results at these rows. Each is a copy, which the user may change."""
+    return [_copied(results[row]) for row in rows.tolist()]
+
+
+def _copied(value: Any) -> Any:
+    """A deep copy of a result, several times quicker than `copy.deepcopy`."""
+    if isinstance(value, dict):
+        (duplicate := copy.copy(value)).update({name: _copied(item) for name, item in value.items()})
+        return duplicate
+    if isinstance(value, list) and value and isinstance(value[0], list | dict):
+        return list(map(_copied, value))
+    return value.copy() if hasattr(value, "copy") else value
+
+
+def _array_copies(blocks: list[Any], rows: Array) -> list[Any]:
+    return [picked(joined(blocks), rows)]
 
 
 def _warn_of_no_answer(dataset: Dataset, samples: list[int]) -> None:

@@ -247,15 +247,23 @@ class Engine:
         subject: str = "",
         warns_of_unknown: bool = True,
         beta: float = math.inf,
+        copies: Callable[[list[Result], Array], list[Result]] | None = None,
     ) -> list[Result]:
         """Run `query` on each block of the dataset, on the engine's threads, and join the samples' results.
 
         `clamp` holds the given labels fixed. `subject`, such as "the marginals are", opens the warning that the
         results are approximate. `beta` is the query's inverse temperature, which decides the tables' precision.
+
+        A query that depends on the energy alone may give `copies`. If no input is read, it then runs on one sample of
+        each combination of sizes, and `copies` takes those results and each sample's index among them.
         """
         over: Over = "truth" if clamp else "all"
-        blocks = self.prepare(dataset, uses_labels=clamp and warns_of_unknown).blocks
-        values = self.parameter_values()
+        prepared = self.prepare(dataset, uses_labels=clamp and warns_of_unknown)
+        blocks, values = prepared.blocks, self.parameter_values()
+        if copies and not (clamp or self.program.energy.reads_data) and (distinct := prepared.distinct(self.threads)):
+            return self._run_once_for_each(
+                *distinct, lambda block: query(block.quick_energy(values, beta), over), subject, copies
+            )
 
         if len(blocks) == 1 and (problem := blocks[0].native_problem(values, beta)):  # it needs no threads, nor BLAS
             with np.errstate(all="ignore"):
@@ -273,6 +281,21 @@ class Engine:
         if exactness.approximate:
             warn(f"{subject} {exactness}")
         return [result for results, _ in parts for result in results]
+
+    def _run_once_for_each(
+        self,
+        blocks: list[Block],
+        rows: Array,
+        solve: Callable[[Block], tuple[list[Result], list[Outcome]]],
+        subject: str,
+        copies: Callable[[list[Result], Array], list[Result]],
+    ) -> list[Result]:
+        """`run_query` on blocks of distinct samples. `rows` has the one that stands for each of the user's."""
+        results, outcomes = zip(*each_block(solve, blocks, self.threads), strict=True)
+        exactness = Exactness.of(*(Outcome.gathered(each, rows) for each in zip(*outcomes, strict=True)))
+        if exactness.approximate:
+            warn(f"{subject} {exactness}")
+        return copies([result for of_block in results for result in of_block], rows)
 
     def short_path(self) -> ShortPath | None:
         """What may serve a few new samples more quickly than `prepare` and blocks; None until the model is fused."""

@@ -18,7 +18,7 @@ from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.tilts import Direction, MarginalDerivative, unary_tilt
 from ebmdsl.program.program import ENERGY, Tables
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.block_loss import backward_through_differences
+from ebmdsl.runtime.block_queries import backward_through_differences
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 
 _SUBJECT = "the gradient of marginals"

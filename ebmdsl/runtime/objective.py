@@ -22,6 +22,7 @@ from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.block_loss import block_losses
 from ebmdsl.runtime.device_memory import Blocks, each_block, retry_on_oom
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
+from ebmdsl.runtime.shared_queries import SharedQueries, shared_queries
 
 Result = TypeVar("Result")
 
@@ -102,15 +103,18 @@ class Objective:
         `scale` multiplies the weighted sum of the losses; by default it makes that their mean.
         """
         scale = 1 / total_weight(blocks) if scale is None else scale
+        shared = shared_queries(blocks, self.loss, point, differentiable=True)
 
         def work(share: Sequence[Block]) -> tuple[float, Gradient, Exactness]:
             gradient = Gradient(point)
-            value, exactness = self._add(share, point, gradient, scale)
+            value, exactness = self._add(share, point, gradient, scale, shared)
             value += self.add_penalty(point, gradient) if share[0] is blocks[0] else 0
             gradient.vector()  # finishes this thread's sum now, in parallel with the others
             return value, gradient, exactness
 
         values, gradients, exactness = zip(*self.on_shares(work, blocks, point), strict=True)
+        if shared:
+            shared.add_gradient(gradients)
         self.report_exactness(exactness)
         _require_finite(vector := sum_of(gradients), point)
         return Evaluation(sum(values), vector, gradients)
@@ -135,11 +139,15 @@ class Objective:
             count = min(self.threads, len(blocks))
             gradients.extend(Gradient(point) for _ in range(count - len(gradients)))
             shares = [blocks[len(blocks) * n // count : len(blocks) * (n + 1) // count] for n in range(count)]
-            return run_each(lambda n: self._add(shares[n], point, gradients[n], scale), range(count), count)
+            shared = shared_queries(blocks, self.loss, point, differentiable=True)
+            results = run_each(lambda n: self._add(shares[n], point, gradients[n], scale, shared), range(count), count)
+            if shared:
+                shared.add_gradient(gradients)
+            return results
 
         def on_device(blocks: Blocks) -> list[tuple[float, Exactness]]:
             gradient = Gradient(point)  # a new one, since an attempt that runs out of memory leaves it half summed
-            result = self._add(blocks, point, gradient, scale)
+            result = self._add_alone(blocks, point, gradient, scale)
             gradients[0].vector()[:] += gradient.vector()
             return [result]
 
@@ -171,19 +179,34 @@ class Objective:
 
     def add_gradient(self, blocks: Sequence[Block], point: ParameterValues, gradient: Gradient, scale: float) -> float:
         """`scale` times the weighted sum of the losses, whose gradient is added to `gradient` on this thread."""
-        value, exactness = self._add(blocks, point, gradient, scale)
+        value, exactness = self._add_alone(blocks, point, gradient, scale)
         self.report_exactness([exactness])
         return value
 
-    def _add(
+    def _add_alone(
         self, blocks: Sequence[Block], point: ParameterValues, gradient: Gradient, scale: float
     ) -> tuple[float, Exactness]:
         """As `add_gradient`, but it returns the exactness too, instead of reporting it."""
+        shared = shared_queries(blocks, self.loss, point, differentiable=True)
+        result = self._add(blocks, point, gradient, scale, shared)
+        if shared:
+            shared.add_gradient([gradient])
+        return result
+
+    def _add(
+        self,
+        blocks: Sequence[Block],
+        point: ParameterValues,
+        gradient: Gradient,
+        scale: float,
+        shared: SharedQueries | None,
+    ) -> tuple[float, Exactness]:
+        """The same for one thread's share of the blocks. It leaves the gradient of the shared queries to the caller."""
         value, exactness = 0.0, Exactness()
         for block in blocks:
             data = block.batch.data
             cotangents = filled(len(data), scale) if data.weights is None else scale * data.weights
-            losses, block_exactness = block_losses(block, self.loss, point, gradient, cotangents, True)
+            losses, block_exactness = block_losses(block, self.loss, point, gradient, cotangents, True, shared)
             value, exactness = value + float(cotangents @ losses), exactness + block_exactness
         return value, exactness
 
@@ -194,8 +217,9 @@ class Objective:
 
     def losses(self, blocks: Blocks, point: ParameterValues, strict: bool) -> Array:
         """Each sample's loss, with no gradient. Impossible labels are an error if `strict`, and otherwise give NaN."""
+        shared = shared_queries(blocks, self.loss, point, differentiable=False, strict=strict)
         parts = each_block(
-            lambda block: block_losses(block, self.loss, point, None, None, strict), blocks, self.threads
+            lambda block: block_losses(block, self.loss, point, None, None, strict, shared), blocks, self.threads
         )
         self.report_exactness([exactness for _, exactness in parts])
         return np.concatenate([np.zeros(0), *(losses for losses, _ in parts)])

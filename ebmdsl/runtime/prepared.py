@@ -18,6 +18,7 @@ from ebmdsl.data.dataset import MISSING, UNKNOWN, Coded
 from ebmdsl.errors import warn
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.blocking import split_into_blocks
 
 UNKNOWN_LABELS_COUNT = "such a label counts as wrong, and as missing in the loss"
 _MOST_NAMES = 8  # that a hint lists
@@ -121,6 +122,18 @@ class Prepared:
     blocks: list[Block]
     warn_once: OnceEach = field(default_factory=OnceEach)
     has_taught: bool = False  # whether the batch's vocabulary was built from these samples
+    _distinct: tuple[list[Block], Array] | None = None
+
+    def distinct(self, threads: int) -> tuple[list[Block], Array] | None:
+        """Blocks with one sample of each combination of sizes, and each sample's index among those.
+
+        It is None unless that leaves at most half of the samples.
+        """
+        if self._distinct is None and self.blocks:
+            firsts, rows = self.batch.data.equal_sizes()
+            if 2 * len(firsts) <= len(rows):
+                self._distinct = split_into_blocks(self.blocks[0].plan, self.batch[firsts], threads), rows
+        return self._distinct
 
     @property
     def outputs(self) -> list[Field]:

@@ -20,6 +20,7 @@ from ebmdsl.runtime.device_memory import reports_full_memory
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Evaluation, sum_of
 from ebmdsl.runtime.parameters import Gradient
+from ebmdsl.runtime.shared_queries import shared_queries
 from ebmdsl.torch.arrays import current_gpu
 from ebmdsl.torch.padding import PaddedBatch
 
@@ -65,7 +66,7 @@ class Losses:
 
     def _possible(self, loss: Loss) -> Array:
         """The indices of the samples that have a configuration of finite energy."""
-        clamp = any(query.over == "truth" for query in loss.queries)
+        clamp = any(query.needs_possible_labels for query in loss.queries)
 
         def work(problem: Problem, over: Over) -> tuple[list[bool], list[Outcome]]:
             outcome = problem.solver.reduce(over, math.inf)
@@ -87,12 +88,14 @@ class Losses:
             return objective.losses(blocks, values, strict=True), {}
         if not blocks:
             return np.zeros(0), {}
+        shared = shared_queries(blocks, loss, values, differentiable=True)
 
         def work(share: Sequence[Block]) -> tuple[list[tuple[Array, Exactness]], Gradient]:
             self._seed_blocks(share)
             gradient = Gradient(values)
             found = [
-                block_losses(block, loss, values, gradient, weights[block.batch.data.numbers], True) for block in share
+                block_losses(block, loss, values, gradient, weights[block.batch.data.numbers], True, shared)
+                for block in share
             ]
             gradient.vector()  # finishes the sum while still on this thread
             return found, gradient
@@ -101,6 +104,8 @@ class Losses:
         losses, exactness = zip(*[pair for found, _ in shares for pair in found], strict=True)
         objective.report_exactness(exactness)
         parts = [gradient for _, gradient in shares]
+        if shared:
+            shared.add_gradient(parts)
         total = Evaluation(0, sum_of(parts), parts)
         gradients = values.split(total.gradient)
         for name in inputs:

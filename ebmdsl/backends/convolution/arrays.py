@@ -87,6 +87,15 @@ class ArrayConvolutions:
                 gradient[met] += left
         return gradient
 
+    def pool_for_cotangent(self, direction: Array, images: Array, pooled: Array, window: Window) -> Array:
+        """The gradient of `pool_for_images` for its cotangent, which is the derivative of `pool` along `direction`."""
+        if window.pooling == "mean":
+            return self.pool(direction, window)
+        picked = np.zeros_like(pooled)
+        for _, _, met in reversed(list(window.taps())):  # so that the first of tied maxima wins
+            picked = np.where(images[met] == pooled, direction[met], picked)
+        return picked
+
 
 def _patches(images: Array, window: Window) -> Array:
     """The im2col matrix: a row for each image and output position, with the pixels under the window there."""

@@ -29,6 +29,7 @@ from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, kinked_for
 from ebmdsl.compiler.semantics.declarations import size_formula
 from ebmdsl.compiler.semantics.gradient_flow import is_flat
 from ebmdsl.compiler.semantics.graph import Formula, Graph, Loop, Term
+from ebmdsl.compiler.semantics.label_queries import real_terms_at_labels, require_suitable
 from ebmdsl.compiler.semantics.lattice.checked import Arcs, Lattice
 from ebmdsl.compiler.semantics.monotonicity import signed_queries
 from ebmdsl.compiler.semantics.precision import may_overflow, needs_float64, numeric_fields
@@ -37,7 +38,7 @@ from ebmdsl.compiler.semantics.stencils import Stencil, split_into_stencils, ste
 from ebmdsl.errors import fault
 from ebmdsl.inference.recognition import Recognition
 from ebmdsl.program.lattice import END, START
-from ebmdsl.program.program import ENERGY, HAMMING
+from ebmdsl.program.program import ENERGY, HAMMING, SLOPES
 
 # Operations whose derivative jumps somewhere.
 _KINKED = (Op.MINIMUM, Op.MAXIMUM, Op.MIN, Op.ABS, Op.RELU, Op.IF)
@@ -176,6 +177,7 @@ class _Assembler:
         tables = records.Tables(
             term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks, is_hamming=cost == HAMMING
         )
+        tables = dataclasses.replace(tables, reads_data=cost == HAMMING or _reads_data(self._graph, terms))
         if of_operands and not isinstance(self._recurrence, str):
             written = self.function(
                 f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands
@@ -283,9 +285,17 @@ class _Assembler:
             tuple(term_records), self.function(stage, purpose, function or functions.monomials(parts))
         )
 
+    def _slopes(self, inputs: Sequence[str]) -> records.Tables:
+        """Tables with no terms, whose values are the energy's gradient for each of their `points`."""
+        function = functions.slopes(real_terms_at_labels(self._graph.rules), inputs)
+        written = self.function("slopes", "The energy's gradient for the real outputs.", function)
+        return records.Tables((), written, points=tuple(tensor.get(Name).text for tensor in function.points[1:]))
+
     def loss(self, formula: Formula, inputs: Sequence[str]) -> records.Loss:
         tables: dict[str, Any] = {}
-        drawn = () if any(query.reduction == "mean" for query in formula.queries) else self._drawn
+        require_suitable(self._graph, formula)
+        takes_draws = all(query.over in ("all", "truth", "wrong") and not query.mean_of for query in formula.queries)
+        drawn = self._drawn if takes_draws else ()
         if any(name == ENERGY for query in formula.queries for name, _ in query.summands):
             terms, name = self._graph.terms, "ENERGY_OF_DRAWS" if drawn else "ENERGY"
             is_new = inputs or drawn
@@ -298,6 +308,8 @@ class _Assembler:
             tables[name] = self.tables(
                 f"COST_{number}", f"cost_{number}", f"The {name} tables.", terms, inputs, drawn=drawn, cost=name
             )
+        if any(query.over == "noisy" for query in formula.queries) and not self._graph.schema.with_role("latent"):
+            tables[SLOPES] = self._slopes(inputs)
         written = self.function(
             "loss", f"The loss of each sample: {formula.span.text}", functions.loss(formula, inputs), "formula"
         )
@@ -316,6 +328,17 @@ def _record(term: Term, values: Sequence[Tensor], stencil: Stencil | None) -> re
     shared, weighted, (_, lags) = not values[0].ragged_axis, len(values) > 1, lags_along_axis(term.scope) or (0, ())
     record = records.Term(rule, names(term), shared, weighted, sums, varies, may_overflow(term.body), lags=lags)
     return dataclasses.replace(record, stencil_loops=len(stencil.extents)) if stencil else record
+
+
+def _reads_data(graph: Graph, terms: Sequence[Term]) -> bool:
+    """Whether anything but a sample's sizes may decide these terms, or the model's lattice."""
+    if graph.lattice and graph.schema.with_role("input", "features"):
+        return True
+    return any(
+        part.depends_on("input", "truth")
+        for rule in {term.rule for term in terms}
+        for part in (rule.body, rule.condition, *(loop.extent for loop in rule.loops))
+    )
 
 
 def _rough_length(extent: ex.Expr) -> int | str:

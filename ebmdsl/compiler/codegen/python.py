@@ -274,7 +274,7 @@ class _Writer:
                 return _call(_REDUCTIONS[op], *texts, _tuple(reduced))
             case Op.SEGMENT_SUM | Op.SEGMENT_MIN | Op.SEGMENT_LOGSUMEXP:
                 return _call(f"ops.{op}", *texts)
-            case Op.CONVOLVE | Op.CONVOLVE_FOR_IMAGES | Op.CONVOLVE_FOR_WEIGHTS | Op.POOL | Op.POOL_FOR_IMAGES:
+            case _ if isinstance(tensor.attributes, Window):  # convolution, pooling and their derivatives
                 return _call(f"layers.{op}", "batch.kernels", repr(tuple(tensor.get(Window))), *texts)
             case Op.NORMALISED | Op.NORMALISED_BACKWARD:
                 return _call(f"layers.{op}", "batch.kernels", *texts)

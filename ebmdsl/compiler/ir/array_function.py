@@ -25,6 +25,7 @@ class ArrayFunction:
     points: Sequence[Tensor] = ()  # arguments: the number of points, and then each variable's; or nothing
     inputs: Sequence[str] = ()  # those that get a gradient, as parameters do
     is_formula: bool = False  # whether its one value is a loss for each sample, not a table
+    differentiates_points: bool = True  # whether the backward pass can also give the real points' gradients
     unrounded: int = 0  # so many of the last values stay in float64 if the data is
     # Autodiff fills in the rest.
     cotangents: Sequence[Tensor] = ()  # arguments: one for each value

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.builder import Builder
-from ebmdsl.compiler.ir.tensor import Name, Position, RaggedAxis, Stage, Tensor, topological_order
+from ebmdsl.compiler.ir.tensor import Name, Position, RaggedAxis, Scatter, Stage, Tensor, topological_order
 from ebmdsl.compiler.operations import Op
 
 # Takes the builder's `apply`, the result and the operands; gives a partial derivative for each operand.
@@ -31,6 +31,7 @@ PARTIALS: dict[Op, _Partials] = {
     Op.SUBTRACT: lambda f, y, a, b: (1, -1),
     Op.NEGATIVE: lambda f, y, x: (-1,),
     Op.MULTIPLY: lambda f, y, a, b: (b, a),
+    Op.TIMES: lambda f, y, a, b: (b, a),
     Op.DIVIDE: lambda f, y, a, b: (f(Op.DIVIDE, 1, b), f(Op.NEGATIVE, f(Op.DIVIDE, y, b))),
     Op.MOD: lambda f, y, a, b: (1, f(Op.NEGATIVE, f(Op.FLOOR_DIVIDE, a, b))),
     Op.POWER: lambda f, y, a, b: (f(Op.TIMES, b, f(Op.POWER, a, f(Op.SUBTRACT, b, 1))), f(Op.TIMES, y, f(Op.LOG, a))),
@@ -99,6 +100,17 @@ def _logdet(b: Builder, g: Tensor, y: Tensor, x: Tensor) -> Sequence[Tensor]:
     return (b.apply(Op.TIMES, g, b.relabel(b.inverse(x), [*stack, column, row])),)
 
 
+def _convolve_for_images(
+    b: Builder, g: Tensor, y: Tensor, cotangent: Tensor, images: Tensor, weights: Tensor
+) -> Sequence[Tensor | None]:
+    direction = b.arrange(g, y.axes)
+    return [
+        b.make(Op.CONVOLVE, [direction, weights], cotangent.axes, "real", y.attributes),
+        None,  # the images give only their shape
+        b.make(Op.CONVOLVE_FOR_WEIGHTS, [cotangent, direction], weights.axes, "real", y.attributes),
+    ]
+
+
 PULLBACKS: dict[Op, _Pullback] = {
     Op.WHERE: lambda b, g, y, c, *_: (None, b.where(c, g, b.const(0.0)), b.where(c, b.const(0.0), g)),
     Op.RELABEL: lambda b, g, y, x: (b.relabel(b.arrange(g, y.axes), x.axes),),
@@ -115,6 +127,13 @@ PULLBACKS: dict[Op, _Pullback] = {
     Op.INVERSE: _inverse,
     Op.LOGDET: _logdet,
     Op.NORMALISED: lambda b, g, y, x: (b.make(Op.NORMALISED_BACKWARD, [b.arrange(g, y.axes), y], y.axes, "real"),),
+    # Only backward passes have the next four. Score matching differentiates such a pass again.
+    Op.SCATTER: lambda b, g, y, x, *rest: (b.gather(b.arrange(g, y.axes), rest[: y.get(Scatter).index_count]),),
+    Op.CONTRACT_COTANGENT: _contract,
+    Op.CONVOLVE_FOR_IMAGES: _convolve_for_images,
+    Op.POOL_FOR_IMAGES: lambda b, g, y, cotangent, *rest: (
+        b.make(Op.POOL_FOR_COTANGENT, [b.arrange(g, y.axes), *rest], cotangent.axes, "real", y.attributes),
+    ),
     Op.POOL: lambda b, g, y, x: (
         b.make(Op.POOL_FOR_IMAGES, [b.arrange(g, y.axes), x, y], x.axes, "real", y.attributes),
     ),
@@ -131,9 +150,9 @@ def differentiate(function: ArrayFunction) -> ArrayFunction:
         b.make(Op.COTANGENT, (), value.axes, "real", Position(number)).called(f"d_{name}")
         for number, (value, name) in enumerate(zip(function.values, function.value_names, strict=True))
     ]
-    real_points = [tensor for tensor in function.points if tensor.kind == "real"]
+    real_points = [tensor for tensor in function.points if tensor.kind == "real" and function.differentiates_points]
     leaves = [*_data_leaves(function), *function.queries, *real_points]
-    found = _gradients(b, list(zip(function.values, cotangents, strict=True)), leaves)
+    found = gradients(b, list(zip(function.values, cotangents, strict=True)), leaves)
     query_gradients, point_gradients = (
         [found.pop(leaf, b.arrange(b.const(0.0), leaf.axes)) for leaf in arguments]
         for arguments in (function.queries, real_points)
@@ -171,7 +190,7 @@ def _active(order: Sequence[Tensor], leaves: Sequence[Tensor]) -> set[Tensor]:
     return active
 
 
-def _gradients(
+def gradients(
     builder: Builder, cotangents: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Tensor]
 ) -> dict[Tensor, Tensor]:
     """The gradient for each leaf that has one, given each result with its cotangent.

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 from ebmdsl.compiler.ir import lattice as lattices
 from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.autodiff import gradients
 from ebmdsl.compiler.ir.fused import FusedLowering
 from ebmdsl.compiler.ir.lower import Context, Lowering
-from ebmdsl.compiler.ir.tensor import Axis, Position, RaggedAxis, Tensor, topological_order
+from ebmdsl.compiler.ir.tensor import Axis, Name, Position, RaggedAxis, Tensor, topological_order
 from ebmdsl.compiler.ir.weights import as_weighted
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
@@ -72,6 +73,25 @@ def tables(
         results += [lattices.tabulate(lowering, lattice, *pair) for pair in zip(lattice.tables, bodies, strict=True)]
         names += [table.name for table in lattice.tables]
     return _function(lowering, fixed, results, names, (), inputs), values
+
+
+def slopes(terms: Sequence[Term], inputs: Sequence[str] = ()) -> ArrayFunction:
+    """The gradient of the sum of the terms for each real variable that they read, at each of its points.
+
+    The terms read no discrete variable. These values are a backward pass, which autodiff then differentiates again.
+    """
+    lowering = Lowering()
+    b, energies = lowering.builder, []
+    for term in terms:
+        context = lowering.instances(term.steps, term.rule.name, term.rule.span)
+        assert context.ragged_axis is not None
+        energies.append(b.spread(_tabulated(lowering, term, context), [context.ragged_axis, b.points]))
+    points = _function(lowering, [], energies).points
+    found = gradients(b, [(energy, b.const(1.0)) for energy in energies], points[1:])
+    values = [found.get(leaf) or b.arrange(b.const(0.0), leaf.axes) for leaf in points[1:]]
+    names = [f"{leaf.get(Name).text}_slope" for leaf in points[1:]]
+    function = _function(lowering, [], values, names, (), inputs)
+    return dataclasses.replace(function, points=points, differentiates_points=False)
 
 
 def lattice_functions(lattice: Lattice) -> list[ArrayFunction]:

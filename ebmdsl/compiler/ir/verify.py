@@ -258,6 +258,7 @@ SIGNATURES: dict[Op, Signature] = {
     Op.CONVOLVE_FOR_WEIGHTS: _real_kernel(2, Window),
     Op.POOL: _real_kernel(1, Window),
     Op.POOL_FOR_IMAGES: _real_kernel(3, Window),
+    Op.POOL_FOR_COTANGENT: _real_kernel(3, Window),
     Op.INVERSE: _real_kernel(1),
     Op.LOGDET: _real_kernel(1),
     Op.NORMALISED: Signature(1, 1, _REAL, rules=(_keeps_kind, _keeps_axes)),

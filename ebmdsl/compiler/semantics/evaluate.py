@@ -36,7 +36,15 @@ from ebmdsl.errors import ModelError, Span, did_you_mean, fault
 from ebmdsl.program.program import ENERGY, Query
 
 # The sets of configurations that can follow `over`, each with its arguments.
-_SETS = {"all": [], "truth": [], "wrong": ["epsilon"], "samples": ["start", "steps", "persistent"]}
+_SETS = {
+    "all": [],
+    "truth": [],
+    "wrong": ["epsilon"],
+    "samples": ["start", "steps", "persistent"],
+    "flips": [],
+    "noisy": ["noise", "draws"],
+}
+_MOST_DRAWS = 1000  # of the noise, whose points are evaluated at once
 MOST_TURNS = 1000  # of a loop that is written out
 THE_ENERGY = Mix({ENERGY: 1.0})
 
@@ -368,7 +376,7 @@ def _over(node: tree.Over, scope: Scope) -> Meaning:
     """The meaning of `ENERGY over SET(...)`. The reduction around it fills in the query's beta later."""
     name = node.configurations
     if name.text not in _SETS:
-        hint = did_you_mean(name.text, _SETS) or "the sets are all, truth, wrong and samples"
+        hint = did_you_mean(name.text, _SETS) or "the sets are all, truth, wrong, samples, flips and noisy"
         raise fault(f"unknown set '{name.text}'", name.span, hint)
     if len(node.arguments) > len(formals := _SETS[name.text]):
         raise fault(f"too many arguments for '{name.text}'", node.arguments[-1].span)
@@ -376,7 +384,10 @@ def _over(node: tree.Over, scope: Scope) -> Meaning:
     written = [_value_of(item) for item in node.arguments] if name.text == "wrong" else node.arguments
     arguments = _split_keywords(written, evaluate_all([_value_of(item) for item in written], scope))
     given = bind_arguments(name.text, formals, formals, *arguments, node.span)
-    query = _samples_query(given) if name.text == "samples" else Query(cast(Over, name.text), 1.0)
+    if name.text == "noisy":
+        query = _noisy_query(given, node.span)
+    else:
+        query = _samples_query(given) if name.text == "samples" else Query(cast(Over, name.text), 1.0)
     if epsilon := given.get("epsilon"):
         distance = float(epsilon.scalar.data) if epsilon.scalar.op == Op.CONST else None
         query = dataclasses.replace(query, epsilon=distance)
@@ -384,6 +395,18 @@ def _over(node: tree.Over, scope: Scope) -> Meaning:
     if not isinstance(energy.meaning, Mix):
         raise energy.wrong("E, plus or minus multiples of costs")
     return MixOver(energy.meaning, query)
+
+
+def _noisy_query(given: Mapping[str, Argument], span: Span) -> Query:
+    """The query for `noisy(noise, draws)`: the given real labels plus normal noise of that standard deviation."""
+    if "noise" not in given:
+        raise fault("'noisy' needs the standard deviation of the noise, as in noisy(0.1)", span)
+    if not 1e-15 <= (noise := float(given["noise"].constant)) <= 1e15:
+        raise fault(f"the noise must be positive, from 1e-15 to 1e15; it is {noise:g}", given["noise"].span)
+    draws = Argument(Value(given["draws"].integer), given["draws"].span).constant if "draws" in given else 2
+    if not 1 <= draws <= _MOST_DRAWS:
+        raise fault(f"the noise takes from 1 to {_MOST_DRAWS} draws; not {draws}", given["draws"].span)
+    return Query("noisy", 1.0, noise=noise, draws=draws)
 
 
 def _samples_query(given: Mapping[str, Argument]) -> Query:

@@ -28,6 +28,7 @@ from ebmdsl.compiler.semantics.values import (
 )
 from ebmdsl.data.text import TEXT_FUNCTIONS
 from ebmdsl.errors import Span, did_you_mean, fault
+from ebmdsl.program.program import ENERGY
 
 BUILT_IN: dict[str, Meaning] = {"inf": Value(ex.INF)}
 
@@ -125,6 +126,8 @@ def _reduce(op: Op, x: Argument, transform: Callable[[Expr], Expr] = lambda body
 
 
 def _mean(span: Span, x: Argument, beta: Argument | None) -> Value:
+    if isinstance(x.meaning, MixOver) and x.meaning.query.over in ("flips", "noisy"):
+        raise fault(f"a mean is over all, truth, wrong or samples( ), and not over {x.meaning.query.over}", x.span)
     if isinstance(x.meaning, MixOver) and x.meaning.query.over != "samples":
         return _expectation(x.meaning, beta)
     if beta:
@@ -156,7 +159,17 @@ def _query(x: MixOver, beta: float) -> Value:
 def _reduced_over(x: MixOver, beta: float, span: Span) -> Value:
     if x.query.over == "samples":
         raise fault("only a mean can be over samples( )", span)
+    if x.query.over == "noisy":
+        raise fault("only score_error can be over noisy( )", span)
     return _query(x, beta)
+
+
+def _score_error(span: Span, x: Argument) -> Value:
+    if not isinstance(x.meaning, MixOver) or x.meaning.query.over != "noisy":
+        raise x.wrong("the energy over noisy labels", "as in score_error(E over noisy(0.1))")
+    if [name for name, multiple in x.meaning.mix.multiples.items() if multiple] != [ENERGY]:
+        raise fault("score_error takes the energy E or a multiple of it, and no cost", x.span)
+    return _query(x.meaning, 1.0)
 
 
 def _extreme(op: Op, span: Span, arguments: Sequence[Argument]) -> Value:
@@ -243,6 +256,7 @@ define("mean", ["x", "beta"], _mean, ["beta"])
 define("sqnorm", ["x"], functools.partial(_norm, lambda v: ex.apply(Op.POWER, v, ex.const(2))))
 define("l1norm", ["x"], functools.partial(_norm, lambda v: ex.apply(Op.ABS, v)))
 define("logsumexp", ["x"], lambda span, x: _reduce(Op.LOGSUMEXP, x))
+define("score_error", ["x"], _score_error)
 define("softmin", ["x", "beta"], _softmin, optional=["beta"])
 _define_variadic("min", functools.partial(_extreme, Op.MINIMUM))
 _define_variadic("max", functools.partial(_extreme, Op.MAXIMUM))

@@ -39,6 +39,8 @@ def has_gradient(graph: Graph, loss: Formula, names: Collection[str], has_labels
         return name != ENERGY and not has_labels and all(t.rule.body.depends_on("truth") for t in loss.costs[name])
 
     def of_query(query: Query) -> _Combination:
+        if not has_labels and query.over in ("flips", "noisy"):
+            return {}
         if query.mean_of and vanishes(query.mean_of, query):
             return {}
         summands = tuple((name, scale) for name, scale in query.summands if scale and not vanishes(name, query))

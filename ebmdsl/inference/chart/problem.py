@@ -43,8 +43,7 @@ class ChartProblem(Problem):
         return {self.space.lattice.name: np.column_stack(self.space.measure.axes)}
 
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
-        assert query.over != "samples"
-        return self.solver.soft_minimum(self.solver.selections(query.over), query.beta, differentiable)
+        return self.solver.soft_minimum(self.solver.selections(query.configurations), query.beta, differentiable)
 
     def table_gradients(self) -> Cotangents:
         return self.solver.table_gradients()

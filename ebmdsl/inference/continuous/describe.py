@@ -90,6 +90,11 @@ class ContinuousReport(Report):
         return "the energy at the labels, exact; where some are missing, as above, over those alone"
 
     @property
+    def is_sum_out_of_reach(self) -> bool:
+        dimensions = max((largest.dimensions for largest in self._groups), default=0)
+        return not self._has_closed_form(1) and dimensions > grid.USUAL_DIMENSIONS
+
+    @property
     def _is_split(self) -> bool:
         """Whether the real elements are solved group by group."""
         fields = self.program.schema.continuous

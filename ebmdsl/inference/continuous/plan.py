@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from ebmdsl.inference.discrete_plan import discrete_fallback
@@ -14,11 +15,13 @@ from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
 if TYPE_CHECKING:
     import numpy as np
 
+    from ebmdsl.inference.derived import Derived
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.probes import Probes
-    from ebmdsl.inference.problem import Cache, Candidates, Problem
+    from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
     from ebmdsl.inference.report import Report
-    from ebmdsl.inference.tables import Parts
+    from ebmdsl.inference.tables import Parts, Pointwise
+    from ebmdsl.program.program import Query
 
 # A search among real values reads its tables at about this many points at once.
 _USUAL_POINTS = 32
@@ -34,6 +37,13 @@ class ContinuousPlan(Plan):
         from ebmdsl.inference.continuous.problem import ContinuousProblem
 
         return ContinuousProblem(discrete_fallback(self), layout, cache, parts)
+
+    def score_error(
+        self, layout: Layout, cache: Cache, tables: Mapping[str, Pointwise], query: Query, random_state: RandomState
+    ) -> Derived:
+        from ebmdsl.inference.continuous.scores import score_error
+
+        return score_error(self, layout, cache, tables, query, random_state)
 
     @functools.cached_property
     def _points(self) -> int:

@@ -87,7 +87,7 @@ class ContinuousProblem(Problem):
         if query.over == "wrong":
             return self._wrong(query.beta, query.epsilon or 0.0)
         return self._solve(
-            dataclasses.replace(self._surface(query.over, query.beta), bound=query.side), self._all_samples
+            dataclasses.replace(self._surface(query.configurations, query.beta), bound=query.side), self._all_samples
         )
 
     def has_ceiling(self, query: Query) -> bool:

@@ -112,6 +112,11 @@ class GraphReport(Report):
             method = f"{found.either('elimination with the outputs last', method)}\n    It is {found.text}"
         return [f"  predict, with latents summed out: {method}"]
 
+    @property
+    def is_sum_out_of_reach(self) -> bool:
+        found = self._analysis.feasibility((self.program.energy,))
+        return found.survey is not None and found.survey.fitting < found.survey.samples
+
     def query(self, query: Query, loss: Loss) -> str:
         energy, analysis = self.program.energy, self._analysis
         if query.over == "samples":
@@ -127,7 +132,7 @@ class GraphReport(Report):
         # A cost that reads one variable at a time leaves the graph as it is.
         sources = tuple(s for s in tables if s is energy or any(len(t.variables) > 1 or t.sums for t in s.terms))
         found = analysis.feasibility(sources, query.over)
-        text = analysis.algorithm(found, query.beta, query.over, query.side)
+        text = analysis.algorithm(found, query.beta, query.configurations, query.side)
         if sources == (energy,) and query.over == "all":
             return text
         clamped = ", with the labels held fixed," if query.over == "truth" else ""

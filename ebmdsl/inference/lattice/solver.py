@@ -129,8 +129,7 @@ class LatticeSolver(Problem):
         return {self.assembly.lattice.name: np.column_stack(self.assembly.measure.axes)}
 
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
-        assert query.over != "samples"
-        return self.reduce(query.over, query.beta, differentiable)
+        return self.reduce(query.configurations, query.beta, differentiable)
 
     def has_ceiling(self, query: Query) -> bool:
         return super().has_ceiling(query) or self.assembly.has_spelling
