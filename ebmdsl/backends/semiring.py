@@ -44,10 +44,19 @@ def soft_argmin(energies: Array, beta: float, axis: Axes) -> Array:
 
 def uniform(seed: int, counter: int) -> float:
     """The number in [0, 1) at place `counter` of the SplitMix64 stream of `seed`. random.h gives the same."""
+    return (_random_bits(seed, counter) >> 11) / 2**53
+
+
+def uniform_by_byte(seed: int, counter: int) -> float:
+    """A number in [0, 1) whose first 8 bits come from a second stream. random.h gives the same, and says why."""
+    return ((_random_bits(~seed, counter // 8) >> counter % 8 * 8 & 255) + uniform(seed, counter)) / 256
+
+
+def _random_bits(seed: int, counter: int) -> int:
     x = (seed + (counter + 1) * 0x9E3779B97F4A7C15) % 2**64
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB % 2**64
-    return ((x ^ (x >> 31)) >> 11) / 2**53
+    return x ^ (x >> 31)
 
 
 def uniforms(seeds: Array, counter: int) -> Array:

@@ -314,6 +314,8 @@ class Packer:
         rank, marks = len(field.shape), self._marks[field.name]
         if rank == 1 and values and type(values[0]) is str and (joined := self._join_strings(field, values)):
             return joined
+        if field.role == "input" and field.kind in ("int", "index") and (joined := _join_integers(values, rank)):
+            return joined
         shapes: list[tuple[int, ...]] = []  # each sample's, and then whether it gives the field
         parts: list[Any] = []
         for number, value in enumerate(values):
@@ -514,6 +516,16 @@ class Packer:
                 )
             lengths[sample] = value
         return np.where(lengths < 0, self.schema.least_size(size), lengths)
+
+
+def _join_integers(values: Sequence[Any], rank: int) -> Joined | None:
+    """Joins the samples' values quickly, if each is an array of integers with this rank, such as a list of edges."""
+    are_arrays = (type(v) is np.ndarray and v.dtype.kind == "i" and v.ndim == rank and v.size for v in values)
+    if not (rank and values and all(are_arrays)):
+        return None
+    shapes = [value.shape for value in values]
+    shape = shapes[0] if len(set(shapes)) == 1 else tuple(np.array(shapes, np.int64).T)
+    return Joined(np.concatenate(values, None, dtype=np.int64), len(values), shape)
 
 
 def _absent(field: Field, count: int) -> Joined:

@@ -30,12 +30,16 @@ _CONVERGED_GAP, _FINAL_GAP = 1e-3, 2e-3
 # of a table's typical range.
 _PROOF_ROUNDINGS, _PROOF_SHARE = 200, 1e-3
 # With a gap above this share of `total_range`, the relaxation says little, and so many sweeps of annealing follow.
+# Binary variables with pairwise factors sweep so quickly that they get the usual number.
 _WIDE_GAP, _BRIEF_SWEEPS = 0.01, 200
 # Iterations between two decodings of the messages. One costs as much as a few iterations, and may be worse than the
 # last.
 _DECODING_GAP = 10
-# Annealing: the range of beta, in units of one over a table's typical range, and the number of temperatures.
-_FIRST_BETA, _LAST_BETA, _STAGES = 1.0, 40, 50
+# Annealing's betas, in units of one over a table's typical range. Few variables still move beyond the second, so the
+# schedule gets there only after this share of its sweeps.
+_FIRST_BETA, _FREEZING_BETA, _LAST_BETA, _SHARE_BEFORE_FREEZING = 1.0, 5, 40, 0.9
+# Annealing looks at the clock between runs of sweeps, and tries the labels after each run from this share on.
+_FEWEST_RUNS, _LONGEST_RUN, _SHARE_BEFORE_TRIES = 10, 100, 0.8
 # Table entries that the search for a possible configuration may read: a second or so.
 _SEARCH_EFFORT = 2 * 10**8
 
@@ -195,19 +199,24 @@ def melting_beta(structure: Structure) -> Array:
 
 
 def anneal(search: MapSearch) -> None:
-    """Simulated annealing, by Gibbs sweeps on a geometric schedule of temperatures."""
+    """Simulated annealing by Gibbs sweeps. Beta rises geometrically, and much faster at the end."""
     task, scale, active = search.task, search.sweeper.facts.scale, search.open
     sweeps = task.options.iterations or ANNEALING_SWEEPS
     seeds = np.full(len(active), task.options.seed, np.uint64)
     search.start_from_unary()
-    stages = min(_STAGES, sweeps)
-    for stage, beta in enumerate(np.geomspace(_LAST_BETA, melting_beta(task.structure), stages)[::-1]):
-        stage_sweeps = range(sweeps * stage // stages, sweeps * (stage + 1) // stages)
-        search.sweeper.gibbs(active, beta / scale, scale, seeds, stage_sweeps, search.labels)
-        is_last = stage == stages - 1 or task.seconds_left < 0
-        if is_last or stage % 5 == 0:
+    first_beta = 1.5 * melting_beta(task.structure)  # hotter sweeps cost most, and lead to no lower energy
+    length = min(math.ceil(sweeps / _FEWEST_RUNS), _LONGEST_RUN)
+    for first in range(0, sweeps, length):
+        run = range(first, min(first + length, sweeps))
+        done = np.arange(run.start + 1, run.stop + 1)[:, None] / sweeps
+        cooled = np.minimum(done / _SHARE_BEFORE_FREEZING, 1)
+        frozen = np.maximum(done - _SHARE_BEFORE_FREEZING, 0) / (1 - _SHARE_BEFORE_FREEZING)
+        betas = first_beta * (_FREEZING_BETA / first_beta) ** cooled * (_LAST_BETA / _FREEZING_BETA) ** frozen
+        search.sweeper.gibbs(active, betas / scale, scale, seeds, run, search.labels)
+        is_late = task.seconds_left < 0
+        if is_late or run.stop >= _SHARE_BEFORE_TRIES * sweeps:
             search.update_incumbent(active, search.labels)
-        if is_last:
+        if is_late:
             break
 
 
@@ -265,8 +274,11 @@ def automatic(search: MapSearch) -> None:
     task, outcome = search.task, search.outcome
     is_frustrated = search.open & _has_wide_gap(search) & (outcome.values < np.inf)
     if (is_frustrated := is_frustrated & ~task.structure.any_in_sample(task.is_running_total)).any():
-        options = Inference(iterations=_BRIEF_SWEEPS, polish=task.options.polish, seed=task.options.seed)
-        anneal(MapSearch(task.using(options), outcome, is_frustrated))
+        are_spins = task.structure.has_only_pairs & ~task.structure.any_in_sample(task.structure.counts > 2)
+        for chosen, sweeps in ((is_frustrated & are_spins, None), (is_frustrated & ~are_spins, _BRIEF_SWEEPS)):
+            if chosen.any():
+                options = Inference(iterations=sweeps, polish=task.options.polish, seed=task.options.seed)
+                anneal(MapSearch(task.using(options), outcome, chosen))
         outcome.credit(is_frustrated, FOR_MINIMA["anneal"])
     # Where the relaxation is loose around hard constraints, as in a code, plain messages often still decode.
     lost = search.open & (search.outcome.values == np.inf)

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ebmdsl import Inference
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.semiring import random_label, uniform
+from ebmdsl.backends.semiring import random_label, uniform_by_byte
 from ebmdsl.inference.graph.cuda import sweep_layout, sweep_stages
 from ebmdsl.inference.graph.cuda.sweeper import CudaSweeper
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
@@ -494,7 +494,7 @@ def assert_draws_by_colour(twins, penalty):
             colours[v] = next(colour for colour in itertools.count() if colour not in taken)
         for sweep, v in itertools.product(sweeps, sorted(colours, key=colours.get)):
             if (energies := _local_energies(sample, v, wanted, penalty)).min() < np.inf:
-                chance = uniform(int(seeds[n]), sweep * len(colours) + sample.rank[v])
+                chance = uniform_by_byte(int(seeds[n]), sweep * len(colours) + sample.rank[v])
                 wanted[v] = random_label(energies, betas[n], chance)
     assert_array_equal(found, wanted)
 

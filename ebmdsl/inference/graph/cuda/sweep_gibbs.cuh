@@ -2,8 +2,9 @@
  * [variables], and the schedule has a stage for each colour.
  *
  * A group of GROUP threads draws one variable, and LANE is a thread's index in it. The group holds a `Row` of energies,
- * of which a thread has the labels LABEL(c). `states`, `betas`, `penalties` and `seeds` are [samples]. A variable's
- * rank is its position in breadth-first order. */
+ * of which a thread has the labels LABEL(c). `states`, `penalties` and `seeds` are [samples]. `betas` and the
+ * `changes` of the energy have a row for each sweep from number `origin` on, and `betas` has the stride `beta_step`. A
+ * variable's rank is its position in breadth-first order. */
 #ifndef EBM_SWEEP_GIBBS_CUH
 #define EBM_SWEEP_GIBBS_CUH
 
@@ -33,17 +34,19 @@ INLINE i32 random_label(Row &energies, real beta, double quantile) {
 /* A variable's random number depends on the sweep and on its rank alone, whichever thread draws it. A factor's inf
  * counts as the penalty above its worst finite entry. */
 SWEEP_KERNEL gibbs(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, const i64 *starts, const i32 *ranks,
-                   const double *betas, const double *penalties, const u64 *seeds, i64 first_sweep, i64 sweeps,
-                   i32 *labels) {
+                   const double *betas, i64 beta_step, const double *penalties, const u64 *seeds, i64 samples,
+                   i64 origin, i64 first_sweep, i64 sweeps, i32 *labels, double *changes) {
   const Work work = DRAW_TASK(false);
   if (states[work.sample] == IDLE) return;
   const Graph graph = THE_GRAPH;
   const i64 first = starts[work.sample], count = starts[work.sample + 1] - first;
-  const real beta = betas[work.sample];
   const double penalty = penalties[work.sample];
   const u64 seed = seeds[work.sample];
-  for (i64 sweep = first_sweep; sweep < first_sweep + sweeps; sweep++)
+  for (i64 sweep = first_sweep; sweep < first_sweep + sweeps; sweep++) {
+    const real beta = betas[(sweep - origin) * beta_step + work.sample];
+    double change = 0;
     each_variable(work, [&](i32 v) {
+      const i32 old = labels[v];
       Row conditional = load(graph.unary, v), row;
       each_edge(graph, v, [&](const Edge &edge) {
         const Table &table = graph.tables[edge.table];
@@ -51,9 +54,14 @@ SWEEP_KERNEL gibbs(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, cons
         conditional_row(graph, edge, counts[v], labels, row);
         EACH_CHUNK(c) conditional.at[c] += min_of(row.at[c], ceiling);
       });
-      i32 label = random_label(conditional, beta, uniform(seed, sweep * count + ranks[v] - first));
-      if (!LANE && label >= 0) labels[v] = label;
+      row = conditional;
+      i32 label = random_label(row, beta, uniform_by_byte(seed, sweep * count + ranks[v] - first));
+      if (label < 0 || label == old) return;
+      EACH_CHUNK(c) change += LABEL(c) == label ? conditional.at[c] : LABEL(c) == old ? -conditional.at[c] : 0;
+      if (!LANE) labels[v] = label;
     });
+    if (changes && change != 0) atomicAdd(changes + (sweep - origin) * samples + work.sample, change);
+  }
 }
 
 #endif

@@ -152,22 +152,36 @@ class CudaSweeper(Sweeper):
         swept.sweep("decode", swept.layout.by_stage, self._states(active), self._messages, self._beliefs, placed)
         swept.get_labels(placed, labels)
 
-    def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
+    def gibbs(
+        self,
+        active: Array,
+        betas: Array,
+        penalties: Array,
+        seeds: Array,
+        sweeps: range,
+        labels: Array,
+        changes: Array | None = None,
+    ) -> None:
         swept, placed = self._swept, self._swept.put_labels(labels)
         arguments = (
             self._states(active),
             swept.device.fixed(swept.structure.starts, np.int64),
             swept.device.fixed(swept.layout.ranks, np.int32),
-            swept.per_sample("betas", betas, np.float64),
+            swept.device.put(betas, np.float64),
+            np.int64(len(active) * (betas.ndim - 1)),
             swept.per_sample("penalties", penalties, np.float64),
             swept.per_sample("seeds", seeds, np.uint64),
         )
         # A launch holds all sweeps, unless blocks have to wait for each other.
         schedule = swept.layout.by_colour
         step = 1 if schedule.has_waits else max(len(sweeps), 1)
+        sums = None if changes is None else self._zeros(changes.shape)
         for first in sweeps[::step]:
-            swept.sweep("gibbs", schedule, *arguments, np.int64(first), np.int64(step), placed)
+            numbers = map(np.int64, (len(active), sweeps.start, first, step))
+            swept.sweep("gibbs", schedule, *arguments, *numbers, placed, sums)
         swept.get_labels(placed, labels)
+        if changes is not None:
+            np.copyto(changes, to_host(sums), where=active & self._chosen)
 
     def start_mean_field(self, active: Array, labels: Array | None) -> None:
         self._on_host.start_mean_field(active, labels)

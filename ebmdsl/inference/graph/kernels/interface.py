@@ -353,10 +353,20 @@ class Sweeper(Protocol):
         constraints.
         """
 
-    def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
-        """The Gibbs sweeps with these numbers, each sample with its beta and seed.
+    def gibbs(
+        self,
+        active: Array,
+        betas: Array,
+        penalties: Array,
+        seeds: Array,
+        sweeps: range,
+        labels: Array,
+        changes: Array | None = None,
+    ) -> None:
+        """The Gibbs sweeps with these numbers, each sample with its seed. `betas` is [samples] or [sweeps, samples].
 
-        An inf in a table counts as the sample's penalty above the table's worst finite entry.
+        An inf in a table counts as the sample's penalty above the table's worst finite entry. `changes`, float64
+        [sweeps, samples], takes how much each sweep changed the energy of each active sample.
         """
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:

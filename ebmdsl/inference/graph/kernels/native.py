@@ -174,11 +174,13 @@ _DESCEND = _sweeper_method("ebm_descend", labels=Out(np.int32))
 _GIBBS = _sweeper_method(
     "ebm_gibbs",
     betas=In(np.float64),
+    beta_step=INT64,
     penalties=In(np.float64),
     seeds=In(np.uint64),
     first_sweep=INT64,
     sweeps=INT64,
     labels=Out(np.int32),
+    changes=Out(np.float64, optional=True),
 )
 _SATISFY = _sweeper_method("ebm_satisfy", effort=INT64, labels=Out(np.int32), outcomes=Out(np.int8))
 
@@ -396,8 +398,18 @@ class _NativeSweeper:
     def descend(self, active: Array, labels: Array) -> None:
         self._run(_DESCEND, active, labels)
 
-    def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
-        self._run(_GIBBS, active, betas, penalties, seeds, sweeps.start, len(sweeps), labels)
+    def gibbs(
+        self,
+        active: Array,
+        betas: Array,
+        penalties: Array,
+        seeds: Array,
+        sweeps: range,
+        labels: Array,
+        changes: Array | None = None,
+    ) -> None:
+        step = len(active) * (betas.ndim - 1)
+        self._run(_GIBBS, active, betas, step, penalties, seeds, sweeps.start, len(sweeps), labels, changes)
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         return self._results(_SATISFY, active, effort, labels, dtype=np.int8)

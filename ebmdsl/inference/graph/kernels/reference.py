@@ -202,9 +202,22 @@ class _ReferenceSweeper:
         for _, sample in self._active(active):
             reference_moves.descend(sample, labels)
 
-    def gibbs(self, active: Array, betas: Array, penalties: Array, seeds: Array, sweeps: range, labels: Array) -> None:
+    def gibbs(
+        self,
+        active: Array,
+        betas: Array,
+        penalties: Array,
+        seeds: Array,
+        sweeps: range,
+        labels: Array,
+        changes: Array | None = None,
+    ) -> None:
+        betas = np.broadcast_to(betas, (len(sweeps), len(active)))
         for n, sample in self._active(active):
-            reference_moves.gibbs(sample, betas[n], penalties[n], int(seeds[n]), sweeps, labels)
+            for row, sweep in enumerate(sweeps):
+                change = reference_moves.gibbs_sweep(sample, betas[row, n], penalties[n], int(seeds[n]), sweep, labels)
+                if changes is not None:
+                    changes[row, n] = change
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         return self._results(active, lambda n: reference_moves.satisfy(self._samples[n], effort, labels), np.int8)

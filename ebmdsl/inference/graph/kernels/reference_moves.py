@@ -7,7 +7,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
-from ebmdsl.backends.semiring import random_label, uniform
+from ebmdsl.backends.semiring import random_label, uniform_by_byte
 from ebmdsl.inference.graph.kernels.interface import Search
 from ebmdsl.inference.graph.kernels.reference_sample import PENALTY, Sample
 
@@ -25,14 +25,16 @@ def _local_energies(sample: Sample, v: int, labels: Array, penalty: float) -> Ar
     return sum(rows, sample.unary[v])
 
 
-def gibbs(sample: Sample, beta: float, penalty: float, seed: int, sweeps: range, labels: Array) -> None:
-    """Gibbs sweeps that change `labels` in place, with the same random numbers as the C."""
-    for sweep in sweeps:
-        for v, rank in sample.rank.items():
-            check_cancelled()
-            energies = _local_energies(sample, v, labels, penalty)
-            if energies.min() < np.inf:
-                labels[v] = random_label(energies, beta, uniform(seed, sweep * len(sample.rank) + rank))
+def gibbs_sweep(sample: Sample, beta: float, penalty: float, seed: int, sweep: int, labels: Array) -> float:
+    """Draws each label again, in place, with the same random numbers as the C. Returns the change of the energy."""
+    change = 0.0
+    for v, rank in sample.rank.items():
+        check_cancelled()
+        energies, old = _local_energies(sample, v, labels, penalty), labels[v]
+        if energies.min() < np.inf:
+            labels[v] = random_label(energies, beta, uniform_by_byte(seed, sweep * len(sample.rank) + rank))
+            change += float(energies[labels[v]] - energies[old])
+    return change
 
 
 def descend(sample: Sample, labels: Array) -> None:

@@ -9,7 +9,7 @@
 #define EBM_SWEEP_H
 
 #include "sweep_layout.h"
-#include "sweep_local.h"
+#include "sweep_gibbs.h"
 #include "sweep_search.h"
 
 #define RETURN_IF_ARENA_FAILS if (setjmp(s->arena.failure)) return EBM_NO_MEMORY
@@ -161,12 +161,13 @@ int ebm_descend(Sweeper *s, const int8_t *active, int32_t *labels) {
   return EBM_OK;
 }
 
-int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, const double *penalties, const uint64_t *seeds,
-              int64_t first_sweep, int64_t sweeps, int32_t *labels) {
+int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, int64_t beta_step, const double *penalties,
+              const uint64_t *seeds, int64_t first_sweep, int64_t sweeps, int32_t *labels, double *changes) {
+  RETURN_IF_ARENA_FAILS;
   EACH_ACTIVE {
+    GibbsSettings draws = {.penalty = penalties[sample], .seed = seeds[sample]};
     read_labels(s, sample, labels);
-    for (int64_t n = 0; n < sweeps && !should_stop(0); n++)
-      gibbs_sweep(s, sample, betas[sample], penalties[sample], seeds[sample], first_sweep + n);
+    gibbs_sweeps(s, sample, betas, beta_step, draws, first_sweep, sweeps, changes);
     write_labels(s, sample, labels);
   }
   return EBM_OK;

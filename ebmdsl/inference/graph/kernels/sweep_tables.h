@@ -73,6 +73,7 @@ typedef struct {
 } Smoothness;
 
 typedef struct Waves Waves;
+typedef struct Spins Spins;
 
 typedef struct {
   Graphs graphs;
@@ -90,7 +91,9 @@ typedef struct {
   Row *messages, *duals, *beliefs;
   real *appearances; /* each factor's appearance probability in tree-reweighted BP; otherwise NULL */
   int32_t *labels;
-  int8_t *is_stale; /* in descent, the variables whose neighbours have changed */
+  int8_t *is_stale; /* in descent and sampling, the variables whose neighbours have changed */
+  Row *fields;      /* this and `spins` are for sweep_gibbs.h */
+  Spins *spins;
   Scratch scratch;
   /* A worker thread has a copy of the fields above, and must not use the rest. */
   Arena arena, set_up; /* the second is freed once the graphs are laid out */
