@@ -6,7 +6,9 @@
 #define EBM_ARENA_H
 
 #include <setjmp.h>
+#ifdef __linux__
 #include <sys/mman.h>
+#endif
 
 #include "vector.h"
 
@@ -41,6 +43,8 @@ static void prefer_huge_pages(void *memory, size_t bytes) {
   size_t skipped = -(uintptr_t)memory % HUGE_PAGE_BYTES;
   if (bytes >= skipped + HUGE_PAGE_BYTES)
     madvise((char *)memory + skipped, (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
+#else
+  (void)memory, (void)bytes;
 #endif
 }
 

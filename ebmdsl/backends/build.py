@@ -5,7 +5,6 @@ import ctypes
 import functools
 import os
 import platform
-import shlex
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -87,7 +86,7 @@ def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:
 def _build(source: str, flags: Sequence[str]) -> ctypes.CDLL:
     compiler = c_compiler.find()
     target = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
-    extra = shlex.split(os.environ.get("EBMDSL_CFLAGS", ""))
+    extra = c_compiler.words_of("EBMDSL_CFLAGS")
     command = [*compiler, "-O2", target, "-ffp-contract=fast", "-fno-math-errno", "-shared", "-fPIC", *flags, *extra]
     entry = cache.entry(".so", source, *command, c_compiler.identity(compiler), _processor())
     try:
@@ -103,7 +102,8 @@ def _load(library: bytes, entry: Path | None) -> ctypes.CDLL:
             return ctypes.CDLL(str(entry))
     import tempfile
 
-    with tempfile.TemporaryDirectory() as scratch:
+    # Windows cannot remove a library that is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (copy := Path(scratch, "kernels.so")).write_bytes(library)
         return ctypes.CDLL(str(copy))
 

@@ -17,21 +17,40 @@ from ebmdsl.errors import BackendError
 if TYPE_CHECKING:
     import subprocess
 
-_REMEDY = "install gcc or clang, or ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
+_IS_WINDOWS = os.name == "nt"
+_COMPILERS = "" if _IS_WINDOWS else "gcc or clang, or "
+_REMEDY = f"install {_COMPILERS}ebmdsl's extra [cc] (pip install ziglang), or name a compiler in CC"
 
 
 def find() -> tuple[str, ...]:
-    """The compiler's command: CC, or else cc, gcc, clang or ziglang. Raises BackendError if there is none."""
-    if named := shlex.split(os.environ.get("CC", "")):
+    """The compiler's command: CC, or else cc, gcc, clang or ziglang. Raises BackendError if there is none.
+
+    On Windows it is CC or ziglang. There GCC misaligns AVX values on the stack, and clang has no POSIX threads.
+    """
+    if named := words_of("CC"):
         if not shutil.which(named[0]):
             raise BackendError(f"the C compiler that CC names, '{named[0]}', was not found; {_REMEDY}")
         return tuple(named)
-    for name in ("cc", "gcc", "clang"):
+    for name in () if _IS_WINDOWS else ("cc", "gcc", "clang"):
         if shutil.which(name):
             return (name,)
     if importlib.util.find_spec("ziglang"):
         return (sys.executable, "-m", "ziglang", "cc")
     raise BackendError(f"no C compiler was found; {_REMEDY}")
+
+
+def words_of(variable: str) -> list[str]:
+    """An environment variable as the words of a command. A program's path is one word, even if it has spaces."""
+    if (text := os.environ.get(variable, "").strip()) and shutil.which(text):
+        return [text]
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if _IS_WINDOWS:  # where a backslash parts folders, and an apostrophe quotes nothing
+        words.escape, words.quotes = "", '"'
+    try:
+        return list(words)
+    except ValueError as error:
+        raise BackendError(f"{variable} cannot be read as a command: {str(error).lower()}") from None
 
 
 def identity(compiler: tuple[str, ...]) -> str:
@@ -60,13 +79,13 @@ def compiled(source: str, command: list[str]) -> bytes:
 
 
 def _run(command: list[str], **environment: str) -> str:
-    import signal
     import subprocess
 
     pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # In a group of its own, so that an interrupt can end the programs that the compiler starts too.
+    group: dict[str, Any] = {} if _IS_WINDOWS else {"process_group": 0}
     try:
-        # In a group of its own, so that an interrupt can end the programs that the compiler starts too.
-        process = subprocess.Popen(command, env=os.environ | environment, errors="replace", process_group=0, **pipes)
+        process = subprocess.Popen(command, env=os.environ | environment, errors="replace", **group, **pipes)
     except OSError as error:
         raise BackendError(f"the C compiler '{command[0]}' does not run ({error.strerror}); {_REMEDY}") from None
     with process:
@@ -74,13 +93,23 @@ def _run(command: list[str], **environment: str) -> str:
             output, complaints = _output_of(process)
         except BaseException:
             with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
+                _kill_with_children(process.pid)
                 process.wait()
             raise
     if process.returncode:
         complaints = "\n".join(complaints.strip().splitlines()[:8])
         raise BackendError(f"the C compiler '{command[0]}' failed; {_REMEDY}\n{complaints}".strip())
     return output
+
+
+def _kill_with_children(pid: int) -> None:
+    import signal
+    import subprocess
+
+    if _IS_WINDOWS:
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(pid)], capture_output=True, check=False)
+    else:
+        os.killpg(pid, signal.SIGKILL)
 
 
 def _output_of(process: subprocess.Popen[str]) -> tuple[str, str]:

@@ -84,7 +84,7 @@ int ebm_mostly_zero_product(const MostlyZero *product, int64_t *is_finite) {
         store_first(p.small + k * p.columns + column + v * LANES, table[k * vectors + v], left - v * LANES);
   }
   *is_finite = sum_lanes(check) == 0;
-  free(table);
+  free_lines(table);
   return EBM_OK;
 }
 

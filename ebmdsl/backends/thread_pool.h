@@ -17,11 +17,16 @@
 #define MIN_CPU_SHARE 0.6 /* a caller that ran for less of the elapsed time counts as descheduled */
 #define WORKER_STACK_BYTES (8 << 20)
 
+#ifndef CLOCK_THREAD_CPUTIME_ID /* as in WebAssembly; then no caller counts as descheduled */
+#define CLOCK_THREAD_CPUTIME_ID CLOCK_MONOTONIC
+#endif
+
 /* Does one task of one stage. Worker 0 is the calling thread. */
 typedef void Task(void *job, int worker, int64_t stage, int task);
 
 typedef struct {
-  _Alignas(2 * LINE_BYTES) atomic_llong count; /* no false sharing: processors fetch cache lines in pairs */
+  atomic_llong count;
+  char padding[2 * LINE_BYTES - sizeof(atomic_llong)]; /* no false sharing: processors fetch cache lines in pairs */
 } Counter;
 
 /* `finished` counts the tasks of all stages, and claimed[n] the stages in which task n has been claimed. The pool is
@@ -61,7 +66,7 @@ static void run_worker(ThreadPool *pool, int worker) {
     }
     for (int64_t times = 0; atomic_load(&pool->finished.count) < end; times++) back_off(times);
   }
-  if (atomic_fetch_sub(&pool->references, 1) == 1) free(pool);
+  if (atomic_fetch_sub(&pool->references, 1) == 1) free_lines(pool);
 }
 
 static void *start_worker(void *address) {
@@ -72,12 +77,12 @@ static void *start_worker(void *address) {
 /* Runs every task, on fewer threads if the system refuses some. They inherit the mode for subnormals. Returns whether
  * the caller was descheduled for much of the time, in which case the threads cost more than they saved. */
 static int run_in_stages(Task *work, void *job, int64_t stages, int workers) {
-  ThreadPool *pool = workers > 1 ? aligned_alloc(_Alignof(ThreadPool), sizeof *pool) : NULL;
+  ThreadPool *pool = workers > 1 ? allocate_lines(sizeof *pool) : NULL;
   pthread_attr_t attributes;
   if (!pool || pthread_attr_init(&attributes)) {
     for (int64_t stage = 0; stage < stages; stage++)
       for (int task = 0; task < workers; task++) work(job, 0, stage, task);
-    return free(pool), 0;
+    return free_lines(pool), 0;
   }
   *pool =
       (ThreadPool){.references = workers, .started = 1, .workers = workers, .stages = stages, .work = work, .job = job};

@@ -254,9 +254,18 @@ INLINE vec vec_soft_min(vec a, vec b, real beta) {
   return beta == INF ? minimum : vec_finish_soft_min(minimum, 1 + exp_or_zero((minimum - vec_max(a, b)) * beta), beta);
 }
 
-/* Uninitialised memory, aligned to a cache line; or NULL. */
+/* Uninitialised memory, aligned to a cache line; or NULL. Only `free_lines` may free it. Windows has no
+ * `aligned_alloc`, so the byte before the result says how far it lies from what `malloc` gave. */
 INLINE void *allocate_lines(size_t bytes) {
-  return aligned_alloc(LINE_BYTES, (bytes / LINE_BYTES + 1) * LINE_BYTES);
+  unsigned char *memory = malloc((bytes / LINE_BYTES + 2) * LINE_BYTES);
+  if (!memory) return NULL;
+  const int skipped = LINE_BYTES - (int)((uintptr_t)memory % LINE_BYTES);
+  memory[skipped - 1] = (unsigned char)skipped;
+  return memory + skipped;
+}
+
+INLINE void free_lines(void *lines) {
+  if (lines) free((unsigned char *)lines - ((unsigned char *)lines)[-1]);
 }
 
 /* Subnormal numbers cost some processors a hundred cycles each, and no result depends on them. */

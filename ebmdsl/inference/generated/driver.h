@@ -169,7 +169,7 @@ static int each_group(const Job *job, void (*work)(Run *, i64, void *const *), v
     for (i64 first = 0; first < job->count; first += GROUP) work(run, first, arguments);
     status = EBM_OK;
   }
-  free_scratch(&run->lasting), free_scratch(&run->scratch), free(run);
+  free_scratch(&run->lasting), free_scratch(&run->scratch), free_lines(run);
   return status;
 }
 

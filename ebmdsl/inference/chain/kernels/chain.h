@@ -47,7 +47,7 @@ int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *m
   Workspace for_messages, for_transition;
   Message *reused = open_workspace(&for_messages, bytes_for_longest(chains));
   if (!reused || !open_transition(&transition, chains, NULL, &for_transition))
-    return free(for_messages.on_heap), EBM_NO_MEMORY;
+    return free_lines(for_messages.on_heap), EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
   Segments unsaved, *segments = saved ? &saved->segments : &unsaved;
   int uses_lanes = beta < INF ? plan_segments(chains, segments, &transition, (real)beta)
@@ -82,7 +82,7 @@ int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *m
   }
   restore_subnormals(before);
   close_transition(&transition, chains);
-  free(for_messages.on_heap);
+  free_lines(for_messages.on_heap);
   return EBM_OK;
 }
 
@@ -100,7 +100,7 @@ static int all_backward_lanes(const Chains *chains, real beta, const Saved *save
   }
   has_memory = has_memory &&
                backward_lanes(chains, &saved->segments, beta, accepted, transition, saved->messages, unary_gradient);
-  free(messages);
+  free_lines(messages);
   free(accepted);
   return has_memory ? EBM_OK : EBM_NO_MEMORY;
 }
@@ -159,7 +159,7 @@ int ebm_chain_paths(const Chains *chains, double beta, int64_t count, const doub
   Message *messages = allocate_lines(bytes_for_longest(chains));
   Deviation *queue = malloc(2 * count * sizeof *queue);
   if (!messages || !queue || !open_transition(&transition, chains, NULL, &workspace))
-    return free(messages), free(queue), EBM_NO_MEMORY;
+    return free_lines(messages), free(queue), EBM_NO_MEMORY;
   int64_t positions = chains->starts[chains->samples];
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {
     if (!(log_forward(chains, sample, (real)beta, &transition, messages) < INF)) continue;
@@ -172,7 +172,7 @@ int ebm_chain_paths(const Chains *chains, double beta, int64_t count, const doub
     }
   }
   close_transition(&transition, chains);
-  free(messages);
+  free_lines(messages);
   free(queue);
   return EBM_OK;
 }

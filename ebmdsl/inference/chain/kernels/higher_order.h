@@ -62,7 +62,7 @@ static double whole_path_energy(const Tuples *tuples, int64_t sample, const int3
 static Row *messages_for(Tuples *tuples, Buffer *buffer, int64_t sample) {
   const size_t bytes = (length_of(tuples->chains, sample) + tuples->order) * step_rows(tuples) * sizeof(Row);
   if (bytes > buffer->bytes) { /* without the copy and the zeros of `reserve` */
-    free(buffer->memory);
+    free_lines(buffer->memory);
     *buffer = (Buffer){allocate_lines(bytes), bytes};
     if (!buffer->memory) longjmp(tuples->arena.failure, 1);
     prefer_huge_pages(buffer->memory, bytes);
@@ -186,7 +186,7 @@ static int run(Work *work, const HigherOrderChains *batch, double beta, Call cal
   int status = attempt(work, &tuples, &call);
   close_transition(&tuples.transition, tuples.chains);
   restore_subnormals(before);
-  free(call.messages.memory);
+  free_lines(call.messages.memory);
   return free_arena(&tuples.arena, status);
 }
 

@@ -196,7 +196,7 @@ static int backward_lanes(const Chains *chains, const Segments *segments, real b
     }
     pending = 0;
   }
-  free(ratios);
+  free_lines(ratios);
   return 1;
 }
 

@@ -80,7 +80,7 @@ static int viterbi_lanes(const Chains *chains, const LanePlan *plan, Transition 
   memset(values, 0, chains->samples * sizeof *values);
   viterbi_forward_lanes(chains, plan, transition, steps, values);
   trace_back_lanes(chains, plan, transition, steps, paths);
-  free(steps);
+  free_lines(steps);
   return 1;
 }
 

@@ -151,7 +151,7 @@ static void flush_gradient(Transition *transition, const Chains *chains) {
 
 static void close_transition(Transition *transition, const Chains *chains) {
   flush_gradient(transition, chains);
-  free(transition->on_heap);
+  free_lines(transition->on_heap);
 }
 
 static void switch_transition(Transition *transition, const Chains *chains, int64_t index) {

@@ -16,6 +16,14 @@
 
 #include <fenv.h>
 
+#ifdef FE_UNDERFLOW
+#define FORGET_UNDERFLOW() feclearexcept(FE_UNDERFLOW)
+#define HAS_UNDERFLOWED() fetestexcept(FE_UNDERFLOW)
+#else /* WebAssembly keeps no such flag, so every sample is checked */
+#define FORGET_UNDERFLOW() (void)0
+#define HAS_UNDERFLOWED() 1
+#endif
+
 #include "scaled_forward.h"
 
 /* The two bounds agree if their logarithms differ by less than this. */
@@ -127,9 +135,9 @@ static void find_marginals(const Sample *s, const Markov *m, Scaled *w, Arena *a
 static int forward_scaled(Sample *s, const Markov *m, Scaled *w, int is_saved, Arena *arena, Buffer *incoming) {
   int64_t power;
   if (!prepare_scaled(s, m, w, arena)) return 0;
-  feclearexcept(FE_UNDERFLOW);
+  FORGET_UNDERFLOW();
   const double *row = run_forward(s, m, w, is_saved, 0, &power, arena);
-  int is_lossy = w->is_lossy || fetestexcept(FE_UNDERFLOW);
+  int is_lossy = w->is_lossy || HAS_UNDERFLOWED();
   double value = row ? close_scaled(s, w, row, power, arena, incoming) : INFINITY;
   if (value == INFINITY) return 0;
   if (is_saved) find_marginals(s, m, w, arena, incoming);
