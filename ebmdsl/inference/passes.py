@@ -36,7 +36,7 @@ class Gradients(NamedTuple):
 
     tables: Sequence[Array]  # shaped like the energy's `extra_tables`
     prior: Array  # [settings of all samples]
-    choices: Mapping[str, Array]  # for the outputs that `Extras.choices` has
+    choices: Mapping[str, Array]  # for the outputs that `Extras.choices` has; with `states`, for all that arcs set
     states: Array | None  # if asked for: [states of all samples], row-major over the variables and the axes
 
 

@@ -47,6 +47,14 @@ lattice ali for i in N, j in L, s in S from (:, :, M) to (:, :, M):
   arc (i, j-1, r) -> (i, j, Y) for r in S where a[i] != b[j]: extend if r == Y else open""",
         _letters,
     ),
+    "steps": (
+        ALIGN
+        + """
+lattice ali for i in N + 1, j in L + 1 where j <= i + 3 and i <= j + 9 from (0, 0):
+  arc (i-u, j-v) for u in 2, v in 2 where u + v > 0 and i > 0 and j > 0: sub[b[j-1], a[i-1]] + open * (u + 2 * v)
+  end (i, j) where i == N: extend""",
+        _letters,
+    ),
     "warping": (
         """
 size T, S

@@ -23,7 +23,8 @@ def summary(layout: Layout) -> tuple[str, ...]:
             costs[names] += number
     largest = sorted(costs, key=lambda names: (-len(names), names))[:_MOST_MONOMIALS]
     cost = " + ".join(_written(costs[names], names) for names in largest) or "0"
-    memory = f"the last {layout.window} values of {layout.row.name}" if layout.window else "every state"
+    rows = "one value" if layout.window == 1 else f"the last {layout.window} values"
+    memory = f"{rows} of {layout.row.name}" if layout.window else "every state"
     return (
         f"Large work lists no arcs. It runs as a generated recurrence, with {order}.",
         f"That takes at most about {cost} steps, and for energies alone it keeps {memory}.",

@@ -21,7 +21,7 @@ from ebmdsl.compiler.semantics.lattice.checked import row_major
 from ebmdsl.compiler.semantics.lattice.rules import Line, Rules, State
 from ebmdsl.compiler.semantics.precision import may_overflow
 
-_LONGEST_UNROLLED_AXIS, _MOST_ITEMS, _MOST_TERMS = 8, 16, 96
+_LONGEST_UNROLLED_AXIS, _MOST_ITEMS, _MOST_TERMS, _MOST_MOVES = 8, 16, 96, 4
 
 
 def width_of(output: str) -> Expr:
@@ -94,8 +94,9 @@ class Equations:
         return Item(name, self.axes, normalised([*ranges(self.axes), *domain]), state), tuple(energies)
 
     def _cases(self, line: Line) -> Iterator[Line]:
-        """The line for each value of the loops that its unrolled coordinates read. The other loops get new indices."""
+        """The line for each value of the loops that are unrolled. The other loops get new indices."""
         unrolled = _deciding_loops(line, [self._rules.axes.index(axis) for axis in self._unrolled])
+        unrolled += [index for index in _short_moves(line, self._rules) if index not in unrolled]
         for values in itertools.product(*(range(index.extent.data) for index in unrolled)):
             fresh = {index: index.fresh() for index in line.loops if index not in unrolled}
             known = {index: ex.index(other) for index, other in fresh.items()}
@@ -169,6 +170,14 @@ def _deciding_loops(line: Line, slots: Sequence[int]) -> list[Index]:
     """The loops that the line's states read along these axes."""
     read = [state[slot].free for state in _states(line) for slot in slots]
     return [index for index in line.loops if any(index in free for free in read)]
+
+
+def _short_moves(line: Line, rules: Rules) -> list[Index]:
+    """The loops that shift a state by a few places, as in (s-u, t-v). Unrolled, they leave constant distances."""
+    shifted = [place.free for state in _states(line) for place in state if len(place.free) > 1 and is_linear(place)]
+    moves = [index for index in line.loops if index not in (*rules.axes, *rules.variables) and _is_short(index)]
+    moves = [index for index in moves if any(index in free for free in shifted)]
+    return moves if math.prod(index.extent.data for index in moves) <= _MOST_MOVES else []
 
 
 def _unrolled_axes(rules: Rules) -> list[Index]:

@@ -10,13 +10,23 @@ cells do not depend on each other, so one of the two becomes an inner axis. A *r
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ebmdsl.compiler.loops.schedule import step_of, usual_length
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences import order
-from ebmdsl.compiler.recurrences.inequalities import is_linear, minus, multiple_of, normalised, plus, ranges, replaced
+from ebmdsl.compiler.recurrences.inequalities import (
+    is_linear,
+    minus,
+    multiple_of,
+    normalised,
+    plus,
+    ranges,
+    replaced,
+    slack,
+)
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
 from ebmdsl.compiler.recurrences.system import Entry, Equation, Item, Term
 from ebmdsl.compiler.semantics import expr as ex
@@ -80,17 +90,50 @@ class Layout:
             self.cell = (*outer, (wave, 1))
             self._skew = {second[0]: _turn(second, minus(ex.index(wave), _turn(first, ex.index(first[0]))))}
         self.row = self.cell[0][0]
-        self.window = self._window()
         self.sweeps = [self._sweep(equation) for equation in self._system.equations]
         self.ends = [self._end(term) for term in self._system.ends]
-        # For an operand that is read along the lanes, the axis that its copy has last.
+        # For an operand that is read along the lanes, or through a profile, the axis that its copy has last.
         self.last_axes: dict[Stored, int] = {}
-        for sweep in self.sweeps if form == "waves" else ():
+        self.profiled: list[Expr] = []  # the reads that take a query profile
+        for sweep in self.sweeps if form != "threads" else ():
             for energy in (*sweep.energies, *(energy for term in sweep.terms for energy in term.energies)):
                 for read in (part for part in ex.parts(energy) if part.op == Op.READ):
-                    moving = [n for n, at in enumerate(read.args) if sweep.lane in at.free]
-                    if len(moving) == 1 and sweep.lane and step_of(read.args[moving[0]], sweep.lane):
-                        self.last_axes.setdefault(read.data, moving[0])
+                    self._arrange(read, sweep.lane)
+        self.window = 1 if self.is_in_place else self._window()
+
+    def _arrange(self, read: Expr, lane: Index | None) -> None:
+        moving = [n for n, at in enumerate(read.args) if (lane or self.row) in at.free]
+        if len(moving) != 1:
+            return
+        along, *others = (read.args[n] for n in sorted(range(len(read.args)), key=lambda n: n not in moving))
+        if lane and step_of(along, lane):
+            self.last_axes.setdefault(read.data, moving[0])
+        elif not lane and len(self.cell) == 2 and read.kind == "real" and not read.data.is_per_sample:
+            # Each sample's data picks a place along one axis by the row alone, and along the others by the column.
+            is_split = along.free == {self.row} and {i for at in others for i in at.free} == {self.cell[1][0]}
+            is_picked = differs_by_sample(along) and any(map(differs_by_sample, others))
+            if is_split and is_picked and self.last_axes.setdefault(read.data, moving[0]) == moving[0]:
+                self.profiled += [] if read in self.profiled else [read]
+
+    @functools.cached_property
+    def has_plain_cells(self) -> bool:
+        """Whether the lanes are samples, a cell has no loops, and the cells of a row are one run along one axis."""
+        if self.form != "samples" or len(self.cell) != 2:
+            return False
+        slacks = [slack(condition) for condition in self.cell_domain]
+        is_run = all(x is not None and is_linear(x) and multiple_of(x, self.cell[1][0]) in (-1, 0, 1) for x in slacks)
+        return is_run and not any(s.loops or any(term.loops for term in s.terms) for s in self.sweeps)
+
+    @functools.cached_property
+    def is_in_place(self) -> bool:
+        """Whether a row may overwrite the one before, of which a cell reads only the entries above and diagonally."""
+        entries = (entry for sweep in self.sweeps for term in sweep.terms for entry in term.entries)
+        return self.has_plain_cells and all(x[0] == 0 or x in ([1, 0], [1, 1]) for x in map(self.lags, entries))
+
+    def lags(self, entry: Entry) -> list[int | None]:
+        """How many turns of each of the system's loops an entry lies before the current cell, where that is fixed."""
+        found = [(difference(ex.index(axis), entry.places[axis]), sign) for axis, sign in self._system.cell]
+        return [lag and lag * sign for lag, sign in found]
 
     @property
     def cell_domain(self) -> tuple[Expr, ...]:

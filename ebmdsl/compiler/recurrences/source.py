@@ -4,7 +4,7 @@ Each is built between the headers of `inference/generated/`, once for each semir
 """
 
 from ebmdsl.compiler.loops.blocks import c_comment, source_of
-from ebmdsl.compiler.recurrences import sweeps, traceback
+from ebmdsl.compiler.recurrences import forward, sweeps, traceback
 from ebmdsl.compiler.recurrences.layout import Form, Layout
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
 from ebmdsl.compiler.recurrences.terms import Needs
@@ -21,8 +21,9 @@ _PURPOSES = {
 def write_recurrence(recurrence: Recurrence, form: Form) -> str:
     """The text of one form."""
     layout, needs, rules = Layout(recurrence, form), Needs(), recurrence.rules
-    passes = [sweeps.forward, sweeps.backward, traceback.way_back, traceback.state_marginals]
+    passes = [forward.forward, sweeps.backward, traceback.state_marginals]
     functions = [_operand_lengths(layout), _item_sizes(layout), *(write(layout, needs) for write in passes)]
+    functions.append(f"#if !EBM_WRONG\n{traceback.way_back(layout, needs)}\n#endif")
     constants = {
         "NUMBERS": len(recurrence.numbers),
         "OPERANDS": len(recurrence.operands),

@@ -1,7 +1,8 @@
-"""Rendering the two passes over all cells: inside values forward, and marginals and gradients backward.
+"""Rendering sweeps over all cells, and the backward pass, which gives marginals and gradients; see also forward.py.
 
 The backward pass hands each entry's marginal on to its terms, in proportion to their values; in the min-sum semiring,
 all of it to the first that attains the minimum. A term's *share* is the gradient for each of its energies.
+The statements in IF_WRONG also hand on the part of it that is *loose*; see `inference/generated/wrong.h`.
 """
 
 import contextlib
@@ -15,30 +16,22 @@ from ebmdsl.compiler.loops.blocks import c_comment, source_of
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.layout import Layout, Sweep
 from ebmdsl.compiler.recurrences.operands import is_square
-from ebmdsl.compiler.recurrences.system import Entry, Item, Term
+from ebmdsl.compiler.recurrences.system import Term
 from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer, product_of
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics.affine import difference
 from ebmdsl.compiler.semantics.expr import Expr, Stored
-
-
-def forward(layout: Layout, needs: Needs) -> str:
-    """The function that fills the states, and for each row the sum of its ends."""
-    return _Sweeps(layout, "FUNCTION void forward(Frame *f)", needs).forward()
 
 
 def backward(layout: Layout, needs: Needs) -> str:
     """The function that adds to the marginals, which start as zeros, and to the operands' gradients."""
-    return _Sweeps(layout, "FUNCTION void backward(Frame *f)", needs).backward()
+    return _Backward(layout, "FUNCTION void backward(Frame *f)", needs).write()
 
 
-class _Sweeps(TermRenderer):
-    def __init__(self, layout: Layout, header: str, needs: Needs) -> None:
-        super().__init__(layout, header, needs)
-        self._carried: dict[Item, list[str]] = {}  # the variables with an item's entry in this cell, and the one before
+class SweepRenderer(TermRenderer):
+    """What both passes share: the loops over cells, and solving an equation in one."""
 
     @contextlib.contextmanager
-    def _cells(self, loops: slice, direction: int) -> Iterator[None]:
+    def cells(self, loops: slice, direction: int) -> Iterator[None]:
         """Opens some of the loops over cells, in the system's order (1) or against it (-1)."""
         steps, later = (
             self.layout.cell[loops],
@@ -49,61 +42,31 @@ class _Sweeps(TermRenderer):
         with self.scan([axis for axis, _ in steps], conditions, descending=descending):
             yield
 
-    def _barrier(self) -> None:
+    def barrier(self) -> None:
+        """Has a GPU's threads wait for each other."""
         if self.layout.form == "threads":
             self.emit("__syncthreads();")
 
-    def _name(self, term: Term) -> None:
+    def name_arc(self, term: Term) -> None:
+        """Adds a comment with the place of the term's line."""
         if term.arc:
             self.emit(c_comment(str(term.arc.span)))
 
-    # Forward.
-
-    def forward(self) -> str:
-        self.emit("START_POLLING();")
-        with self._cells(slice(1), 1):
-            self._solve_row()
-            total = self.variable("value", "ends", "zero_value()")
-            for term, lane in self.layout.ends:
-                self._name(term)
-                with self.each_turn(term, lane, skips=True) as value:
-                    self.check(term.energies)
-                    self.emit(f"{total} = plus({total}, {value});")
-            self.emit(f"keep_ends(f, {self.names[self.layout.row]}, {total});")
-        return source_of(self.function)
-
-    def _solve_row(self) -> None:
-        """An entry that is just one vector waits in a variable for the next cell, since memory would delay that."""
-        is_carried = self.layout.form == "samples" and len(self.layout.cell) > 1
-        for item in (sweep.own.item for sweep in self.layout.sweeps if is_carried and not sweep.loops):
-            self._carried[item] = [self.variable("value", wish, "zero_value()") for wish in ("here", "before")]
-        with self._cells(slice(1, None), 1):
-            for here, before in self._carried.values():
-                self.emit(f"{before} = {here};")
-            for sweep in self.layout.sweeps:
-                self._solve(sweep)
-        self._carried = {}
-
-    def load(self, entry: Entry, is_own: bool = False) -> str:
-        if entry.item in self._carried:
-            *outer, lag = (difference(ex.index(axis), entry.places[axis]) for axis, _ in self.layout.cell)
-            if set(outer) == {0} and lag in (0, self.layout.cell[-1][1]):
-                return self._carried[entry.item][lag != 0]
-        return super().load(entry, is_own)
-
-    def _solve(self, sweep: Sweep) -> None:
+    def solve(self, sweep: Sweep, variable: str | None = None) -> None:
+        """Computes and stores an item's entries in the current cell. If there is just one, a `variable` may keep it."""
         self.emit(c_comment(f"The {sweep.own.item.name}."))
         with self.scan(sweep.loops, sweep.domain, sweep.lane):
-            total = self.variable("value", "sum", "zero_value()")
-            for terms in _alike(sweep.terms):
-                self._name(terms[0])
+            total, block = self.variable("value", "sum", "zero_value()"), self.block
+            for number, terms in enumerate(_alike(sweep.terms)):
+                self.name_arc(terms[0])
                 with self.scan(terms[0].loops, terms[0].conditions) as masks:
-                    self.emit(f"{total} = plus({total}, {self.only_where(masks, self._sum_of(terms))});")
+                    text, is_first = self.only_where(masks, self._sum_of(terms)), self.block is block and not number
+                    self.emit(f"{total} = {text if is_first else f'plus({total}, {text})'};")
             self.check(sweep.energies)
-            result, (way, offset) = product_of([total, *self._node(sweep)]), self.place(sweep.own, is_own=True)
-            here = f"{self._carried[sweep.own.item][0]} = " if sweep.own.item in self._carried else ""
-            self.emit(f"{here}store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
-        self._barrier()
+            result, (way, offset) = product_of([total, *self.node(sweep)]), self.place(sweep.own, is_own=True)
+            kept = f"{variable} = " if variable else ""
+            self.emit(f"{kept}store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
+        self.barrier()
 
     def _sum_of(self, terms: Sequence[Term]) -> str:
         """The text of the sum of some terms, with equal energies factored out. A minimum rounds as each term would."""
@@ -115,28 +78,30 @@ class _Sweeps(TermRenderer):
             sums.append(product_of([*sources, *self.weights(energies)]))
         return functools.reduce("plus({}, {})".format, sums)
 
-    def _node(self, sweep: Sweep) -> list[str]:
+    def node(self, sweep: Sweep) -> list[str]:
         """The value of the state's own energies, if it has any."""
         return [product_of(self.weights(sweep.energies))] if sweep.energies else []
 
-    # Backward.
 
-    def backward(self) -> str:
+class _Backward(SweepRenderer):
+    def write(self) -> str:
         self.emit("START_POLLING();")
         total = self.variable("Flow", "total", "flow_into(f->total, f->sample_weights)")
-        with self._cells(slice(1), -1):
+        self.emit(f"IF_WRONG(set_loose(&{total}, f->sample_weights);)")
+        with self.cells(slice(1), -1):
             ends = self.variable("const value", "ends", f"ends_of(f, {self.names[self.layout.row]})")
             marginal = self.variable("const vec", "marginal", f"take(&{total}, {ends})")
             is_serial = self.layout.form == "threads"  # so that a tie between ends goes to the first
             with self.opened(f"if ({'threadIdx.x == 0 && ' * is_serial}has_any({marginal}))"):
                 flow = self.variable("Flow", "flow", f"flow_into({ends}, {marginal})")
+                self.emit(f"IF_WRONG(set_loose(&{flow}, {total}.taken);)")
                 for term, lane in self.layout.ends:
                     with self.each_turn(term, None if is_serial else lane, skips=True) as value:
-                        self._hand_on(term, f"{'take_once' if self.lane else 'take'}(&{flow}, {value})")
-            self._barrier()
-            with self._cells(slice(1, None), -1):
+                        self._hand_on(term, flow, value, "take_once" if self.lane else "take")
+            self.barrier()
+            with self.cells(slice(1, None), -1):
                 for sweep in (sweep for sweep in self.layout.sweeps if sweep.own.item.is_local):
-                    self._solve(sweep)
+                    self.solve(sweep)
                 for sweep in reversed(self.layout.sweeps):
                     self._share_out(sweep)
         return source_of(self.function)
@@ -147,23 +112,30 @@ class _Sweeps(TermRenderer):
             marginals, (way, offset) = self.storage(sweep.own.item, "marginals"), self.place(sweep.own, is_own=True)
             marginal = self.variable("const vec", "marginal", f"read_{way}({marginals}, {offset})")
             with self.opened(f"if (has_any({marginal}))"):
+                flow = self.variable("Flow", "flow", f"flow_into({self.load(sweep.own, is_own=True)}, {marginal})")
+                loose = f"loose_of(f, {marginals}), {offset}"
+                self.emit(f"IF_WRONG(set_loose(&{flow}, read_{way}({loose}));)")
                 if sweep.own.item.is_local:  # the next cell uses the same memory
                     self.emit(f"add_{way}({marginals}, {offset}, -{marginal});")
-                flow = self.variable("Flow", "flow", f"flow_into({self.load(sweep.own, is_own=True)}, {marginal})")
+                    self.emit(f"IF_WRONG(add_{way}({loose}, -read_{way}({loose}));)")
                 self._add_gradients(sweep.energies, marginal)
-                node = self._node(sweep)
+                node = self.node(sweep)
                 for terms in _alike(sweep.terms):
-                    self._name(terms[0])
+                    self.name_arc(terms[0])
                     with self.scan(terms[0].loops, terms[0].conditions) as masks:
                         for term in terms:
-                            self._hand_on(term, f"take(&{flow}, {product_of([self.product(term, masks), *node])})")
-        self._barrier()
+                            self._hand_on(term, flow, product_of([self.product(term, masks), *node]))
+        self.barrier()
 
-    def _hand_on(self, term: Term, text: str) -> None:
-        share = self.variable("const vec", "share", text)
-        for entry in term.entries:
-            way, offset = self.place(entry)
-            self.emit(f"add_{way}({self.storage(entry.item, 'marginals')}, {offset}, {share});")
+    def _hand_on(self, term: Term, flow: str, value: str, take: str = "take") -> None:
+        share = self.variable("const vec", "share", f"{take}(&{flow}, {value})")
+        for number, entry in enumerate(term.entries, 1):
+            marginals, (way, offset) = self.storage(entry.item, "marginals"), self.place(entry)
+            self.emit(f"add_{way}({marginals}, {offset}, {share});")
+            loose = f"{flow}.taken"
+            if later := list(map(self.load, term.entries[number:])):
+                loose = f"split_loose(&{flow}, {self.load(entry)}, {product_of(later)})"
+            self.emit(f"IF_WRONG(add_{way}(loose_of(f, {marginals}), {offset}, {loose});)")
         self._add_gradients(term.energies, share)
 
     def _add_gradients(self, energies: Sequence[Expr], share: str) -> None:

@@ -69,7 +69,7 @@ class TermRenderer(VectorRenderer):
     def _has_table(self, energy: Expr) -> bool:
         if energy.op != Op.READ or energy.data.is_per_sample or not energy.free or self.layout.form == "threads":
             return False
-        return self.access(energy).way != "each"
+        return energy not in self.layout.profiled and self.access(energy).way != "each"
 
     def _tabled(self, read: Expr) -> str:
         self.needs.weights.add(read.data)

@@ -12,6 +12,7 @@ from ebmdsl.compiler.recurrences.inequalities import ranges
 from ebmdsl.compiler.recurrences.layout import Layout
 from ebmdsl.compiler.recurrences.system import Entry, Term
 from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer
+from ebmdsl.compiler.recurrences.vectors import Access
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.lattice.checked import row_major
@@ -31,6 +32,12 @@ class _Reader(TermRenderer):
     def _integer(self, expr: Expr) -> str:
         """The value for this function's sample."""
         return f"{self.vector(expr)}[lane]" if self.varies(expr) else self.scalar(expr)
+
+    def access(self, read: Expr, is_copy: bool = True) -> Access:
+        way, offset = found = super().access(read, is_copy)
+        return (
+            Access("one", f"({offset})[lane]") if way == "each" and read.kind == "real" else found
+        )  # no other lane matters
 
     def state_marginals(self) -> str:
         rules = self.recurrence.rules

@@ -41,6 +41,7 @@ class VectorRenderer(ExpressionRenderer):
         self.function.header = header
         self.lane: Index | None = None  # the index that goes along the lanes; its variable holds the first lane's value
         self.masks: list[Expr] = []  # the varying conditions in force
+        self.stops: dict[Index, str] = {}  # of the latest loop over each index
         self._facts: tuple[Expr, ...] = ()
         self._open, self._branches = [self.function], set[Block]()
 
@@ -148,9 +149,10 @@ class VectorRenderer(ExpressionRenderer):
 
     def vector(self, expr: Expr) -> str:
         """A `vec` of reals, or a `mask` of booleans or of integers."""
-        return self.once(expr, "vec" if expr.kind == "real" else "mask", lambda: self._vector_text(expr))
+        return self.once(expr, "vec" if expr.kind == "real" else "mask", lambda: self.vector_text(expr))
 
-    def _vector_text(self, expr: Expr) -> str:
+    def vector_text(self, expr: Expr) -> str:
+        """The text that computes such a vector."""
         op, args = expr.op, expr.args
         if not self.varies(expr):
             return f"{ {'real': 'splat', 'bool': 'all_lanes', 'int': 'splat_integer'}[expr.kind] }({self.scalar(expr)})"
@@ -206,7 +208,7 @@ class VectorRenderer(ExpressionRenderer):
 
         Only the bits of the first position that are in `row_mask` count.
         """
-        places = [self._clamped(position, axis) for position, axis in zip(positions, axes, strict=True)]
+        places = [self.clamped(position, axis) for position, axis in zip(positions, axes, strict=True)]
         if row_mask:
             places[0] = ex.apply(Op.BITWISE_AND, places[0], row_mask)
         step = step_of(positions[-1], self.lane) if self.lane and may_run else 0
@@ -226,7 +228,7 @@ class VectorRenderer(ExpressionRenderer):
         parts.sort(key=lambda part: (self.varies(part), self.level(part)))
         return functools.reduce(functools.partial(ex.apply, Op.ADD), parts, ex.ZERO)
 
-    def _clamped(self, position: Expr, axis: Index) -> Expr:
+    def clamped(self, position: Expr, axis: Index) -> Expr:
         """The position, or 0 where it is outside the axis."""
         known = position.data.bound if position.op == Op.READ else None
         if position.op == Op.INDEX and position.data is not self.lane:
@@ -294,9 +296,8 @@ class VectorRenderer(ExpressionRenderer):
     ) -> None:
         """Opens a loop between the bounds that the conditions give."""
         lowers, uppers = (self._bounds(index, conditions, sign) for sign in (1, -1))
-        first = self.scalar(functools.reduce(functools.partial(ex.apply, Op.MAXIMUM), lowers.values()))
-        stop = self.scalar(functools.reduce(functools.partial(ex.apply, Op.MINIMUM), uppers.values()))
-        name = self.new_name(index.name)
+        first, stop = map(self.scalar, _limits(lowers, uppers))
+        name, self.stops[index] = self.new_name(index.name), stop
         if is_lane:
             header = f"FOR_LANES({name}, {first}, {stop})"
         elif descends:
@@ -313,6 +314,10 @@ class VectorRenderer(ExpressionRenderer):
         self.masks = [*self.masks, *(c for c in (*lowers, *uppers) if self.varies(c) and c not in exact)]
         self._facts += (*lowers, *uppers)
 
+    def limits(self, index: Index, conditions: Sequence[Expr]) -> tuple[Expr, Expr]:
+        """The first value and the stop of a loop that would be opened here."""
+        return _limits(*(self._bounds(index, conditions, sign) for sign in (1, -1)))
+
     def _bounds(self, index: Index, conditions: Sequence[Expr], sign: int) -> dict[Expr, Expr]:
         """The conditions that bound the index from below (1) or above (-1), each with its first value or its stop."""
         slacks = {condition: value for condition in conditions if (value := slack(condition)) is not None}
@@ -324,3 +329,8 @@ class VectorRenderer(ExpressionRenderer):
                 value = replaced(value, {self.lane: plus(ex.index(self.lane), ex.const(LANES - 1))})
             bounds[condition] = plus(value, ex.ONE) if sign < 0 else minus(ex.ZERO, value)
         return bounds
+
+
+def _limits(lowers: dict[Expr, Expr], uppers: dict[Expr, Expr]) -> tuple[Expr, Expr]:
+    first = functools.reduce(functools.partial(ex.apply, Op.MAXIMUM), lowers.values())
+    return first, functools.reduce(functools.partial(ex.apply, Op.MINIMUM), uppers.values())

@@ -15,6 +15,13 @@ from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.inference.passes import Derivations
 
 
+def progressions(firsts: Array, lengths: Array, step: int = 1) -> Array:
+    """Runs of these lengths end to end, each counting from its first number by the step."""
+    found = np.repeat(firsts - step * ops.firsts(lengths), lengths)
+    found += np.arange(0, step * len(found), step)
+    return found
+
+
 def outcomes(space: ChartSpace, found: Derivations, offsets: Array) -> list[Outcome]:
     """An outcome for each rank. `offsets` [samples] are energies that the pass did not see."""
     lattice, labels, results = space.lattice, _labels(space, found), []
@@ -23,9 +30,11 @@ def outcomes(space: ChartSpace, found: Derivations, offsets: Array) -> list[Outc
         np.maximum(found.lengths - 1, 0),
     )
     # The arcs of all ranks in turn, without the ends.
-    lengths, steps = counts.T.reshape(-1), ops.ordinals(counts.T.reshape(-1))
-    steps = 1 + steps if space.most_sources > 1 else np.repeat(lengths, lengths) - steps
-    states = found.targets[np.repeat(firsts.T.reshape(-1), lengths) + steps, len(lattice.variables) :]
+    firsts, lengths = firsts.T.reshape(-1), counts.T.reshape(-1)
+    arcs = progressions(firsts + 1, lengths) if space.most_sources > 1 else progressions(firsts + lengths, lengths, -1)
+    states = np.empty((len(arcs), len(lattice.axes)), found.targets.dtype)
+    for axis, column in enumerate(found.targets.T[len(lattice.variables) :]):  # quicker than taking short rows
+        states[:, axis] = column[arcs]
     for rank, of_rank in enumerate(np.split(states, np.cumsum(counts.sum(0))[:-1])):
         results.append(Outcome.exactly(found.energies[:, rank] + offsets, labels[rank]))
         results[-1].lists[lattice.name] = Listed(of_rank, counts[:, rank], lattice.axes)
@@ -33,21 +42,19 @@ def outcomes(space: ChartSpace, found: Derivations, offsets: Array) -> list[Outc
 
 
 def _labels(space: ChartSpace, found: Derivations) -> Array:
-    """[ranks, positions]. Raises a DataError if a derivation sets an element twice, or lacks one that it must set."""
+    """[ranks, positions]. It relies on each element being set at most once, which the plan has made sure of."""
     layout, ranks, lengths = space.layout, found.lengths.shape[1], found.lengths.reshape(-1)
-    labels, (sample_of, rank_of) = np.zeros((ranks, layout.size), np.int32), np.divmod(ops.segment_ids(lengths), ranks)
-    ends = ops.firsts(lengths)[lengths > 0]
+    labels = np.zeros((ranks, layout.size), np.int32)
+    (exists,) = np.nonzero(lengths)
     for number, name in enumerate(space.lattice.variables):
-        labels[rank_of[ends], layout.positions[name][sample_of[ends]]] = found.targets[ends, number]
+        ends = ops.firsts(lengths)[exists]
+        labels[exists % ranks, layout.positions[name][exists // ranks]] = found.targets[ends, number]
     for number, name in enumerate(space.chart.assigned):
-        arcs, places = np.nonzero(space.setters[found.rules] == number)
-        (elements, values), size = found.sets[arcs, places].T, space.shape(name)[0]
-        rows = space.starts[name][sample_of[arcs]] + elements
-        times = np.bincount(rank_of[arcs] * size + rows, minlength=ranks * size).reshape(ranks, size)
-        space.require_set_once(name, times, found.lengths.T > 0)
-        if name in space.defaults:
-            labels[:, layout.positions[name]] = space.defaults[name][1]
-        labels[rank_of[arcs], layout.positions[name][rows]] = values
+        arcs, places = np.nonzero(space.setters.take(found.rules, 0) == number)
+        samples, of_rank = np.divmod(ops.segment_ids(lengths).take(arcs), ranks)
+        if name in space.default_values:
+            labels[:, layout.positions[name]] = np.repeat(space.default_values[name], np.diff(space.starts[name]))
+        labels[of_rank, layout.locate(name, samples, found.sets[arcs, places, 0])] = found.sets[arcs, places, 1]
     return labels
 
 

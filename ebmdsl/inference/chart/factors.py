@@ -46,7 +46,7 @@ class Factors:
         self._gradients = {key: np.zeros_like(total) for key, total in self._sums.items()}
         self.offsets, self.prior = self._sums[_OFFSETS], self._sums[_PRIOR]
         self.choices = {name: self._sums[name] for name in space.chart.assigned if name in self._sums}
-        for name in self.choices.keys() & space.defaults.keys():
+        for name in (name for name in self.choices if name in space.default_values):
             paid = self.choices[name][space.defaults[name]]
             paid[paid == np.inf] = 0  # then the element must be set
             self.choices[name] = self.choices[name] - paid[:, None]
@@ -96,6 +96,8 @@ def with_defaults(space: ChartSpace, name: str, counts: Array, weights: Array) -
 
     Each row then adds up to its sample's weight.
     """
-    if name in space.defaults:
-        counts[space.defaults[name]] += weights[space.samples[name]] - np.einsum("ij->i", counts)  # quicker than `sum`
+    if name in space.default_values:
+        values, left = space.default_values[name], np.repeat(weights, np.diff(space.starts[name]))
+        at = (slice(None), values[0]) if (values == values[0]).all() else space.defaults[name]
+        counts[at] += left - counts @ np.ones(counts.shape[1], counts.dtype)  # quicker than `sum`
     return counts

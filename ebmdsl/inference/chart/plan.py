@@ -91,9 +91,7 @@ class ChartPlan(RecurrencePlan):
         return {}
 
     def device_work(self, widths: Widths) -> DeviceWork:
-        listed = (
-            "the passes over listed arcs, for `wrong`, nbest and `arcs`" if self.lattice.recurrence else "all passes"
-        )
+        listed = "the passes over listed arcs, for `arcs`" if self.lattice.recurrence else "all passes"
         return DeviceWork(["the chart's recurrence"] if self.lattice.recurrence else [], [listed])
 
     def report(self, probes: Probes) -> Report:

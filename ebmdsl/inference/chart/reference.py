@@ -115,7 +115,7 @@ class ReferencePasses:
         ends, settings = listing.ends
         prior = real(_totals(settings, counts[ends], int(space.measure.settings.sum())))
         choices, states = {}, None
-        for name in extras.choices:
+        for name in space.chart.assigned if wants_states else extras.choices:
             (arcs, entries), shape = listing.choices[name], space.shape(name)
             choices[name] = real(_totals(entries, counts[arcs], math.prod(shape)).reshape(shape))
         if wants_states:

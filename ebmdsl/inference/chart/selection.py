@@ -28,7 +28,7 @@ class Selector:
         space, choices = self._space, dict(self._choices)
         for name in allowed.keys() & space.chart.assigned:
             choices[name] = np.where(allowed[name], choices.get(name, np.float32(0)), np.float32(np.inf))
-        lack_defaults = {name: choices[name][at] == np.inf for name, at in space.defaults.items() if name in choices}
+        lack_defaults = {n: choices[n][space.defaults[n]] == np.inf for n in choices if n in space.default_values}
         required, met = self._required({name: rows for name, rows in lack_defaults.items() if rows.any()})
         placed = {name: space.batch.real(table) for name, table in choices.items()}
         settings = space.settings_within(allowed)

@@ -5,7 +5,6 @@ passes.py has the terms. A *block* is some samples that are solved together. `ov
 [rows, values]: the values that each element may take.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -45,12 +44,7 @@ class ChartSolver:
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
         """The soft minimum of each sample's energy over a set. A differentiable one also serves `marginals`."""
-        selections, space = self.selections(over), self.space
-        if differentiable:  # an element's marginals are the gradient for its choices, so each must have some
-            arrays, dtype = space.batch.kernels.arrays, space.batch.dtype
-            zeros = {name: arrays.zeros(space.shape(name), dtype) for name in space.chart.assigned}
-            selections = [dataclasses.replace(extras, choices={**zeros, **extras.choices}) for extras in selections]
-        return self.soft_minimum(selections, beta, differentiable)
+        return self.soft_minimum(self.selections(over), beta, differentiable)
 
     def soft_minimum(self, selections: Sequence[Extras], beta: float, differentiable: bool = False) -> Outcome:
         """The soft minimum over the derivations of all the selections; the minimum for beta = inf."""
@@ -96,7 +90,6 @@ class ChartSolver:
         }
         for name in space.chart.assigned:
             counts = to_host(found.choices[name])
-            space.require_set_once(name, np.einsum("ij->i", counts), exists)
             rows[name] = with_defaults(space, name, counts, exists).clip(0, 1, out=counts)
         states, measure = to_host(found.states), space.measure
         if values:

@@ -9,7 +9,7 @@ values that each element may take.
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -62,13 +62,17 @@ class ChartSpace:
         return int(self.starts[name][-1]), self.layout.widths[name]
 
     @functools.cached_property
-    def defaults(self) -> dict[str, tuple[Array, Array]]:
-        """For each assigned variable that has a default, the indices of its entries in an array [rows, values]."""
+    def default_values(self) -> dict[str, Array]:
+        """For each assigned variable that has a default, its value in each sample."""
         pairs = zip(self.chart.assigned, self.chart.numbers(self.batch)[0], strict=False) if self.chart.assigned else ()
+        return {name: values for name, values in pairs if values[0] >= 0}
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, tuple[Array, Array]]:
+        """For the same variables, the indices of the defaults' entries in an array [rows, values]."""
         return {
-            name: (np.arange(self.shape(name)[0]), values[self.samples[name]])
-            for name, values in pairs
-            if values[0] >= 0
+            name: (np.arange(self.shape(name)[0]), np.repeat(values, np.diff(self.starts[name])))
+            for name, values in self.default_values.items()
         }
 
     @functools.cached_property
@@ -123,17 +127,3 @@ class ChartSpace:
         problem = f"a derivation of {self.name} never sets {element_name(self.layout, name, sample, element)}"
         hint = f"give '{name}' a default, with '= VALUE' after its type"
         return DataError(f"{self.batch.data.where(sample)}: {problem}; {hint}")
-
-    def require_set_once(self, name: str, times: Array, exists: Array) -> None:
-        """Raises a DataError if an element is set too often, or too seldom.
-
-        `times` [..., rows] counts how often, perhaps on average. `exists` [..., samples] marks the derivations.
-        """
-        faults: list[tuple[Array, Callable[[str, int, int], DataError]]] = [(times > 1.01, self.set_twice)]
-        if name not in self.defaults:
-            faults.append(((times < 0.99) & exists[..., self.samples[name]], self.never_set))
-        for is_faulty, error in faults:
-            if is_faulty.any():
-                row = int(is_faulty.argmax()) % times.shape[-1]
-                sample = int(self.samples[name][row])
-                raise error(name, sample, row - int(self.starts[name][sample]))

@@ -50,7 +50,7 @@ class _Solved:
             *given,
             device.put(sizes.firsts, np.int64),
             np.float64(job.beta),
-            None if job.agreed is None else device.put(job.agreed, np.float64),
+            *(None if counts is None else device.put(counts, np.float64) for counts in (job.agreed, job.unerring)),
             np.int64(has_all_rows),
             self.workspace,
             device.put(bounds, np.int64),

@@ -8,7 +8,7 @@
 #define OPERAND_PARAMETER(n) const real *operand_##n,
 #define JOB                                                                                                     \
   EACH_OPERAND(OPERAND_PARAMETER) i64 samples, const i64 *numbers, const i64 *firsts, double beta, const double *agreed, \
-      i64 has_all_rows, real *workspace, const i64 *bounds
+      const double *unerring, i64 has_all_rows, real *workspace, const i64 *bounds
 #define TAKE_OPERAND(n) f->operands[n] = operand_##n;
 #define OPEN_SAMPLE(f)       \
   EACH_OPERAND(TAKE_OPERAND) \
@@ -55,11 +55,12 @@ FUNCTION void check_operands(Frame *f) {
 }
 
 /* Sets the frame's total, and returns the sample's soft minimum. */
-FUNCTION double add_up_ends(Frame *f, double beta, const double *agreed) {
+FUNCTION double add_up_ends(Frame *f, double beta, const double *agreed, const double *unerring) {
   f->total = zero_value();
   for (i64 row = 0, rows = row_count(f); row < rows; row++) f->total = plus(f->total, f->ends[row]);
-  IF_COUNTS(if (f->total.mistakes != agreed[blockIdx.x]) return INF;)
-  return energy_in(f->total, 0, beta);
+  IF_WRONG(f->total = loose_above(f->total, (real)unerring[blockIdx.x]);)
+  IF_COUNTS(if (counted(f->total).mistakes != agreed[blockIdx.x]) return INF;)
+  return energy_in(counted(f->total), 0, beta);
 }
 
 KERNEL __launch_bounds__(MOST_THREADS) recurrence_inside(JOB, double *values) {
@@ -70,7 +71,7 @@ KERNEL __launch_bounds__(MOST_THREADS) recurrence_inside(JOB, double *values) {
   __syncthreads();
   forward(f);
   const int faults = team_sum(f->faults, (i32)blockDim.x);
-  if (threadIdx.x == 0) values[blockIdx.x] = faults ? INF - INF : add_up_ends(f, beta, agreed);
+  if (threadIdx.x == 0) values[blockIdx.x] = faults ? INF - INF : add_up_ends(f, beta, agreed, unerring);
 }
 
 #define GRADIENT_PARAMETERS(n) real *gradient_##n, double *total_##n,
@@ -84,13 +85,14 @@ KERNEL __launch_bounds__(MOST_THREADS) recurrence_outside(JOB, const double *wei
   Frame frame, *f = &frame;
   OPEN_SAMPLE(f);
   f->marginals = marginals + bounds[blockIdx.x];
-  f->sample_weights = add_up_ends(f, beta, agreed) < INF ? weights[blockIdx.x] : 0;
+  f->sample_weights = add_up_ends(f, beta, agreed, unerring) < INF ? weights[blockIdx.x] : 0;
   EACH_OPERAND(TAKE_GRADIENTS)
   if (f->sample_weights == 0) return;
   backward(f);
   if (states && threadIdx.x == 0) state_marginals(f, 0, states + state_firsts[blockIdx.x]);
 }
 
+#if !EBM_WRONG
 /* Likewise after `recurrence_inside`. Each thread follows some of the sample's derivations. */
 KERNEL __launch_bounds__(MOST_THREADS) recurrence_trace(JOB, const double *values, i64 ranks, const u64 *seeds,
                                                         const i64 *starts, i32 *records, i64 *lengths, double *energies) {
@@ -104,3 +106,4 @@ KERNEL __launch_bounds__(MOST_THREADS) recurrence_trace(JOB, const double *value
     lengths[slot] = trace.length, energies[slot] = trace.energy;
   }
 }
+#endif

@@ -16,6 +16,7 @@ typedef struct {
   const double *agreed; /* [samples]: the mistakes of the derivations that count */
   real *kept;           /* the states of as many groups as fit, from the inside pass for the outside one */
   int64_t kept_size;
+  const double *unerring; /* [samples], with EBM_WRONG: the errors of a derivation that is not wrong */
 } Job;
 
 typedef struct {
@@ -135,9 +136,15 @@ static int open_group(Run *run, i64 first, int has_all_rows) {
   return is_kept;
 }
 
-static void add_up_ends(Frame *f) {
+static void add_up_ends(Run *run) {
+  Frame *f = &run->frame;
   f->total = zero_value();
   for (i64 row = 0, rows = row_count(f); row < rows; row++) f->total = plus(f->total, f->ends[row]);
+#if EBM_WRONG
+  vec errors = splat(0);
+  for (int lane = 0; lane < LANES; lane++) errors[lane] = run->job->unerring[run->samples[HAS_SAMPLE_LANES ? lane : 0]];
+  f->total = loose_above(f->total, errors);
+#endif
 }
 
 static void solve_group(Run *run) {
@@ -145,7 +152,7 @@ static void solve_group(Run *run) {
   for (i64 row = 0, rows = row_count(f); row < rows; row++) f->ends[row] = zero_value();
   if (!run->is_too_large) forward(f);
   if (should_stop(0)) longjmp(run->failure, 1);
-  add_up_ends(f);
+  add_up_ends(run);
 }
 
 /* A sample's soft minimum; NaN if an energy was not a number or inf. */
@@ -153,8 +160,8 @@ static double value_in(Run *run, int lane) {
   const Frame *f = &run->frame;
   if (run->is_too_large) return TOO_LARGE;
   if (HAS_SAMPLE_LANES ? f->faults[lane] : any_lane(f->faults)) return NAN;
-  IF_COUNTS(if (f->total.mistakes[lane] != run->job->agreed[run->samples[lane]]) return INFINITY;)
-  return energy_in(f->total, lane, run->job->beta);
+  IF_COUNTS(if (counted(f->total).mistakes[lane] != run->job->agreed[run->samples[lane]]) return INFINITY;)
+  return energy_in(counted(f->total), lane, run->job->beta);
 }
 
 /* Runs `work` on each group. Running out of memory, or an interrupt, jumps back here. */
@@ -163,6 +170,7 @@ static int each_group(const Job *job, void (*work)(Run *, i64, void *const *), v
   if (!run) return EBM_NO_MEMORY;
   memset(run, 0, sizeof(Run));
   run->job = job, run->frame.beta = job->beta, run->lasting.failure = run->scratch.failure = &run->failure;
+  run->frame.scratch = &run->scratch;
   volatile int status = EBM_NO_MEMORY;
   if (!setjmp(run->failure)) {
     if (job->count) take_shared_operands(run);
@@ -215,13 +223,13 @@ static void outside(Run *run, i64 first, void *const *arguments) {
   const double *weights = arguments[0];
   const int64_t *state_firsts = arguments[3];
   Frame *f = &run->frame;
-  if (open_group(run, first, 1)) add_up_ends(f);
+  if (open_group(run, first, 1)) add_up_ends(run);
   else solve_group(run);
   for (int lane = 0; lane < LANES; lane++) {
     const int own = HAS_SAMPLE_LANES ? lane : 0;
     f->sample_weights[lane] = own < run->count && isfinite(value_in(run, own)) ? weights[run->samples[own]] : 0;
   }
-  f->marginals = TAKE_ZEROS(&run->scratch, real, f->plane * ENTRY);
+  f->marginals = TAKE_ZEROS(&run->scratch, real, (1 + EBM_WRONG) * f->plane * ENTRY);
   open_gradients(run, arguments[1]);
   if (has_any(f->sample_weights)) backward(f);
   if (should_stop(0)) longjmp(run->failure, 1);
@@ -238,7 +246,7 @@ int ebm_outside(const Job *job, const double *weights, void *const *gradients, r
   return restore_subnormals(before), status;
 }
 
-/* The way back. */
+/* The way back. The best wrong derivation needs none: the outside pass shows what it sets. */
 
 typedef struct {
   int64_t ranks;
@@ -250,6 +258,7 @@ typedef struct {
   double *energies; /* [samples, ranks] */
 } Slots;
 
+#if !EBM_WRONG
 static void traced(Run *run, i64 first, void *const *arguments) {
   const Slots *slots = arguments[0];
   open_group(run, first, 1);
@@ -266,3 +275,4 @@ static void traced(Run *run, i64 first, void *const *arguments) {
 }
 
 int ebm_trace(const Job *job, const Slots *slots) { return each_group(job, traced, (void *[]){(void *)slots}); }
+#endif

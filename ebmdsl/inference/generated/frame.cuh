@@ -42,6 +42,7 @@ INLINE vec splat(real x) { return x; }
 INLINE mask all_lanes(int holds) { return holds != 0; }
 INLINE vec blend(mask holds, vec yes, vec no) { return holds ? yes : no; }
 INLINE vec or_zero(mask holds, vec x) { return holds ? x : 0; }
+INLINE vec or_inf(mask holds, vec x) { return holds ? x : INF; }
 INLINE real in_lane(vec x, int) { return x; }
 INLINE int has_any(vec x) { return x != 0; }
 INLINE vec vec_min(vec a, vec b) { return a < b ? a : b; }
@@ -51,6 +52,7 @@ INLINE vec exp_near_zero(vec x) { return EXP(x); }
 
 #include "semirings.h"
 #include "trace.h"
+#include "wrong.h"
 
 enum { IS_SHARED = 1, NO_MINUS_INF = 2, NO_PLUS_INF = 4 };
 
@@ -73,6 +75,7 @@ struct Frame {
 
 INLINE real *states_of(Frame *f, int item) { return f->states + f->firsts[item]; }
 INLINE real *marginals_of(Frame *f, int item) { return f->marginals + f->firsts[item]; }
+INLINE real *loose_of(Frame *f, real *marginals) { return marginals + f->plane; }
 INLINE void note_faults(Frame *f, vec energy, mask is_read) { f->faults |= is_read && !(energy > -INF); }
 
 INLINE real real_at(const real *array, i64 at) { return array[at]; }
@@ -107,7 +110,7 @@ INLINE void keep_ends(Frame *f, i64 row, value x) {
   __syncthreads();
   if (threadIdx.x == 0) {
     for (i32 thread = 1; thread < blockDim.x; thread++)
-      if (of_threads[thread].cost < INF) x = plus(x, of_threads[thread]);
+      if (is_nonzero(of_threads[thread])) x = plus(x, of_threads[thread]);
     f->ends[row] = normalised(x);
   }
   __syncthreads();

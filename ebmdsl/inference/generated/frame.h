@@ -24,6 +24,14 @@ INLINE vec to_reals(mask x) { return __builtin_convertvector(x, vec); }
 INLINE int has_any(vec x) { return !all_equal(x, 0); }
 INLINE int any_lane(mask holds) { return has_any(or_zero(holds, splat(1))); }
 
+INLINE vec or_inf(mask holds, vec x) {
+#if HAS_AVX_BUILTINS
+  return X86(blendv, 256)(splat(INF), x, (vec)holds);
+#else
+  return blend(holds, x, splat(INF));
+#endif
+}
+
 /* exp(x) for |x| up to ln 2 / 2. */
 INLINE vec exp_near_zero(vec x) {
   static const real inverse_factorial[] = {
@@ -37,6 +45,7 @@ INLINE vec exp_near_zero(vec x) {
 
 #include "semirings.h"
 #include "trace.h"
+#include "wrong.h"
 
 enum { IS_SHARED = 1, NO_MINUS_INF = 2, NO_PLUS_INF = 4, HAS_WEIGHTS = 8, HAS_LANE_SUMS = 16 };
 
@@ -60,10 +69,12 @@ typedef struct {
   value *ends, total;       /* the sum of each row's ends, and of all */
   vec sample_weights;
   mask faults;
+  Scratch *scratch; /* lasts for the group */
 } Frame;
 
 INLINE real *states_of(Frame *f, int item) { return f->states + f->firsts[item] * (HAS_SAMPLE_LANES ? LANES * PLANES : 1); }
 INLINE real *marginals_of(Frame *f, int item) { return f->marginals + f->firsts[item] * ENTRY; }
+INLINE real *loose_of(Frame *f, real *marginals) { return marginals + f->plane * ENTRY; } /* see wrong.h */
 INLINE void note_faults(Frame *f, vec energy, mask is_read) { f->faults |= is_read & ~(mask)(energy > -INF); }
 
 /* Reading. */
@@ -148,7 +159,7 @@ INLINE value ends_of(const Frame *f, i64 row) { return f->ends[row]; }
   }
 
 INLINE void keep_ends(Frame *f, i64 row, value x) {
-  if (!HAS_SAMPLE_LANES && any_lane((mask)(x.cost < INF))) {
+  if (!HAS_SAMPLE_LANES && any_lane(is_nonzero(x))) {
     ADD_PARTNERS(4) ADD_PARTNERS(2) ADD_PARTNERS(1)
   }
   f->ends[row] = normalised(x);
@@ -158,8 +169,9 @@ INLINE void keep_ends(Frame *f, i64 row, value x) {
 INLINE vec take_once(Flow *flow, value term) {
   vec share = take(flow, term);
   if (EBM_SUMS || !has_any(share)) return share;
-  flow->rate = splat(0);
-  return or_zero(lane_at(__builtin_ctz(~equal_lanes(share, splat(0)))), share);
+  const mask taker = lane_at(__builtin_ctz(~equal_lanes(share, splat(0))));
+  return stop_flow(flow, taker), or_zero(taker, share);
 }
 
 #include "packing.h"
+#include "profiles.h"

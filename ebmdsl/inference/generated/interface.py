@@ -24,11 +24,13 @@ class Job(NamedTuple):
     operands: Sequence[Array | None]  # placed, flat and in the dtype; None for those that the query leaves out
     beta: float
     agreed: Array | None  # float64 [samples]: the mistakes of the derivations that count; None if none are counted
+    unerring: Array | None  # likewise, for "wrong": the errors of the derivations that do not count
 
     @property
     def semiring(self) -> str:
         """The definitions that pick it in semirings.h."""
-        return f"#define EBM_SUMS {int(self.beta < np.inf)}\n#define EBM_COUNTS {int(self.agreed is not None)}\n"
+        flags = {"SUMS": self.beta < np.inf, "COUNTS": self.agreed is not None, "WRONG": self.unerring is not None}
+        return "".join(f"#define EBM_{name} {int(is_set)}\n" for name, is_set in flags.items())
 
     @property
     def record_width(self) -> int:

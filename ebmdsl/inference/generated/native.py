@@ -28,6 +28,7 @@ _JOB = Struct(
     agreed=In(np.float64, optional=True),
     kept=Out(REAL, optional=True),
     kept_size=INT64,
+    unerring=In(np.float64, optional=True),
 )
 _SLOTS = Struct(
     "Slots",
@@ -94,6 +95,7 @@ class _Call:
                 agreed=job.agreed,
                 kept=np.empty(kept_size, job.dtype) if keeps else None,
                 kept_size=kept_size,
+                unerring=job.unerring,
             )
             for order in runs
         ]

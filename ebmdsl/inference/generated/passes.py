@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ebmdsl.backends import ops
+from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64, LARGEST_RATIO
+from ebmdsl.inference.chart.derivations import progressions
 from ebmdsl.inference.generated.interface import TRACE_IS_FULL, TRACE_IS_LOST, Job, RecurrenceKernels, UnservedError
 from ebmdsl.inference.generated.operands import Sizes
 from ebmdsl.inference.passes import Derivations, Extras, Gradients, Inside
@@ -39,23 +41,30 @@ class GeneratedPasses:
         self._kernels = kernels
 
     def _job(self, extras: Extras, beta: float, dtype: np.dtype[Any]) -> Job:
-        sizes, names, counts = self._sizes, self._sizes.recurrence.outputs, extras.over == "truth"
+        sizes, names = self._sizes, self._sizes.recurrence.outputs
+        counts, agreed, unerring = (
+            (extras.mistakes, extras.agreed, None) if extras.over == "truth" else ({}, None, None)
+        )
+        if extras.over == "wrong":  # one table holds both counts; mirrors wrong.h
+            counted = extras.mistakes.keys() | extras.required.keys()
+            counts = {name: 4 * extras.mistakes.get(name, 0) + extras.required.get(name, 0) for name in counted}
+            agreed, unerring = extras.met, extras.agreed
         added = [extras.prior, *map(extras.choices.get, names)]
         added = added if self._scale == 1 else [None if table is None else table / self._scale for table in added]
-        mistakes = [self._batch.place(extras.mistakes[n]) if counts and n in extras.mistakes else None for n in names]
+        mistakes = [self._batch.place(counts[name]) if name in counts else None for name in names]
         tables = [*self._energy.extra_tables, *sizes.integers(dtype), *added, *mistakes]
         as_flat = self._batch.kernels.arrays.ascontiguousarray
         operands = [None if table is None else as_flat(table, dtype).reshape(-1) for table in tables]
         for operand, size in zip(operands, sizes.totals, strict=True):
             if operand is not None and operand.size != size:  # the recurrence would read out of bounds
                 raise TypeError(f"an operand of the recurrence has {operand.size} entries, not {size}")
-        agreed = np.asarray(extras.agreed, np.float64) if counts else None
-        return Job(sizes, dtype, operands, beta * self._scale, agreed)
+        totals = (None if each is None else np.asarray(each, np.float64) for each in (agreed, unerring))
+        return Job(sizes, dtype, operands, beta * self._scale, *totals)
 
     def _run(self, extras: Extras, beta: float, run: Callable[[Job], tuple[Array, Result]]) -> tuple[Array, Result]:
         """Runs a pass that gives the samples' values first; in float64, if float32 may not do."""
         sizes, dtype = self._sizes, self._batch.dtype
-        if extras.over == "wrong" or not all(sizes.totals[n] for n, on in enumerate(sizes.recurrence.shared) if on):
+        if not all(sizes.totals[n] for n, on in enumerate(sizes.recurrence.shared) if on):
             raise UnservedError
         is_long = beta == math.inf and sizes.longest > _LONGEST_IN_FLOAT32
         is_wide = any(table.dtype == FLOAT64 for table in self._energy.extra_tables)
@@ -83,7 +92,11 @@ class GeneratedPasses:
                 *[False] * (len(sizes.recurrence.shared) - len(tables)),
             ]
             cut = len(wanted)
-            wanted += [extras.prior is not None, *(name in extras.choices for name in names), *[False] * len(names)]
+            wanted += [
+                extras.prior is not None,
+                *(wants_states or name in extras.choices for name in names),
+                *[False] * len(names),
+            ]
             found, states = outside(np.asarray(weights, np.float64), wanted, wants_states)
             of_tables = [
                 zeros(table.shape, batch.dtype)
@@ -107,10 +120,24 @@ class GeneratedPasses:
 
     def best(self, extras: Extras) -> Derivations:
         """Each sample's best derivation."""
+        extras = self._like_best(extras) if extras.over == "wrong" else extras
         return self.draw(extras, math.inf, np.zeros((self._batch.count, 1), np.uint64))
+
+    def _like_best(self, extras: Extras) -> Extras:
+        """Keeps just the derivations that set what the best one sets, which the gradient of the minimum shows."""
+        space, inside = self._sizes.space, self.inside(extras, math.inf, True)
+        found = inside.backward((exists := inside.values < np.inf).astype(np.float64), True)
+        choices, mistakes, agreed = {}, {}, np.where(exists, 0, -1)
+        for name, counts in found.choices.items():
+            choices[name] = np.where(counts > 0.5, extras.choices.get(name, 0.0), np.inf)
+            mistakes[name] = -to_host(counts > 0.5).astype(np.int32)
+            agreed -= np.bincount(space.samples[name][mistakes[name].any(1)], minlength=len(agreed))
+        prior = None if extras.prior is None else np.where(found.prior > 0.5, extras.prior, np.inf)
+        return Extras(prior, choices, "truth", mistakes, agreed)
 
     def draw(self, extras: Extras, beta: float, seeds: Array) -> Derivations:
         """A random derivation for each of the uint64 `seeds` [samples, ranks]."""
+        assert extras.over != "wrong"
         space = self._sizes.space
         room = np.repeat(space.most_sources * sum(space.measure.axes) + 8, seeds.shape[1])  # enough for most
         while room.sum(dtype=float) <= _MOST_TRACED_ARCS:
@@ -122,7 +149,7 @@ class GeneratedPasses:
             _, found = self._run(extras, beta, run)
             lengths = found.lengths.reshape(-1)
             if lengths.min() >= 0:
-                arcs = found.records.take(np.repeat(starts[:-1], lengths) + ops.ordinals(lengths), 0)
+                arcs = found.records.take(progressions(starts[:-1], lengths), 0)
                 cut = 1 + len(space.lattice.variables) + len(space.lattice.axes)
                 sets = arcs[:, cut:-1].reshape(len(arcs), self._sizes.recurrence.most_sets, 2)
                 return Derivations(

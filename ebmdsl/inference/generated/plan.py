@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _WORK_OF_AN_ARC, _WORK_OF_A_REPEATED_ARC = 32, 2
 # A block that runs the recurrence is this many times as large, and has some samples to fill the lanes with. It is no
 # larger because a few queries still list its arcs.
-_LARGER_BLOCKS, _MOST_BYTES_A_SAMPLE = 32, 1 << 15
+_LARGER_BLOCKS, _MOST_BYTES_A_SAMPLE = 64, 1 << 15
 
 
 class RecurrencePlan(Plan):

@@ -1,6 +1,6 @@
 """Queries on a block by its generated recurrence, with the plan's other algorithms for what that does not serve.
 
-Those list the arcs, so they answer `arcs` and the set "wrong" of what arcs set, and they report faulty energies.
+Those list the arcs, so they answer `arcs`, and they report faulty energies.
 """
 
 import functools

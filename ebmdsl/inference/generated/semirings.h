@@ -6,8 +6,13 @@
  *
  * With EBM_COUNTS a value also has a number of mistakes, and a sum keeps only its terms with the fewest.
  *
+ * With EBM_WRONG, wrong.h makes a pair of such values into one.
+ *
  * The including file defines `vec` and `mask`, and the operations on them. */
 
+#ifndef EBM_WRONG
+#define EBM_WRONG 0
+#endif
 #define PLANES (1 + EBM_SUMS + EBM_COUNTS)
 
 typedef struct {
@@ -47,9 +52,9 @@ INLINE value zero_value(void) {
 }
 
 INLINE value only_where(mask holds, value x) {
-  x.cost = blend(holds, x.cost, splat(INF));
+  x.cost = or_inf(holds, x.cost);
   IF_SUMS(x.mantissa = or_zero(holds, x.mantissa);)
-  IF_COUNTS(x.mistakes = blend(holds, x.mistakes, splat(INF));)
+  IF_COUNTS(x.mistakes = or_inf(holds, x.mistakes);)
   return x;
 }
 
@@ -128,6 +133,9 @@ INLINE Flow flow_into(value sum, vec marginal) {
   IF_SUMS(flow.rate = or_zero((mask)(marginal != 0), flow.rate);)
   return flow;
 }
+
+/* Leaves nothing for later terms, once the lanes of `taker` have had their share. */
+INLINE void stop_flow(Flow *flow, mask taker) { (void)taker, flow->rate = splat(0); }
 
 /* The share of one term. Where nothing flows, the values may be any bits at all. */
 INLINE vec take(Flow *flow, value term) {

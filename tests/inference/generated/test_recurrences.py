@@ -15,7 +15,7 @@ from tests.support.recurrences import CASES, samples_of, source_of
 
 # Enough like samples to fill the lanes, with some lanes left over; and too few, so that they run in waves.
 LENGTHS = {"samples": [5, 6, 7, 6, 5, 7, 6, 7, 4, 1, 7, 6, 7, 7], "waves": [11, 2]}
-USUAL = [(name, "samples") for name in ("global", "templates", "labelled", "grammar")]
+USUAL = [(name, "samples") for name in ("global", "local", "steps", "templates", "labelled", "grammar")]
 USUAL += [(name, "waves") for name in ("local", "warping", "segments", "folding", "dependencies")]
 
 
@@ -57,9 +57,37 @@ def test_every_pass_agrees_with_the_listed_arcs(generated, name, form):
     compare(*both(source_of(name)), samples_of(name, LENGTHS[form]))
 
 
+def compare_wrong(model, reference, data):
+    loss = "min(softmin(E over wrong), 50) + 2 * min(min(E over wrong), 50)"
+    (value, gradient), (expected, slopes) = (each.loss_and_grad(data, loss) for each in (model, reference))
+    assert_allclose(value, expected, atol=5e-5)
+    for name, slope in slopes.items():
+        assert_allclose(gradient[name], slope, atol=5e-5, err_msg=name)
+    for found, wanted in zip(*(each.nbest(data, 4, latents="min") for each in (model, reference)), strict=True):
+        assert_allclose([answer.energy for answer in found], [answer.energy for answer in wanted], atol=5e-5)
+
+
+@pytest.mark.parametrize(("name", "form"), [("labelled", "samples"), ("folding", "waves")])
+def test_wrong_derivations_agree_with_the_listed_arcs(generated, name, form):
+    compare_wrong(*both(source_of(name)), samples_of(name, LENGTHS[form]))
+
+
+def test_wrong_derivations_keep_their_digits_beside_a_far_better_truth(generated):
+    model, reference = both(source_of("labelled"))
+    data = samples_of("labelled", LENGTHS["samples"])
+    for sample, answer in zip(data, reference.predict(data, latents="min"), strict=True):
+        sample["label"] = answer["label"]
+        sample["score"] += 300 * (np.array(answer["label"])[..., None] == np.arange(3))
+    values = [
+        each.loss_and_grad(data, "softmin(E over wrong) - softmin(E over truth)")[0] for each in (model, reference)
+    ]
+    assert values[1] > 250 and np.isclose(*values, rtol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["labelled"])
 def test_the_device_agrees(generated_cuda, name):
     compare(*both(source_of(name), "cuda"), samples_of(name, [5, 2, 3]))
+    compare_wrong(*both(source_of(name), "cuda"), samples_of(name, [5, 2, 3]))
 
 
 @pytest.mark.parametrize("name", ["local"])
