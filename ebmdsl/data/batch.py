@@ -20,6 +20,7 @@ from ebmdsl.backends.threads import run_each
 from ebmdsl.data.columns import LabelIndex
 from ebmdsl.data.dataset import Dataset, FeatureRows, Rows, replaced
 from ebmdsl.data.lookups import Constant, Lookups, TableSource
+from ebmdsl.data.sparse_matrix import SparseMatrix
 from ebmdsl.data.text import TEXT_OPERATIONS, UNSEEN, TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, NumericError
@@ -108,6 +109,12 @@ class Batch:
     def constant(self, name: str) -> Array:
         """One of the model's constants, converted as by `array`."""
         return self.array(self.constants[name])
+
+    def nonzeros(self, name: str, axis: int) -> FeatureRows:
+        """The nonzero entries of a constant matrix along this axis, for each index of the other."""
+        constant = self.constants[name]
+        assert isinstance(constant, np.ndarray | SparseMatrix)
+        return SparseMatrix.of(constant).rows if axis else SparseMatrix.of(constant).columns
 
     def array(self, values: Any) -> Array:
         """A host array for generated code: text becomes its numbers in the pool, and integers become int64.

@@ -90,6 +90,13 @@ def require_parameter(name: str, shape: tuple[int, ...], dtype: np.dtype[np.gene
         raise PlanError([Diagnostic(f"parameter '{name}' is {_too_large(shape, dtype)}")])
 
 
+def require_written_out(shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> None:
+    """Raises a PlanError if a sparse constant of this shape is too large to be written out."""
+    if math.prod(shape) > max_entries(dtype):
+        problem = f"the model reads the zeros of a sparse constant too, which needs {_too_large(shape, dtype)}"
+        raise PlanError([Diagnostic(problem, None, "loop over its entries, as in 'for n in N if H[m, n]'")])
+
+
 def _too_large(lengths: tuple[int, ...], dtype: np.dtype[np.generic]) -> str:
     return (
         f"an array of {' x '.join(f'{length:,}' for length in lengths)} numbers; with "

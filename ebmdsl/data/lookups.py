@@ -9,6 +9,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.sparse_matrix import SparseMatrix
 from ebmdsl.data.text import TextFunction, TextPool
 
 UNKNOWN_KEY = "<unk>"  # a table's row for it serves every text that the table lacks
@@ -72,7 +73,7 @@ class LookupTable:
 
 
 # The value of a `const` statement that is given from outside the source.
-Constant = Array | LookupTable
+Constant = Array | SparseMatrix | LookupTable
 # How generated code names a table: by its constant's name if that is given, and otherwise as the source writes it,
 # which is its keys and their values. A set has None for those.
 TableSource = str | tuple[tuple[str, ...], tuple[Any, ...] | None]

@@ -68,6 +68,7 @@ class Instances:
     """
 
     stencil: Stencil | None = None  # of the elements, if the term has one
+    of_each_sample: "Instances | None" = None  # those of the first sample, if all others are known to have the same
 
     def __init__(
         self, term: Term, samples: Array, elements: Sequence[Array], sums: Sequence[Sequence[Summands]] = ()
@@ -96,6 +97,33 @@ class StencilInstances(Instances):
     @functools.cached_property
     def elements(self) -> Sequence[Array]:  # type: ignore[override]
         return [self.stencil.listed([slot])[:, 0] for slot in range(len(self.term.variables))]
+
+
+class RepeatedInstances(Instances):
+    """Instances that are the same in each of some samples. They are listed for all only if something asks."""
+
+    of_each_sample: Instances
+
+    def __init__(self, first: Instances, samples: int) -> None:
+        self.term, self.of_each_sample, self.count, self._copies = first.term, first, first.count * samples, samples
+
+    @functools.cached_property
+    def samples(self) -> Array:  # type: ignore[override]
+        return np.arange(self._copies).repeat(self.of_each_sample.count)
+
+    @functools.cached_property
+    def elements(self) -> Sequence[Array]:  # type: ignore[override]
+        return [np.tile(elements, self._copies) for elements in self.of_each_sample.elements]
+
+    @functools.cached_property
+    def sums(self) -> Sequence[Sequence[Summands]]:  # type: ignore[override]
+        return [list(map(self._repeated, kinds)) for kinds in self.of_each_sample.sums]
+
+    def _repeated(self, summands: Summands) -> Summands:
+        instances = np.add.outer(np.arange(self._copies) * self.of_each_sample.count, summands.instances)
+        elements = [np.tile(each, self._copies) for each in summands.elements]
+        table = np.tile(summands.table, (self._copies, *[1] * len(summands.variables)))
+        return Summands(summands.variables, instances.reshape(-1), elements, table)
 
 
 @dataclass(frozen=True)

@@ -19,28 +19,31 @@ from ebmdsl.backends.arrays import as_array, module_of
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import TableForm, TableSummary, tables_need_float64
 from ebmdsl.data import limits
-from ebmdsl.inference.layout import Instances, StencilInstances, Summands, Table, measure_on_device
+from ebmdsl.inference.layout import Instances, RepeatedInstances, StencilInstances, Summands, Table, measure_on_device
 from ebmdsl.inference.stencils import Stencil
 from ebmdsl.program.program import Backward, Tables, Term
 
 
-def instances_of(source: Tables, fixed: Sequence[Array]) -> list[Instances]:
-    """Where each term applies, from the `fixed` results of the generated function; `Tables` gives their order."""
+def instances_of(source: Tables, fixed: Sequence[Array], samples: int) -> list[Instances]:
+    """Where each term applies in so many samples, from the `fixed` results of the generated function.
+
+    `Tables` gives their order.
+    """
     arrays = iter(fixed)
-    return [
-        StencilInstances(term, _stencil(term, arrays))
-        if term.stencil_loops
-        else Instances(
-            term,
-            next(arrays),
-            [next(arrays) for _ in range(len(term.variables) + (term.part_of is not None))],
-            [
-                [Summands(names, next(arrays), [next(arrays) for _ in names], next(arrays)) for names in total.summands]
-                for total in term.sums
-            ],
-        )
-        for term in source.terms
-    ]
+    found = (StencilInstances(t, _stencil(t, arrays)) if t.stencil_loops else _listed(t, arrays) for t in source.terms)
+    return [RepeatedInstances(each, samples) if each.term.repeated else each for each in found]
+
+
+def _listed(term: Term, arrays: Iterator[Array]) -> Instances:
+    return Instances(
+        term,
+        next(arrays),
+        [next(arrays) for _ in range(len(term.variables) + (term.part_of is not None))],
+        [
+            [Summands(names, next(arrays), [next(arrays) for _ in names], next(arrays)) for names in total.summands]
+            for total in term.sums
+        ],
+    )
 
 
 def _stencil(term: Term, arrays: Iterator[Array]) -> Stencil:

@@ -57,6 +57,7 @@ class Term:
     # lists, after the elements, each entry's instance of that.
     part_of: int | None = None
     stencil_loops: int = 0  # if not 0, its instances are a box of so many loops, and `fixed` holds a stencil
+    repeated: bool = False  # all samples have the same instances and summands, and `fixed` lists only the first's
     # If its variables are elements at fixed distances along one axis of an array, how far each lies before the last.
     lags: tuple[int, ...] = ()
 

@@ -165,7 +165,7 @@ class Block:
             if self.batch.is_on_device:
                 residency.move_in(self)
             fixed, evaluate = stage(self.batch)
-            self._stages[stage] = instances_of(source, fixed) if source else [], evaluate
+            self._stages[stage] = instances_of(source, fixed, self.batch.count) if source else [], evaluate
         return self._stages[stage]
 
     def forget_stage(self, stage: Stage) -> None:

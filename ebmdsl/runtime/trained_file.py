@@ -22,6 +22,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.features.named import NamedFeatures
 from ebmdsl.data.features.templates import TemplateFeatures
 from ebmdsl.data.lookups import Constant, LookupTable
+from ebmdsl.data.sparse_matrix import SparseMatrix
 from ebmdsl.data.text import MARKS
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DamagedFileError, NewerFileError, Source
@@ -32,6 +33,7 @@ from ebmdsl.runtime.parameters import Parameters
 from ebmdsl.runtime.sparse import Pattern
 
 FORMAT_VERSION = 1
+_SPARSE_PARTS = ("shape", "places", "values")  # the tensors of a sparse constant
 
 
 def shipped(source: Source) -> Source:
@@ -62,7 +64,9 @@ def to_bytes(
             table_keys[name] = list(constant.keys)
         value = constant.values if isinstance(constant, LookupTable) else constant
         assert value is not None
-        if value.dtype.kind in "UO":
+        if isinstance(value, SparseMatrix):
+            tensors |= {f"sparse/{name}/{part}": np.asarray(getattr(value, part)) for part in _SPARSE_PARTS}
+        elif value.dtype.kind in "UO":
             text_constants[name] = value.tolist()
         else:
             tensors[f"const/{name}"] = value
@@ -207,6 +211,10 @@ def _constants(tensors: Mapping[str, Array], text: Mapping[str, Any]) -> dict[st
     keys = text.get("keys", {})
     constants: dict[str, Constant] = dict(numbers)
     constants |= {name: np.array(value, str) for name, value in text["constants"].items() if name not in keys}
+    for name in {key.split("/")[1] for key in tensors if key.startswith("sparse/")}:
+        shape, places, values = (tensors[f"sparse/{name}/{part}"] for part in _SPARSE_PARTS)
+        _require(shape.dtype == np.int64 and shape.ndim == 1)
+        constants[name] = SparseMatrix(tuple(shape.tolist()), places, values)
     for name in keys:
         values = numbers[name] if name in numbers else np.array(_strings(text["constants"][name]), object)
         _require(values.dtype in (object, np.int64, np.float32, np.float64) and len(values) == len(keys[name]) > 0)

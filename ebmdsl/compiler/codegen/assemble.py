@@ -148,11 +148,16 @@ class _Assembler:
         finds_stencils = is_solved and fitted.takes_stencils
         terms = [part for term in terms for part in split_into_stencils(term)] if finds_stencils else terms
         stencils = [stencil_of(term) if finds_stencils else None for term in terms]
-        function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies, stencils)
+        repeated = [
+            finds_stencils and not stencil and _is_repeated(t) for t, stencil in zip(terms, stencils, strict=True)
+        ]
+        function, values = functions.tables(terms, inputs, finds_weights, drawn, lattice, bodies, stencils, repeated)
         if function.points and not is_solved:
             raise fault("a real output or latent cannot pick the entries of a sparse parameter", None)
-        term_records = tuple(map(_record, terms, values, stencils))
-        summands = [summand for term in terms for total in term.totals for summand in total.summands]
+        term_records = tuple(map(_record, terms, values, stencils, repeated))
+        # The summands of a repeated parity take little memory for each sample, whatever the loops that find them.
+        totals = [(total, once) for term, once in zip(terms, repeated, strict=True) for total in term.totals]
+        summands = [summand for total, once in totals if not (once and total.modulus) for summand in total.summands]
         self.loops |= dict.fromkeys(map(_loop_lengths, [*terms, *summands] if fitted.stores_instances else []))
         if name == "ENERGY":
             self.operations = max(self.operations, len(topological_order(function.values)))
@@ -163,7 +168,7 @@ class _Assembler:
                 [t.body for t in operands.tables],
                 map(recurrence.is_data_in_a_formula, recurrence.reals),
             )
-            of_operands, _ = functions.tables(terms, inputs, finds_weights, drawn, operands, bodies, stencils)
+            of_operands, _ = functions.tables(terms, inputs, finds_weights, drawn, operands, bodies, stencils, repeated)
             of_operands = dataclasses.replace(of_operands, unrounded=sum(unrounded))
         if is_solved:  # the shapes of other tables would shrink the blocks of all later work
             self._note_shapes(function, of_operands or function)
@@ -317,7 +322,12 @@ class _Assembler:
         return records.Loss(formula.span.text, queries, written, tables, _is_smooth(formula), drawn, flat)
 
 
-def _record(term: Term, values: Sequence[Tensor], stencil: Stencil | None) -> records.Term:
+def _is_repeated(term: Term) -> bool:
+    """Whether to list its instances for one sample only, as is worth it for the checks of a code."""
+    return (bool(term.totals) or len(term.scope) > 2) and term.is_alike_in_all_samples
+
+
+def _record(term: Term, values: Sequence[Tensor], stencil: Stencil | None, is_repeated: bool) -> records.Term:
     """The runtime's record of a term. `values` holds its table, and then its weights if it has any."""
 
     def names(part: Term) -> tuple[str, ...]:
@@ -327,7 +337,7 @@ def _record(term: Term, values: Sequence[Tensor], stencil: Stencil | None) -> re
     rule, varies = f"{term.rule} ({term.rule.span})", term.body.depends_on("continuous")
     shared, weighted, (_, lags) = not values[0].ragged_axis, len(values) > 1, lags_along_axis(term.scope) or (0, ())
     record = records.Term(rule, names(term), shared, weighted, sums, varies, may_overflow(term.body), lags=lags)
-    return dataclasses.replace(record, stencil_loops=len(stencil.extents)) if stencil else record
+    return dataclasses.replace(record, stencil_loops=len(stencil.extents) if stencil else 0, repeated=is_repeated)
 
 
 def _reads_data(graph: Graph, terms: Sequence[Term]) -> bool:

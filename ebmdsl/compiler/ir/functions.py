@@ -36,23 +36,31 @@ def tables(
     lattice: Lattice | None = None,
     bodies: Sequence[ex.Expr] = (),
     stencils: Sequence[Stencil | None] = (),
+    repeated: Sequence[bool] = (),
 ) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
     """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
 
     Also returns each term's values: its table; or, with `finds_weights`, perhaps a shared table and a weight for each
     instance. The `drawn` variables take only sampled values. The function's values end with the `bodies`, one for each
     table of the lattice. `stencils` may give each term a stencil, to return in place of the list of its instances.
+    The terms that `repeated` marks are alike in all samples, and their instances are listed only for the first.
     """
     lowering = (FusedLowering if lattice else Lowering)(drawn=drawn)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
-    for term, stencil in itertools.zip_longest(terms, stencils):
-        context, labels = _locate(lowering, term, b.samples, [] if stencil else fixed)
+    for term, stencil, is_repeated in itertools.zip_longest(terms, stencils, repeated):
+        root = b.filter(b.samples, b.apply(Op.EQUAL, b.iota(b.samples), b.const(0)), "first") if is_repeated else None
+        listed, labels = _locate(lowering, term, b.samples, [] if stencil else fixed, root)
+        context = listed
+        if is_repeated:  # its table may still differ by sample
+            context, labels = lowering.with_labels(_instances(lowering, term, None, True), term.scope)
         fixed += _stencil_numbers(lowering, stencil, Context(term.rule.span, b.samples)) if stencil else []
         ragged_axis, name = context.ragged_axis, term.rule.name
         assert ragged_axis is not None
         for total in term.totals:
-            context, axis = _with_total(lowering, context, total, f"{term.rule} ({term.rule.span})", fixed)
+            context, axis = _with_total(
+                lowering, context, listed, root, total, f"{term.rule} ({term.rule.span})", fixed
+            )
             labels.append(axis)
         table = _tabulated(lowering, term, context)
         if term.body.depends_on("continuous"):
@@ -144,12 +152,22 @@ def monomials(parts: Sequence[Part], inputs: Sequence[str] = ()) -> ArrayFunctio
     return _function(lowering, fixed, values, [part.term.rule.name for part in parts], (), inputs)
 
 
-def _locate(lowering: Lowering, term: Term, outer: RaggedAxis, fixed: list[Tensor]) -> tuple[Context, list[Axis]]:
-    """Appends to `fixed` each instance's row of `outer`, and its element of each variable.
+def _instances(lowering: Lowering, term: Term, root: RaggedAxis | None, skips_zeros: bool) -> Context:
+    """The context of the term's instances in the samples of `root`, or else in all."""
+    rule = term.rule
+    return lowering.instances(
+        term.steps, rule.name, rule.span, Context(rule.span, root or lowering.builder.samples), skips_zeros
+    )
+
+
+def _locate(
+    lowering: Lowering, term: Term, outer: RaggedAxis, fixed: list[Tensor], root: RaggedAxis | None
+) -> tuple[Context, list[Axis]]:
+    """Appends to `fixed` each instance's row of `outer`, and its element of each variable. `root` picks some samples.
 
     Returns the context of the instances, and an axis over the values of each variable.
     """
-    b, context = lowering.builder, lowering.instances(term.steps, term.rule.name, term.rule.span)
+    b, context = lowering.builder, _instances(lowering, term, root, skips_zeros=root is not None)
     assert context.ragged_axis is not None
     rows = [b.iota(outer), *(lowering.element(read, context) for read in term.scope)]
     fixed += [b.spread(row, [context.ragged_axis]) for row in rows]
@@ -173,17 +191,24 @@ def _tabulated(lowering: Lowering, term: Term, context: Context) -> Tensor:
 
 
 def _with_total(
-    lowering: Lowering, context: Context, total: Total, rule: str, fixed: list[Tensor]
+    lowering: Lowering,
+    context: Context,
+    listed: Context,
+    root: RaggedAxis | None,
+    total: Total,
+    rule: str,
+    fixed: list[Tensor],
 ) -> tuple[Context, Axis]:
     """Appends a long integer sum's summands to `fixed`, and gives the term's table an axis over its total.
 
     The axis starts at the least total that the instance can reach. With a modulus, it runs over the remainders.
+    `listed` has the instances whose summands are listed: those of `context`, or with a `root` the first sample's.
     """
-    b, ragged_axis = lowering.builder, context.ragged_axis
+    b, ragged_axis = lowering.builder, listed.ragged_axis
     assert ragged_axis is not None
     lowest = highest = b.spread(b.const(0), [ragged_axis])
     for summand in total.summands:
-        inner, labels = _locate(lowering, summand, ragged_axis, fixed)
+        inner, labels = _locate(lowering, summand, ragged_axis, fixed, root)
         assert inner.ragged_axis is not None
         segment_ids, table = b.spread(b.iota(ragged_axis), [inner.ragged_axis]), _tabulated(lowering, summand, inner)
         fixed.append(b.spread(table, [inner.ragged_axis, *labels]).called("summands"))
@@ -197,6 +222,10 @@ def _with_total(
         return context.binding({total.read: b.iota(axis)}), axis
     counts = b.apply(Op.ADD, b.apply(Op.SUBTRACT, highest, lowest), b.const(1))
     axis = b.axis(total.read, "total", b.call("ops.total_count", rule, counts), is_label=True)
+    if root:
+        assert context.ragged_axis is not None
+        original = b.apply(Op.MOD, b.iota(context.ragged_axis), ragged_axis.length)
+        lowest, counts = (b.gather(numbers, [original]) for numbers in (lowest, counts))
     context = context.binding({total.read: b.apply(Op.ADD, lowest.called("min_total"), b.iota(axis))})
     return lowering.guarded(context, b.apply(Op.LESS, b.iota(axis), counts)), axis
 

@@ -33,6 +33,8 @@ from ebmdsl.compiler.semantics import overflow
 from ebmdsl.compiler.semantics.boxes import Range, with_ranges
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.graph import Loop, Step
+from ebmdsl.compiler.semantics.nonzeros import deciding_read
+from ebmdsl.data.sparse_matrix import SparseMatrix
 from ebmdsl.errors import Span, fault
 from ebmdsl.program.program import Query
 
@@ -66,13 +68,23 @@ class Lowering:
         self._queries = list(queries)
         self._sources: dict[Stored, Tensor] = {}  # the whole of each array that has been read
 
-    def instances(self, steps: Sequence[Step], name: str, span: Span, outer: Context | None = None) -> Context:
-        """A context with a row for each instance that the steps leave."""
+    def instances(
+        self, steps: Sequence[Step], name: str, span: Span, outer: Context | None = None, skips_zeros: bool = False
+    ) -> Context:
+        """A context with a row for each instance that the steps leave.
+
+        A loop visits only the nonzero entries of a sparse constant if it can; with `skips_zeros`, of a dense one too.
+        """
         b = self.builder
         context, b.span = outer or Context(span, b.samples), span
         ragged_axis = context.ragged_axis or b.samples
-        for step in with_ranges(steps):
-            if isinstance(step, Range):
+        for place, step in enumerate(ranged := with_ranges(steps)):
+            found = deciding_read(step, ranged[place + 1 :]) if isinstance(step, Range) else None
+            is_wanted = found and (skips_zeros or isinstance(found[0].data.content, SparseMatrix))
+            if found and is_wanted and not self.lower(found[0].args[1 - found[1]], context).dense_axes:
+                ragged_axis, bound = self._along_nonzeros(*found, ragged_axis, context)
+                context = context.binding(bound, ragged_axis)
+            elif isinstance(step, Range):
                 ragged_axis, number = b.expand(ragged_axis, self._count(step.extent, context), step.index.name)
                 number = b.apply(Op.ADD, self.lower(step.start, context), number)
                 context = context.binding({step.index: number}, ragged_axis)
@@ -82,6 +94,20 @@ class Lowering:
                     {key: b.lift(t, ragged_axis) for key, t in context.bound.items()}, ragged_axis
                 )
         return context
+
+    def _along_nonzeros(
+        self, read: Expr, axis: int, parent: RaggedAxis, context: Context
+    ) -> tuple[RaggedAxis, dict[Any, Tensor]]:
+        """A row for each nonzero entry of a matrix along an axis; and there, that axis's index and the read's value."""
+        b, index, line = self.builder, read.args[axis].data, self.lower(read.args[1 - axis], context)
+        entries = b.call("batch.nonzeros", read.data.name, axis).called(read.data.name)
+        counts, starts, ids, values = (
+            b.member(name, entries, axes=[self._anonymous(name)]) for name in ("counts", "starts", "ids", "scales")
+        )
+        ragged_axis, number = b.expand(parent, b.gather(counts, [line]), index.name)
+        entry = b.apply(Op.ADD, b.gather(starts, [line]), number)
+        values = b.call("batch.array", values, axes=values.axes, kind=read.kind)
+        return ragged_axis, {index: b.gather(ids, [entry]), read: b.gather(values, [entry])}
 
     def along(self, loops: Sequence[Loop], context: Context) -> tuple[Context, list[Axis]]:
         """Further loops; those of a constant length get dense axes where they can."""

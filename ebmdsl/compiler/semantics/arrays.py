@@ -16,6 +16,7 @@ from ebmdsl.compiler.semantics.affine import difference
 from ebmdsl.compiler.semantics.expr import Expr, Index, IndexType, Stored
 from ebmdsl.compiler.semantics.limits import MOST_LIST_ENTRIES, require_axes
 from ebmdsl.compiler.semantics.values import Argument, Value, constant_place, describe_axis, is_symbolic
+from ebmdsl.data.sparse_matrix import SparseMatrix
 from ebmdsl.errors import Span, fault
 
 # The two ends of a slice, or an index.
@@ -174,13 +175,14 @@ def _sliced(axis: Index, start: Argument | None, stop: Argument | None, label: s
     return new, ex.within(ex.apply(Op.ADD, first, ex.index(new)), axis.extent, str(span), label)
 
 
-def constant_value(content: Array, role: Any, name: str) -> Value:
-    """A NumPy array as a value, whose `role` is const or literal."""
+def constant_value(content: Array | SparseMatrix, role: Any, name: str) -> Value:
+    """An array as a value, whose `role` is const or literal."""
     if content.ndim == 0:
         return Value(ex.const(content))
     axes = tuple(Index("k", ex.const(length), is_undeclared=True) for length in content.shape)
     kinds: dict[str, ex.Kind] = {"f": "real", "U": "text"}
-    content = content if content.dtype.kind in kinds else content.astype(np.int64)
+    if content.dtype.kind not in kinds and content.dtype != np.int64:
+        content = np.asarray(content, np.int64)
     return Value.of(Stored(role, name, axes, kinds.get(content.dtype.kind, "int"), content=content))
 
 

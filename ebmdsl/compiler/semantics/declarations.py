@@ -102,7 +102,7 @@ def constant(node: tree.Const, scope: Scope, given: Constant | None) -> Value | 
     if given is not None:
         is_text = bool(written and written.value.body.kind == "text")
         if is_text and written and len(written.value.axes) == 1 and given.dtype.kind != "U" and given.ndim in (1, 2):
-            given = np.array(numbers_as_lines(given), str)
+            given = np.array(numbers_as_lines(np.asarray(given)), str)
         if written and is_text != (given.dtype.kind == "U"):
             problem = f"{RAGGED}, so it is text" if is_ragged(given) else f"cannot be {given.tolist()!r:.200}"
             raise UsageError(f"the constant '{name}' is {written.value.describe()}, and {problem}")

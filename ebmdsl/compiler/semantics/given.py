@@ -10,11 +10,12 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.foreign import own_array
 from ebmdsl.data.lookups import Constant, LookupTable
+from ebmdsl.data.sparse_matrix import SparseMatrix, is_scipy_sparse
 from ebmdsl.errors import Source, UsageError
 
 
 def given_constants(constants: Mapping[str, Any], source: Source) -> dict[str, Constant]:
-    """A copy of each value, as a look-up table or an array of text, int64 or float64. Raises `UsageError` otherwise.
+    """A copy of each value, as a look-up table, a sparse matrix or an array. Raises `UsageError` otherwise.
 
     A path stands for its file's content, as does a string for a constant that `source` declares to be a table.
     """
@@ -46,13 +47,27 @@ def _table_kinds(source: Source) -> dict[str, str]:
 
 
 def _as_constant(name: str, value: Any) -> Constant:
-    if isinstance(value, LookupTable):
+    if isinstance(value, LookupTable | SparseMatrix):
         return value
+    if is_scipy_sparse(value):
+        return _as_sparse(name, value) if value.ndim == 2 else _as_array(name, value.toarray())
     if isinstance(value, Mapping):
         return _as_table(name, value)
     if isinstance(value, Set) and all(isinstance(member, str) for member in value):
         return np.array(sorted(value), str)
     return _as_array(name, value)
+
+
+def _as_sparse(name: str, matrix: Any) -> SparseMatrix:
+    rows, columns = map(int, matrix.shape)
+    if rows * columns >= 2**62:
+        raise UsageError(f"the constant '{name}' has too many rows and columns; their product must be below 2**62")
+    entries = matrix.tocoo(copy=True)
+    entries.sum_duplicates()
+    entries.eliminate_zeros()
+    places = entries.row.astype(np.int64) * columns + entries.col
+    order = np.argsort(places)
+    return SparseMatrix((rows, columns), places[order], _as_array(name, entries.data[order]))
 
 
 def _as_table(name: str, entries: Mapping[Any, Any]) -> LookupTable:

@@ -63,6 +63,16 @@ class Term:
         return not any(part.depends_on("input") for part in parts) and all(s.is_structural for s in summands)
 
     @property
+    def is_alike_in_all_samples(self) -> bool:
+        """Whether constants alone decide its instances, the elements that they read, and the summands of its sums."""
+        summands = [summand for total in self.totals for summand in total.summands]
+        parts = [step.extent if isinstance(step, Loop) else step for step in self.steps]
+        parts += [part for read in self.scope for part in (read, read.data.bound, *(a.extent for a in read.data.axes))]
+        parts += [summand.body for summand in summands]
+        is_constant = not any(part.depends_on("input", "truth", "size") for part in parts)
+        return is_constant and all(summand.is_alike_in_all_samples for summand in summands)
+
+    @property
     def has_fixed_scope(self) -> bool:
         """Whether each read is of one element, known before inference."""
         bound = {step.index for step in self.steps if isinstance(step, Loop)}

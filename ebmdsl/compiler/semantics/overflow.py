@@ -11,6 +11,7 @@ import numpy as np
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.data.sparse_matrix import stored_entries
 
 _LARGEST = 2**63 - 1
 _LARGEST_INPUT, _LARGEST_LENGTH = 2**62 - 1, 2**31  # assumed of an integer in the data, and of an axis
@@ -93,5 +94,5 @@ def _bound_of_elements(array: ex.Stored) -> float:
     if array.role == "let":
         return _bound(array.content)
     if array.role in ("const", "literal"):
-        return int(np.abs(array.content).max(initial=0))
+        return int(np.abs(stored_entries(array.content)).max(initial=0))
     return _LARGEST_INPUT if array.bound is None else _bound(array.bound)

@@ -9,6 +9,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.sparse_matrix import stored_entries
 
 
 def needs_float64(graph: Graph) -> bool:
@@ -63,7 +64,7 @@ def _is_large_constant(part: Expr) -> bool:
         part.op == Op.CONST or (part.op == Op.READ and part.data.role in ("const", "literal"))
     ):
         return False
-    values = np.asarray(part.data if part.op == Op.CONST else part.data.content)
+    values = np.asarray(part.data if part.op == Op.CONST else stored_entries(part.data.content))
     return magnitude(*finite_range(values)) > LARGEST_RATIO
 
 

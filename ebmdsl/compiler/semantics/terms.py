@@ -31,6 +31,7 @@ from ebmdsl.compiler.semantics.long_sums import (
     skips_variables,
     spans_variables,
 )
+from ebmdsl.compiler.semantics.nonzeros import nonzero_conditions
 from ebmdsl.errors import Diagnostic, fault
 
 _MOST_TERMS = 1000
@@ -339,7 +340,7 @@ def _finish(rule: Rule, steps: list[Step], body: Expr, is_summand: bool = False)
     totals = []
     for long_sum, read in sums.items():
         summands = [
-            _finish(rule, [*steps, *inner_steps], part, is_summand=True)
+            _finish(rule, [*steps, *inner_steps, *nonzero_conditions(part)], part, is_summand=True)
             for inner_steps, part in _split(long_sum, (), bound)
         ]
         totals.append(Total(read, tuple(summands), modulus_of(read, body)))
