@@ -17,11 +17,10 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.errors import UsageError
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.kernels.native import NativePlanes
 from ebmdsl.learn.minibatches import GradientOracle, Minibatches
-from ebmdsl.learn.planes import MAX_PLANES, Planes, ReferencePlanes, StoredPlanes
+from ebmdsl.learn.planes import MAX_PLANES, NO_FLOOR, Planes, ReferencePlanes, StoredPlanes
 from ebmdsl.learn.scaling.coordinates import Coordinates
 from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.runtime.objective import Objective
@@ -40,11 +39,10 @@ _GAP_REDUCTION, _MAX_VISITS, _PASSES_BETWEEN_REVIEWS = 0.3, 20, 20
 # The least L2 coefficient of a rescaled entry, which a proximal term makes up. The dual converges slowly where a
 # coefficient is much weaker than this on standardised data.
 _MIN_L2 = 1e-3
+# A proximal term also multiplies every coefficient by this, and the dual's steps grow as much. Far more is unstable,
+# since the centre moves after each pass, long before the dual has followed.
+_STIFFENING = 10
 _MEASURED_SAMPLES = 8
-
-
-class NegativeLossError(UsageError):
-    """The loss has the form of a hinge, but is below 0 for some sample."""
 
 
 def plane_entries(data: Corpus, objective: Objective, start: ParameterValues, free: Indices) -> float:
@@ -65,9 +63,10 @@ def affordable_blocks(samples: int, entries: float, length: int) -> int:
 class Minimiser(Resumable):
     """Minimises a hinge loss plus an L2 regularizer through the dual. Iterating over it runs the epochs.
 
-    The dual needs a positive L2 coefficient on every entry. So an entry with none, such as a bias, or with one that is
-    weak for the scale of its data, also gets a proximal term that pulls it towards a recent value, the *centre*. The
-    *point* is scaled so that the two terms together have the curvature 1.
+    The dual needs a positive L2 coefficient on every entry, and converges slowly where that is small. So each entry
+    also gets a proximal term that pulls it towards a recent value, the *centre*. An entry is *weak* if it has no
+    coefficient of its own, such as a bias, or one that is slight for the scale of its data. The *point* is scaled so
+    that the two terms together have the curvature 1.
 
     Args:
         oracle: Gives the gradients of the loss without the regularizer.
@@ -80,6 +79,7 @@ class Minimiser(Resumable):
         coordinates: The change of variables in which it works (see `scaling/coordinates.py`). Its off-diagonal parts,
             the shears, need dense gradients, and may move no entry that has an L2 coefficient.
         entries: The result of `plane_entries`.
+        is_never_negative: Whether the loss is sure to be at least 0. Only then is 0 one of each block's planes.
     """
 
     CHECKPOINTED = ("_centre", "_gaps", "best", "best_objective", "gap", "epochs")
@@ -96,6 +96,7 @@ class Minimiser(Resumable):
         random: np.random.Generator,
         coordinates: Coordinates,
         entries: float,
+        is_never_negative: bool,
     ) -> None:
         self._oracle, self._minibatches, self._scale, self._losses = oracle, minibatches, scale, losses
         self._tolerance, self._random, self._coordinates = tolerance, random, coordinates
@@ -104,43 +105,47 @@ class Minimiser(Resumable):
         is_free[_on_host(oracle.free)] = True
         units = np.ones(1) if coordinates.units is None else coordinates.units
         l2 = to_host(l2).astype(np.float64) * units**2
-        total_l2 = np.maximum(l2, _MIN_L2 * (units != 1))
+        total_l2 = np.maximum(_STIFFENING * l2, _MIN_L2 * (units != 1))
         total_l2[l2 == 0] = np.median(total_l2[is_free & (l2 > 0)])
         self._factors = np.sqrt(0.5 / total_l2) * is_free  # from the point to the coordinates
-        self._proximal = np.flatnonzero(is_free & (l2 < total_l2))  # the entries with a proximal term
-        self._proximal_share = 1 - (l2 / total_l2)[self._proximal]  # that term's part of their curvature
+        self._proximal_share = (1 - l2 / total_l2) * is_free  # the proximal term's part of each entry's curvature
+        self._weak = np.flatnonzero(is_free & (_STIFFENING * l2 < total_l2))
         frozen = to_host(oracle.point.flat)[~is_free].astype(np.float64) / np.broadcast_to(units, length)[~is_free]
         self._frozen_penalty = float(l2[~is_free] @ frozen**2)
         affordable = _CACHE_ENTRIES / min(entries * len(minibatches.samples), blocks * length)
         kind = NativePlanes if oracle.point.kernels.host.name == "c" else ReferencePlanes
         self._planes: Planes = kind(blocks, length, int(np.clip(affordable, _MIN_PLANES, MAX_PLANES)), self._dtype)
+        if not is_never_negative:
+            self._planes.load(StoredPlanes.initial(blocks, self._dtype, NO_FLOOR))
         self._native_search = None
         if oracle.native and isinstance(self._planes, NativePlanes):
             self._native_search = self._planes.searcher(oracle, minibatches, scale, coordinates, self._factors)
-        self._centre, self._gaps = np.zeros(len(self._proximal)), np.ones(blocks)
+        self._visits_to_recentre = int(length / entries)  # fewer would cost less than it does
+        self._drift = np.empty(length)  # workspace
+        self._centre, self._gaps = np.zeros(length), np.ones(blocks)
         self.best, self.best_objective, self.gap, self.epochs = oracle.point.flat, np.inf, np.inf, 0
 
     def state(self) -> State:
         return super().state() | {"point": self._planes.point, "planes": vars(self._planes.store())}
 
     def restore(self, state: State) -> None:
-        super().restore(state)
-        point = self._planes.point
-        if "mixtures" in state:  # an older checkpoint has the point, the centre and the slopes without the factors
+        point, is_older = self._planes.point, "mixtures" in state
+        super().restore(state | {"_centre": self._centre} if is_older else state)
+        if is_older:  # it has the point and the slopes without the factors, and other proximal terms
             stored = _planes_of_mixtures(state["mixtures"], self._factors, self._dtype)
             np.divide(like(point, state["_point"]), self._factors, out=point, where=self._is_free)
-            self._centre /= self._factors[self._proximal]
         else:
             stored, point[:] = StoredPlanes(**state["planes"]), like(point, state["point"])
         stored.check(len(self._minibatches), len(point), self._dtype)
         self._planes.load(stored)
+        if is_older:
+            weighted = stored.slopes * stored.weights.repeat(np.diff(stored.starts))
+            pull = point + np.bincount(stored.entries, weighted, len(point))
+            np.divide(pull, self._proximal_share, out=self._centre, where=self._is_free)
 
     def __iter__(self) -> Iterator[tuple[Array, float, float]]:
-        """After each epoch: the best parameters so far, their objective, and the duality gap.
-
-        Raises a NegativeLossError if some sample's loss is below 0.
-        """
-        while not self.epochs or self.gap > self._tolerance * self.best_objective:
+        """After each epoch: the best parameters so far, their objective, and the duality gap."""
+        while not self.epochs or self.gap > self._tolerance * abs(self.best_objective):
             self._update_parameters(slice(None))
             self._find_planes()
             self._use_cached_planes()
@@ -178,14 +183,16 @@ class Minimiser(Resumable):
         """Passes of pairwise steps with no inference. Most of them skip the blocks that have settled on one plane."""
         everything = blocks = np.arange(len(self._minibatches))
         goal = _GAP_REDUCTION * min(float(self._gaps.sum()), self.gap) if self.epochs else None
-        visits = passes = 0
+        visits = passes = next_recentring = 0
         while visits < _MAX_VISITS * len(everything):
-            self._recentre()
+            if visits >= next_recentring:
+                self._recentre()
+                next_recentring = visits + self._visits_to_recentre
             blocks = self._random.permutation(blocks)
             gaps = self._planes.improve(blocks)
             gap, visits, passes = float(gaps[gaps > 0].sum()), visits + len(blocks), passes + 1
             goal = _GAP_REDUCTION * gap if goal is None else goal
-            is_reached = gap + self._proximal_gap() <= goal
+            is_reached = gap <= goal and gap + self._proximal_gap() <= goal
             if is_reached and len(blocks) == len(everything):
                 return
             blocks = blocks[gaps >= 0]
@@ -195,26 +202,29 @@ class Minimiser(Resumable):
     def _recentre(self) -> None:
         """Moves the centre of the proximal terms to the present point, and the point to the new minimum."""
         point = self._planes.point
-        drift, self._centre = point[self._proximal] - self._centre, point[self._proximal]
-        point[self._proximal] += self._proximal_share * drift
+        drift = np.subtract(point, self._centre, out=self._drift)
+        self._centre[:] = point
+        point += np.multiply(drift, self._proximal_share, out=drift)
 
     def _proximal_gap(self) -> float:
-        """The proximal terms are no part of the objective, so the gradient that they balance counts towards the gap."""
-        values = self._planes.point[self._proximal]
-        gradient = self._proximal_share * (values - self._centre)
-        return float(np.abs(gradient) @ np.maximum(np.abs(values), 1 / self._factors[self._proximal]))
+        """The proximal terms are no part of the objective, so the gradient that they balance counts towards the gap.
+
+        The bound that the L2 coefficients give is of no use for the weak entries, which get an estimate.
+        """
+        point, weak = self._planes.point, self._weak
+        gradient = np.subtract(point, self._centre, out=self._drift)
+        gradient *= self._proximal_share
+        estimate = np.abs(gradient[weak]) @ np.maximum(np.abs(point[weak]), 1 / self._factors[weak])
+        gradient[weak] = 0
+        return float(_STIFFENING / 2 * (gradient @ gradient) + estimate)
 
     def _update_gap(self) -> None:
         """Evaluates the primal objective on all the data, and updates the best parameters and the duality gaps."""
         point, flat, minibatches = self._planes.point, self._oracle.point.flat, self._minibatches
         losses = self._losses(flat)
-        if losses.min() < -1e-3 * np.abs(losses).mean() - 1e-5 * self._scale:
-            raise NegativeLossError(
-                "bcfw needs a loss that is never negative, and this one is for some sample; use adam"
-            )
         lower = self._planes.prune(_IDLE_EPOCHS)
         self._gaps = np.maximum(np.add.reduceat(losses[minibatches.samples], minibatches.starts[:-1]) - lower, 0)
-        penalty = float(point @ point - self._proximal_share @ point[self._proximal] ** 2) / 2 + self._frozen_penalty
+        penalty = float(point @ point - self._proximal_share @ point**2) / 2 + self._frozen_penalty
         if (objective := float(losses.sum()) + penalty) < self.best_objective:
             self.best, self.best_objective = flat.copy(), objective
         self.gap = float(max(self.best_objective - penalty - lower.sum(), 0) + self._proximal_gap())

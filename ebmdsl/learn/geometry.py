@@ -6,6 +6,7 @@ From those come the coordinates in which the optimisers work (see `scaling/`), a
 from collections.abc import Sequence
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.semantics import curvature
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn import start, symmetry
 from ebmdsl.learn.corpus import Corpus
@@ -37,11 +38,17 @@ class Geometry:
         standardises: bool,
     ) -> None:
         self._graph, self._data, self._frozen = task.graph, data, frozen
+        self._formula = task.formula
         self._indexer = EntryIndexer(point, vocabulary)
         self.penalty, self.scaling, self._standardiser = Penalty.of(objective, point), Scaling(), None
         if standardises:
             self._standardiser = Standardiser(task.graph, task.formula, data, point, self._indexer, frozen)
             self.scaling = self._standardiser.scaling(self.penalty)
+
+    @property
+    def is_never_negative(self) -> bool:
+        """Whether a loss that has the form of a hinge is sure to be at least 0."""
+        return curvature.is_never_negative(self._formula)
 
     def equal_curvature_coordinates(self, is_pinned: Array | None = None) -> Coordinates:
         """Coordinates in which the objective curves about equally along every axis.

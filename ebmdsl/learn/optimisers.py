@@ -340,31 +340,36 @@ class Optimiser:
 
         tolerance = self._settings.tolerance or frank_wolfe.TOLERANCE
         dual = frank_wolfe.Minimiser(
-            oracle, blocks, self._scale, l2, losses, tolerance, self._random, coordinates, self._plane_entries
+            oracle,
+            blocks,
+            self._scale,
+            l2,
+            losses,
+            tolerance,
+            self._random,
+            coordinates,
+            self._plane_entries,
+            self._geometry.is_never_negative,
         )
         self._set_method(dual, state)
 
         def is_too_slow() -> bool:
             is_on_trial = self._settings.may_try_dual and dual.epochs == _DUAL_TRIAL_EPOCHS
-            return is_on_trial and dual.gap > 10 * tolerance * dual.best_objective
+            return is_on_trial and dual.gap > 10 * tolerance * abs(dual.best_objective)
 
         def epochs() -> _Epochs:
             remaining = iter(dual)
-            try:
-                while not is_too_slow():
-                    if (found := next(remaining, None)) is None:
-                        return
-                    vector, objective, gap = found
-                    yield vector, {"optimizer": self.name, "objective": objective, "gap": gap}
-            except frank_wolfe.NegativeLossError:
-                if not self._settings.may_try_dual:
-                    raise
-            yield from self._switch_to_adam(dual.best if dual.epochs else self.start.vector(), None)
+            while not is_too_slow():
+                if (found := next(remaining, None)) is None:
+                    return
+                vector, objective, gap = found
+                yield vector, {"optimizer": self.name, "objective": objective, "gap": gap}
+            yield from self._switch_to_adam(dual.best, None)
 
         return epochs()
 
     def _switch_to_adam(self, vector: Array, state: State | None) -> _Epochs:
-        """Goes on from this vector with the optimiser that the settings name, after bcfw has proved slow or unfit."""
+        """Goes on from this vector with the optimiser that the settings name, after bcfw has proved slow."""
         settings = dataclasses.replace(self._settings, may_try_dual=False)
         self._successor = Optimiser(
             self._program, self._objective, self._data, self.start.at(vector), settings, self._geometry

@@ -2,8 +2,8 @@
 
 A *block* is a minibatch. Its hinge loss is the maximum of some *planes*, each `offset + slope @ point`. The planes that
 inference has found are cached, and the dual variables are their *weights*, which sum to 1 in each block. The first
-plane is always 0, since a hinge is never negative. A block's *gap* is how far the weighted mean of its planes lies
-below the highest.
+plane is a constant, the *floor*: 0 if the loss is never negative, and otherwise `NO_FLOOR`, so low that it loses all
+its weight to the first plane found. A block's *gap* is how far the weighted mean of its planes lies below the highest.
 
 The point is in coordinates where the regularizer is half its squared length. So moving the weight `a` from plane p to
 plane q subtracts `a * (slope of q - slope of p)` from it.
@@ -20,6 +20,7 @@ from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.learn.state import require
 
 MAX_PLANES = 32  # in a block; as in planes.h
+NO_FLOOR = -1e200
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,10 @@ class StoredPlanes:
     slopes: Array
 
     @staticmethod
-    def initial(blocks: int, dtype: np.dtype[Any]) -> "StoredPlanes":
-        """Only the plane 0 in each block."""
+    def initial(blocks: int, dtype: np.dtype[Any], floor: float = 0.0) -> "StoredPlanes":
+        """Only the floor in each block."""
         zeros, ones = np.zeros(blocks + 1, np.int64), np.ones(blocks, np.int64)
-        return StoredPlanes(ones, zeros, zeros[1:], 0.0 * ones, 1.0 * ones, zeros[:0], np.zeros(0, dtype))
+        return StoredPlanes(ones, zeros, zeros[1:], floor * ones, 1.0 * ones, zeros[:0], np.zeros(0, dtype))
 
     def check(self, blocks: int, length: int, dtype: np.dtype[Any]) -> None:
         """Raises a ValueError unless these could be the planes of so many blocks, for a point of this length."""
@@ -145,7 +146,7 @@ class ReferencePlanes(Planes):
         planes, gram, weights = self._planes[block], self._grams[block], self._weights(block)
         # A step leaves its two planes equal, and rounding should not choose between them.
         changes, steps = np.zeros(len(planes)), 0
-        enough = tie = 1e-12 * max(abs(plane.offset) for plane in planes)
+        enough = tie = 1e-12 * max((abs(plane.offset) for plane in planes[1:]), default=0)
         while steps < 2 * len(planes):
             in_use = np.where(weights > 0, values, np.inf)
             best, worst = (values >= values.max() - tie).argmax(), (in_use <= in_use.min() + tie).argmax()

@@ -87,7 +87,6 @@ class TrainingTask:
         has_no_choices = optimizer is None and epochs is None and not given and name == "adam"
         # The labels of a lattice may leave several paths, and then a hinge is not convex.
         may_try_dual = has_no_choices and not self.plan.paths and not self._why_unsuitable("bcfw", frozen)
-        may_try_dual = may_try_dual and curvature.is_never_negative(self.formula)  # as the dual assumes
         return Settings(name, epochs, valid_integer("seed", seed, 0), frozen, patience, may_try_dual, **options)
 
     @property

@@ -119,19 +119,21 @@ def test_the_default_for_a_linear_hinge_ends_at_its_optimum(source, data, backen
     assert last["optimizer"] == "bcfw" and last["gap"] <= 1e-3 * last["objective"]
 
 
+@pytest.mark.parametrize("loss", ["(hinge() + 2 * structured_hinge()) / 3", "-min(offending - right - 1, 0)"])
+def test_any_form_of_a_hinge_gets_the_dual(loss):
+    assert trained(CLASSIFIER, blobs(20), loss=loss, callback=lambda record: True)[1][-1]["optimizer"] == "bcfw"
+
+
+@pytest.mark.parametrize("optimizer", [None, "bcfw"])
 @pytest.mark.parametrize(
-    ("loss", "optimizer"),
-    [
-        ("(hinge() + 2 * structured_hinge()) / 3", "bcfw"),
-        ("-min(offending - right - 1, 0)", "bcfw"),
-        ("hinge() - 1", "adam"),
-        ("max(right - offending, -1)", "adam"),
-        ("structured_hinge(cost = bonus)", "adam"),
-    ],
+    ("loss", "shift"),
+    [("hinge() - 1", 1), ("max(right - offending + 0.5, -0.5)", 0.5), ("structured_hinge(cost = bonus)", 0.5)],
 )
-def test_a_hinge_that_can_be_negative_is_left_to_adam(loss, optimizer):
-    source = CLASSIFIER + "cost bonus: (y != truth.y) - 0.5"
-    assert trained(source, blobs(20), loss=loss, callback=lambda record: True)[1][-1]["optimizer"] == optimizer
+def test_a_hinge_that_can_be_negative_reaches_its_optimum(loss, shift, optimizer, backend):
+    source = LINEAR + "cost bonus: (y != truth.y) - 0.5"
+    optimum = trained(source, blobs(20), loss="hinge()", tolerance=1e-5, optimizer="bcfw")[1][-1]["objective"] - shift
+    last = trained(source, blobs(20), backend, loss=loss, optimizer=optimizer)[1][-1]
+    assert last["optimizer"] == "bcfw" and last["objective"] == pytest.approx(optimum, rel=2e-3)
 
 
 def test_adam_takes_over_from_a_default_dual_that_gets_nowhere():

@@ -8,7 +8,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Formula, Rule
-from ebmdsl.program.program import ENERGY, Query
+from ebmdsl.program.program import ENERGY, HAMMING, Query
 
 
 def nonlinear_rule(rules: Sequence[Rule], parameters: Collection[str]) -> Rule | None:
@@ -71,7 +71,7 @@ def is_hinge_like(loss: Formula) -> bool:
 
 
 def is_never_negative(loss: Formula) -> bool:
-    """Whether a loss that `is_hinge_like` is plainly at least 0, if every label is given and costs nothing."""
+    """Whether a loss that `is_hinge_like` is plainly at least 0, if every label is given."""
 
     def bounds(expr: Expr, factor: float) -> set[tuple[float, float]]:
         """Pairs (a, c) for which `factor * expr` is at least a times the labels' energy, plus c."""
@@ -82,6 +82,7 @@ def is_never_negative(loss: Formula) -> bool:
             return bounds(args[0], factor)
         if op == Op.QUERY:  # a minimum over all is at most the value at the labels
             is_bounded = expr.data.over == "truth" or (expr.data.over == "all" and factor < 0)
+            is_bounded &= dict(expr.data.summands).keys() <= {ENERGY, HAMMING}  # another cost need not be 0 there
             return {(factor * dict(expr.data.summands).get(ENERGY, 0), 0)} if is_bounded else set()
         if op == Op.NEGATIVE:
             return bounds(args[0], -factor)

@@ -23,7 +23,7 @@ struct Plane {
 
 typedef struct {
   int64_t blocks, capacity; /* a block holds at most `capacity` planes, which is at least 3 */
-  Plane **oldest;           /* for each block, the start of its list, which is the plane 0 */
+  Plane **oldest;           /* for each block, the start of its list, which is the floor */
   double *point;            /* padded to whole tiles */
   /* A slope under construction: its entries; the tiles in use, in order; and whether each is. All 0 between calls. */
   double *scratch;
@@ -89,7 +89,7 @@ static int improve_block(const Planes *dual, Block *block) {
   double changes[MAX_PLANES], *values = block->values, tie = 0;
   int count = block->count, steps = 0;
   for (int n = 0; n < count; n++) {
-    double resolution = 1e-12 * fabs(block->planes[n]->offset);
+    double resolution = n ? 1e-12 * fabs(block->planes[n]->offset) : 0;
     changes[n] = 0, tie = resolution > tie ? resolution : tie;
   }
   double enough = tie;
