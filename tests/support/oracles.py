@@ -25,7 +25,7 @@ class GradientSum:
     def __init__(self, like):
         self.sums, self.marks = np.zeros_like(like), np.zeros(len(like), np.int8)
         self._runs = np.zeros((len(like), 2), np.int64)
-        self._struct = np.array([self.sums.ctypes.data, self.marks.ctypes.data, self._runs.ctypes.data, 0])
+        self._struct = np.array([self.sums.ctypes.data, self.marks.ctypes.data, self._runs.ctypes.data, 0, 0, 0])
         self.address = self._struct.ctypes.data
 
     @property
