@@ -10,6 +10,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
@@ -457,6 +458,15 @@ class Model(CompiledModel):
         origin = trained_file.shipped(self.compilation.origin)
         compiled = Compilation(origin, self.engine.constants, self.engine.inference.candidates, is_kept=False)
         write_package(folder, compiled.all_sources(), self.engine.to_bytes(), options)
+
+    def write_c(self, folder: files.PathLike) -> list[Path]:
+        """Write the model as a C library that needs no Python, as `ebmdsl compile --target c` does.
+
+        Returns the files' paths. Raises PlanError, with the reason, if the model has no such form.
+        """
+        from ebmdsl.standalone.export import write_library
+
+        return write_library(self.engine, folder)
 
     def export(self, data: Any, path: files.PathLike, sample: int = 0, clamp: bool = False) -> dict[str, Any]:
         """Write one sample's graph as a UAI file; with `clamp`, its labels go to PATH.evid.

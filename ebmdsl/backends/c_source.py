@@ -1,7 +1,7 @@
 """Putting the source of one C or CUDA build together from the package's files."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from ebmdsl.backends.interface import padded_width
 
 _ENTRY_POINT = re.compile(r"^(?:int|void) (?!ebm_connect)(ebm_\w+)\(", re.MULTILINE)  # every build needs ebm_connect
+_INTERRUPTS = "backends/interrupts.h"
 _SKIPPED = "static __attribute__((unused)) "
 
 
@@ -23,10 +24,19 @@ def specialised(dtype: np.dtype[Any], *headers: str) -> str:
 
 def with_headers(dtype: np.dtype[Any], text: str, folder: str = ".") -> str:
     """The same for some text, which includes files of a folder of the package."""
-    seen: set[Path] = set()
+    # A GPU has no signals, and NVRTC no C library.
+    is_cuda = re.search(r'#include ".+\.cuh?"\n', text)
+    opening = "" if is_cuda else with_includes(f'#include "{_INTERRUPTS}"\n', ".")
+    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{opening}{with_includes(text, folder, [_INTERRUPTS])}"
+
+
+def with_includes(text: str, folder: str, left_out: Sequence[str] = ()) -> str:
+    """The text with each file that it includes from a folder of the package written in its place, once."""
+    root = Path(__file__).parents[1]
+    seen = {(root / name).resolve() for name in left_out}
 
     def expanded(source: str, parent: Path) -> str:
-        return re.sub(r'#include "(.+)"\n', lambda match: included(parent / match[1]), source)
+        return re.sub(r'(?m)^#include "(.+)"\n', lambda match: included(parent / match[1]), source)
 
     def included(path: Path) -> str:
         if (path := path.resolve()) in seen:
@@ -34,10 +44,7 @@ def with_headers(dtype: np.dtype[Any], text: str, folder: str = ".") -> str:
         seen.add(path)
         return expanded(path.read_text("utf-8"), path.parent)
 
-    # A GPU has no signals, and NVRTC no C library.
-    root, is_cuda = Path(__file__).parents[1], re.search(r'#include ".+\.cuh?"\n', text)
-    text = ("" if is_cuda else included(root / "backends/interrupts.h")) + expanded(text, root / folder)
-    return f"#define EBM_DOUBLE {int(dtype == np.float64)}\n\n{text}"
+    return expanded(text, root / folder)
 
 
 def with_entry_points(source: str, is_wanted: Callable[[str], bool]) -> str:

@@ -122,7 +122,7 @@ def _packed(strings: Strings) -> Packed:
     return _library.pack(_SPANS, count=len(begins), content=strings.content, begins=begins, ends=ends)
 
 
-def _slots_for_level(keys: Array) -> int:
+def slots_for_level(keys: Array) -> int:
     """The size of the table for a level of a trie, whose keys are sorted."""
     if len(keys) and keys[-1] < max(_CACHED_SLOTS, 16 * len(keys)):  # then each key is its own slot
         return 1 << int(keys[-1] + 1).bit_length()
@@ -235,7 +235,7 @@ class TemplateTable:
 
     def __init__(self, tries: Sequence[Sequence[Array]], part_counts: Sequence[int]) -> None:
         levels = [level for trie in tries for level in trie]
-        slot_starts = ops.starts(np.array(list(map(_slots_for_level, levels))))
+        slot_starts = ops.starts(np.array(list(map(slots_for_level, levels))))
         self._templates, self._request = len(tries), _request(_LOOK_UP_TEMPLATES, _TEMPLATE_LOOKUP)
         self._table = _library.pack(
             _TEMPLATE_TABLE,

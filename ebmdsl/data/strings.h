@@ -61,7 +61,8 @@ static inline StringSlot slot_for(const Spans *spans, int64_t n, uint64_t seed) 
   int64_t length = spans->ends[n] - spans->begins[n];
   const uint8_t *mask = masks + (length < PREFIX_BYTES ? PREFIX_BYTES - length : 0);
   StringSlot slot = {eight_bytes(at) & eight_bytes(mask), eight_bytes(at + 8) & eight_bytes(mask + 8),
-                     four_bytes(at + 16) & four_bytes(mask + 16), length > PREFIX_BYTES ? PREFIX_BYTES + 1 : length};
+                     four_bytes(at + 16) & four_bytes(mask + 16), length > PREFIX_BYTES ? PREFIX_BYTES + 1 : length,
+                     0, 0};
   uint64_t state = folded_product(slot.first ^ seed, slot.second ^ seed * odd ^ odd);
   state = folded_product(state ^ slot.third ^ (uint64_t)length << 32, odd);
   for (int64_t done = PREFIX_BYTES; done < length; done += 8)

@@ -30,7 +30,7 @@ _TAGS_AT_ONCE = 1 << 18  # in the copies of samples that are scored together
 
 
 @dataclass(frozen=True)
-class _Tagging:
+class Tagging:
     """An output whose labels are tags of spans."""
 
     field: Field
@@ -71,15 +71,20 @@ def predict_with_spans(
     return found
 
 
-def _tagging(engine: Engine) -> _Tagging:
+def taggings(engine: Engine) -> list[Tagging]:
+    """The outputs that are rows of tags."""
     schema, found = engine.program.schema, []
     for field in schema.with_role("output"):
         if field.kind == "label" and len(field.shape) == 1 and not field.is_sequence:
             labels = engine.axis_labels(str(field.values))
             if scheme := Scheme.of(labels):
                 is_well_formed = bool(schema.domain(field.values).tags_of)
-                found.append(_Tagging(field, labels, scheme, scheme.tags(labels), is_well_formed))
-    if len(found) != 1:
+                found.append(Tagging(field, labels, scheme, scheme.tags(labels), is_well_formed))
+    return found
+
+
+def _tagging(engine: Engine) -> Tagging:
+    if len(found := taggings(engine)) != 1:
         wanted = "one output whose labels are tags such as B-PER, I-PER and O"
         raise UsageError(f"spans need {wanted}; the model {engine.name} has {len(found) or 'none'}")
     return found[0]
@@ -143,7 +148,7 @@ def _from_neighbours(pairs: Array, tags: Tags, best: Array, starts: Array, first
 
 
 def _from_partial_labels(
-    engine: Engine, dataset: Dataset, found: list[Answer], tagging: _Tagging, probability: Callable[[Dataset], Array]
+    engine: Engine, dataset: Dataset, found: list[Answer], tagging: Tagging, probability: Callable[[Dataset], Array]
 ) -> None:
     """Fills in the probabilities that are NaN."""
     waiting = [(n, k) for n, answer in enumerate(found) for k, s in enumerate(answer.spans) if np.isnan(s.probability)]
@@ -158,7 +163,7 @@ def _from_partial_labels(
             found[n].spans[k] = found[n].spans[k]._replace(probability=min(chance, 1.0))
 
 
-def _cases(tagging: _Tagging, span: Entity, length: int) -> Iterator[list[set[Label] | None]]:
+def _cases(tagging: Tagging, span: Entity, length: int) -> Iterator[list[set[Label] | None]]:
     """Partial labels that exclude each other, and together are the event of the span.
 
     They differ in whether its first tag could continue another, and whether its last could be continued.

@@ -25,6 +25,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Container
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.pieces import sliced_runs
@@ -55,14 +56,15 @@ def can_fuse(function: ArrayFunction) -> bool:
     return len(depths) <= _MOST_TENSORS and max(depths.values(), default=0) <= _LONGEST_PATH
 
 
-def with_loops(function: ArrayFunction, everything: bool = False) -> ArrayFunction:
+def with_loops(function: ArrayFunction, everything: bool = False, also: Container[Op] = ()) -> ArrayFunction:
     """The same function, with a LOOPS operation for each stored tensor that a nest can compute.
 
     NumPy keeps what reads neither samples nor parameters, and arithmetic on single integers. Unless `everything` is
     asked for, it also keeps what it does as well: views, a number for each sample, and indices along a single loop.
+    The operations in `also` get a nest unless they are constant, even those that NumPy or BLAS would keep.
     """
     function = dataclasses.replace(function, checks=[_counted(function, check) for check in function.checks])
-    return function.mapped(_Fusion(function, everything).stored)
+    return function.mapped(_Fusion(function, everything, also).stored)
 
 
 def may_be_stored(function: ArrayFunction) -> list[Tensor]:
@@ -139,8 +141,8 @@ def _decided_by_reals(function: ArrayFunction) -> set[Tensor]:
 class _Fusion:
     """Chooses the stored tensors of one function, and rewrites them."""
 
-    def __init__(self, function: ArrayFunction, everything: bool) -> None:
-        self._builder, self._everything = function.builder, everything
+    def __init__(self, function: ArrayFunction, everything: bool, also: Container[Op] = ()) -> None:
+        self._builder, self._everything, self._also = function.builder, everything, also
         self._copies: dict[Tensor, Tensor] = {}
         self._numbers = itertools.count(1)
         self.is_wide = functools.cache(self._find_is_wide)
@@ -210,6 +212,8 @@ class _Fusion:
         return tensor in self._chosen or not self._may_fuse(tensor)
 
     def _gains_from_nest(self, tensor: Tensor) -> bool:
+        if tensor.op in self._also and not self._is_constant(tensor):
+            return True
         if not self._may_fuse(tensor) or self._is_constant(tensor):
             return False
         axis = tensor.ragged_axis

@@ -1,0 +1,1 @@
+"""Writing a trained model as a C library that needs only the C standard library; see `export.py`."""
