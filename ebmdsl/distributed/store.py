@@ -181,7 +181,7 @@ class Store:
             batch = encode(program, dataclasses.replace(empty_batch, data=dataset))
             outputs = {field.name: dataset.columns[field.name] for field in program.schema.with_role("output")}
             census += Prepared(outputs, batch, []).census
-            self.engine.work.add(USUAL_EPOCHS * table_bytes(program, batch))
+            self.engine.work.add(USUAL_EPOCHS * table_bytes(self.engine.plan, batch))
             entries.append(_StoredShard(self._spill.put((batch.data, outputs))))
             for name, shard_labels in batch.labels_met.items():
                 label_parts.setdefault(name, []).append(shard_labels[::label_stride].copy())

@@ -166,7 +166,7 @@ class Sample:
         """The inference problem of the sample, or of another `block`, at the current parameters."""
         params = self.engine.params
         params = params if self.vocabulary is self.engine.vocabulary else params.with_vocabulary(self.vocabulary)
-        return (block or self.block).energy(params.point(self.batch.kernels), beta)
+        return (block or self.block).energy(params.point(self.batch.kernels), beta).tabulated()
 
     @functools.cached_property
     def summed(self) -> Outcome | None:

@@ -42,11 +42,11 @@ def explain(engine: Engine, graph: Graph, sample: Dataset, top: int, latent_beta
     # Each is keyed by side.
     answers, by_rule, by_entry = dict[str, Answer](), {}, {}
     for side, over in sides.items():
-        problem = block.energy(point, latent_beta)
+        problem = block.energy(point, latent_beta).tabulated()
         outcome = problem.predict(over, latent_beta)
         (answers[side],) = as_answers(problem.layout, outcome)
         is_summed = latent_beta < math.inf
-        problem = (labelled_with(block, outcome) if is_summed else block).energy(point)
+        problem = (labelled_with(block, outcome) if is_summed else block).energy(point).tabulated()
         breakdown = EnergyBreakdown(
             problem, least := problem.solver.reduce("truth" if is_summed else over, math.inf, True)
         )

@@ -14,6 +14,7 @@ import numpy as np
 from ebmdsl.backends.threads import run_each
 from ebmdsl.compiler.compilation import Compilation
 from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.encoding import encode
 from ebmdsl.data.packing import Packer
@@ -57,11 +58,15 @@ def describe_plan(engine: Engine, compilation: Compilation, dataset: Dataset | N
         sections.append(_describe_latents(engine, graph, engine.trained_loss if loss is None else loss))
     if engine.kernels.host is not engine.kernels:
         sections.append(describe_device(engine.plan, probes.widths))
-    vocabulary, schema = engine.vocabulary, engine.program.schema
-    if not vocabulary.is_learned:
-        vocabulary = Vocabulary(schema, synthetic_labels(schema, ASSUMED_LABELS))
-    no_samples = engine.batch(Dataset((), {}, {}, np.arange(0), Origin()), vocabulary)
+    no_samples = _no_samples(engine, engine.vocabulary)
     return "\n\n".join([*sections, describe_generated(engine, compilation, no_samples, loss)])
+
+
+def _no_samples(engine: Engine, vocabulary: Vocabulary) -> Batch:
+    """An empty batch, with synthetic labels if the vocabulary is not learned yet."""
+    if not vocabulary.is_learned:
+        vocabulary = Vocabulary(vocabulary.schema, synthetic_labels(vocabulary.schema, ASSUMED_LABELS))
+    return engine.batch(Dataset((), {}, {}, np.arange(0), Origin()), vocabulary)
 
 
 def reason_about_latents(engine: Engine, graph: Graph, loss: str | None) -> tuple[LatentPlan, str]:
@@ -93,12 +98,15 @@ def _probes(host: Engine, graph: Graph, dataset: Dataset) -> Probes:
     batch = ProbeBatch(blocks, host.params.with_vocabulary(vocabulary).point(host.kernels))
     # A fault in the data is an error, unlike one in a synthetic sample.
     run_each(lambda block: block.energy(batch.point), blocks, host.threads)
-    return Probes(graph, vocabulary, lambda: iter([batch]), False, [block.layout.widths for block in blocks])
+    widths = [block.layout.widths for block in blocks]
+    return Probes(graph, vocabulary, lambda: iter([batch]), False, widths, _no_samples(host, vocabulary))
 
 
 def _synthetic_probes(host: Engine, graph: Graph, options: Inference, sizes: Sequence[int]) -> Probes:
     batches = functools.partial(_synthetic_batches, host, options, sizes)
-    return Probes(graph, host.vocabulary, batches, True, [known_widths(host.vocabulary)])
+    return Probes(
+        graph, host.vocabulary, batches, True, [known_widths(host.vocabulary)], _no_samples(host, host.vocabulary)
+    )
 
 
 def _synthetic_batches(host: Engine, options: Inference, sizes: Sequence[int]) -> Iterator[ProbeBatch]:

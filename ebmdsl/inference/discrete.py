@@ -25,7 +25,7 @@ from ebmdsl.inference.answers import most_outputs, require_answers_fit
 from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table, Widths
 from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.problem import Cache, Conditionals, Problem, RandomState, Solver
+from ebmdsl.inference.problem import Cache, Conditionals, Problem, RandomState, Solver, without_error
 from ebmdsl.inference.tables import Cotangents, Evaluated, unshared
 from ebmdsl.program.program import Query, Tables
 
@@ -57,6 +57,10 @@ class GeneralSolver(DiscreteSolver, Protocol):
 
     def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
         """The configuration after some sweeps of Gibbs sampling from `labels`."""
+
+    def estimate(self, over: Over, beta: float) -> Outcome:
+        """As `Problem.estimate`."""
+        return without_error(self.reduce(over, beta))
 
     def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:
         """The `free_energy_bounds` of those chosen samples whose values are mere estimates."""
@@ -166,8 +170,11 @@ class DiscreteProblem(Problem):
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self.solver.free_energy_bounds(over, beta)
 
+    def estimate(self, over: Over, beta: float) -> Outcome:
+        return self._general_solver.estimate(over, beta)
+
     def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
-        if beta < math.inf and not outcome.exact.all():
+        if beta < math.inf and not outcome.exact.all() and outcome.errors is None:
             limits = self._general_solver.estimate_limits(over, beta, ~outcome.exact)
             outcome.values = np.where(
                 outcome.exact, outcome.values, np.clip(outcome.values, limits.bounds, limits.values)

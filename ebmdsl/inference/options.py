@@ -27,7 +27,8 @@ FOR_SOFT_MINIMA = {
 EXACT_FIRST = ("auto", "exact")  # the methods that try exact inference before any other
 ESTIMATING = ("auto", "loopy", "gibbs")  # those whose approximate free energy is no bound
 FOR_REALS = ("grid", "descent", "langevin")  # these, and importance sampling, leave discrete graphs to `auto`
-METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance")
+# "ais" is `auto`, with annealed importance sampling for each sum that is not exact.
+METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance", "ais")
 CANDIDATES = 100  # the values that importance sampling draws by default
 SCHEDULES = ("sequential", "parallel")  # of message passing
 
@@ -47,7 +48,7 @@ class Inference:
     polish: bool = True  # whether local search improves an approximate minimum
     memory: float | None = None  # in megabytes, for one sample's messages in exact inference
     seed: int = 0
-    draws: int | None = None  # descent's starts, the chains of langevin or gibbs, or importance's values
+    draws: int | None = None  # descent's starts, the chains of langevin, gibbs or ais, or importance's values
     beam: float | None = None  # a lattice's beam search drops the states that are this far above the best of their step
 
     def __post_init__(self) -> None:

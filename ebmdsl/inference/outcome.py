@@ -45,6 +45,7 @@ class Outcome:
     pullbacks: list[Pullback] = field(default_factory=list)
     reals: dict[str, Array] = field(default_factory=dict)  # beside the labels: each real variable's elements
     lists: dict[str, Listed] = field(default_factory=dict)  # a lattice's path, and the sequence that it emits
+    errors: Array | None = None  # the standard error of each value, if any is a Monte Carlo estimate
 
     @staticmethod
     def exactly(values: Array, labels: Array) -> "Outcome":
@@ -67,7 +68,13 @@ class Outcome:
             for name in ("values", "bounds", "exact", "converged")
         )
         methods = {method for outcome in outcomes for method in outcome.approximations if not exact.all()}
-        return Outcome(values, np.zeros(0, np.int32), bounds, exact, converged, methods)
+        errors = np.concatenate([outcome.standard_errors for outcome in outcomes])[rows]
+        return Outcome(values, np.zeros(0, np.int32), bounds, exact, converged, methods, errors=errors)
+
+    @property
+    def standard_errors(self) -> Array:
+        """`errors`, or zeros if there are none."""
+        return np.zeros(len(self.values)) if self.errors is None else self.errors
 
     def settle(self, proven: Array) -> None:
         """Marks some samples' values as exact."""
@@ -95,6 +102,7 @@ class Exactness:
     unconverged: int = 0
     methods: frozenset[str] = frozenset()
     beaten: int = 0  # values over all answers that exceeded those over the given labels, which proves them inexact
+    error: float = 0  # the largest standard error of a Monte Carlo estimate
 
     @staticmethod
     def of(*outcomes: Outcome) -> "Exactness":
@@ -104,7 +112,8 @@ class Exactness:
         if not methods:
             return Exactness(samples)
         exact, converged = (np.all([getattr(o, flag) for o in outcomes], 0) for flag in ("exact", "converged"))
-        return Exactness(samples, int((~exact).sum()), int((~converged).sum()), methods)
+        error = float(np.linalg.norm([outcome.standard_errors for outcome in outcomes], axis=0).max())
+        return Exactness(samples, int((~exact).sum()), int((~converged).sum()), methods, error=error)
 
     def __add__(self, other: "Exactness") -> "Exactness":
         return Exactness(
@@ -113,10 +122,13 @@ class Exactness:
             self.unconverged + other.unconverged,
             self.methods | other.methods,
             self.beaten + other.beaten,
+            max(self.error, other.error),
         )
 
     def __str__(self) -> str:
         text = f"approximate, by {' and '.join(sorted(self.methods))}"
+        if self.error:
+            text += f" with a standard error of {'' if self.samples == 1 else 'up to '}{self.error:.2g}"
         if self.samples == 1:
             return text + (", and not known to have converged" if self.unconverged else "")
         text += f", for {self.approximate} of {self.samples} samples"

@@ -68,6 +68,8 @@ class Plan(abc.ABC):
 
     # Every choice is the label of a discrete variable, and the energy is a sum of tables over those.
     has_factor_tables: ClassVar[bool] = False
+    # Its problems want the energy in the form `with_arrays`.
+    reads_array_terms: ClassVar[bool] = False
     # Some minima come from a search among real values, which proves nothing.
     searches_real_values: ClassVar[bool] = False
     # Ordinary data can leave a sample without any answer, as a recording may be too short for its transcript.
@@ -137,6 +139,10 @@ class Plan(abc.ABC):
         """The work beyond the tables that generated code would save, as runtime/tiering.py counts it."""
         return 0
 
+    def table_bytes(self, batch: Batch) -> Array | None:
+        """For each sample, the size of its largest array, if that is not a table with a row for each instance."""
+        return None
+
     def workspace_bytes(self, batch: Batch) -> Array | None:
         """For each sample, the memory that inference needs beyond the factors' tables; None if that is little."""
         return None
@@ -188,7 +194,7 @@ class Plan(abc.ABC):
 
     @property
     def operands_may_overflow(self) -> Sequence[bool]:
-        """The same for the extra tables of the energy's form `for_recurrence`."""
+        """The same for the extra tables of the energy's form `for_recurrence` or `with_arrays`."""
         return ()
 
     def run_length(self, layout: Layout, cache: Cache) -> int:

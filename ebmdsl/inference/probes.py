@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.data.batch import Batch
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.inference.layout import Layout, Widths
 from ebmdsl.inference.problem import Problem
@@ -52,3 +53,4 @@ class Probes:
     batches: Callable[[], Iterator[ProbeBatch]]  # a synthetic one may raise an EbmError: it need not suit the model
     is_synthetic: bool
     widths: Sequence[Widths]  # for each block of the user's samples; or else one, with the widths that need no data
+    no_samples: Batch  # an empty batch on the host, with synthetic labels for any domain that is not learned yet

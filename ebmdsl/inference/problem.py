@@ -65,6 +65,13 @@ class Conditionals(NamedTuple):
     backward: Callable[[Mapping[str, Array]], Iterable[tuple[Evaluated, list[Array]]]]
 
 
+def without_error(outcome: Outcome) -> Outcome:
+    """The `Problem.estimate` of a structure that cannot anneal. Raises a UsageError unless the outcome is exact."""
+    if not outcome.exact.all():
+        raise UsageError("annealed importance sampling needs a graph of discrete variables; see free_energy")
+    return outcome
+
+
 class RandomState:
     """A block's random numbers, and what its sampled queries carry from one evaluation to the next."""
 
@@ -112,6 +119,15 @@ class Problem(abc.ABC):
     @abc.abstractmethod
     def ask(self, query: Query, differentiable: bool, random_state: RandomState) -> Outcome:
         """Answers a query of a loss."""
+
+    def report(self, query: Query, random_state: RandomState) -> Outcome:
+        """As `ask`, for a figure that is reported and trains nothing."""
+        outcome = self.ask(query, False, random_state)
+        return outcome if query.over == "samples" else self.clip(outcome, query.configurations, query.beta)
+
+    def tabulated(self) -> Problem:
+        """The same problem with a table for each of the energy's terms, for a caller that must see their instances."""
+        return self
 
     @property
     def factor_tables(self) -> FactorTables | None:
@@ -196,6 +212,10 @@ class Problem(abc.ABC):
         outcome = self.solver.reduce(over, beta)
         outcome.values = np.where(outcome.exact | (beta == np.inf), outcome.values, np.inf)
         return outcome
+
+    def estimate(self, over: Over, beta: float) -> Outcome:
+        """The soft minimum at a finite beta: exact, or else by annealed importance sampling, with its `errors`."""
+        return without_error(self.solver.reduce(over, beta))
 
     def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
         """Moves the approximate values of a soft minimum into its `free_energy_bounds`.

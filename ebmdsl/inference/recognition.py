@@ -22,6 +22,7 @@ class Match:
     takes_weighted_tables: bool = True  # a shared table times a weight for each instance need not be multiplied out
     stores_instances: bool = True  # its memory grows with the terms' instances, and not only with the variables
     takes_stencils: bool = False  # it gains if the instances of a term on a regular grid are not listed
+    takes_arrays: bool = False  # it wants a second form of the energy, whose terms are whole arrays where they can be
     is_exclusive: bool = False  # the later structures would give wrong answers, so they are not asked
 
     def fit(self, terms: Sequence[Term]) -> Sequence[Term] | None:
@@ -47,6 +48,11 @@ class Recognition:
     matches: Mapping[str, Match]  # by the structure's name, the most specific first
     obstacles: Mapping[str, str]  # why each of some other structures does not cover the energy
     order: VariableOrder
+
+    @property
+    def takes_arrays(self) -> bool:
+        """Whether any structure that matched does; see `Match`."""
+        return any(match.takes_arrays for match in self.matches.values())
 
     def fit(self, terms: Sequence[Term]) -> FittedTerms:
         """Offers the terms of the energy or of a cost to each structure that matched."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ebmdsl.program.program import Program
 
 # The most specific come first. The last covers any graph of discrete variables.
-STRUCTURES = ("tree", "projective_tree", "matching", "chart", "lattice", "continuous", "chain", "graph")
+STRUCTURES = ("tree", "projective_tree", "matching", "chart", "lattice", "continuous", "dense", "chain", "graph")
 *SPECIALISED, GENERAL = STRUCTURES
 
 

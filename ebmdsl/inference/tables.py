@@ -108,7 +108,7 @@ class Pointwise:
         evaluate: Callable[[], Any],
         other: Callable[[Tables], "Pointwise"],
     ) -> None:
-        self.stands_for: Tables | None = None  # the energy, if `source` is its form `for_recurrence`
+        self.stands_for: Tables | None = None  # the energy, if `source` is its form `for_recurrence` or `with_arrays`
         self.source, self._terms, self._evaluate, self._other = source, terms, evaluate, other
 
     @functools.cached_property

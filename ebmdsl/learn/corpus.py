@@ -140,7 +140,7 @@ class InMemory(OneShard, Corpus):
 
     def expect_work(self, passes: int, calls: int) -> None:
         engine, old = self._engine, self._shard
-        engine.work.add(passes * table_bytes(engine.program, old.batch), calls)
+        engine.work.add(passes * table_bytes(engine.plan, old.batch), calls)
         if engine.is_fused != old.batch.is_fused:
             self._shard = engine.prepare(self._dataset, uses_labels=False, learning=old.batch.vocabulary)
             self._shard.has_taught, self._shard.warn_once = old.has_taught, old.warn_once

@@ -67,6 +67,30 @@ class Term:
         return max(self.lags, default=max(len(self.variables) - 1, 0))
 
 
+@dataclass(frozen=True)
+class ArrayTerm:
+    """A term of at most two variables as one array: [samples, each loop that picks elements, each variable's label]."""
+
+    rule: str
+    variables: tuple[str, ...]
+    varies_by_sample: bool  # if not, the array has no axis of samples
+    is_weighted: bool = False  # the array has no axes of labels, and multiplies a fixed table over those
+    may_overflow: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayTerms:
+    """The terms that follow the listed ones in the `values` of an energy's form `with_arrays`.
+
+    `indices` reads no sample. For each term, its `fixed` has arrays over the loops that say whether an instance exists,
+    and which element of each variable it reads; and then the table over the labels, if the term is weighted.
+    """
+
+    terms: tuple[ArrayTerm, ...]
+    indices: Stage
+    shapes: tuple[tuple[Extent, ...], ...] = ()  # of the arrays that are computed for each sample
+
+
 @dataclass(frozen=True, eq=False)
 class Tables:
     """The energy, or a cost.
@@ -90,6 +114,8 @@ class Tables:
     # The same energy with the real operands of the lattice's recurrence in place of the lattice's tables.
     for_recurrence: "Tables | None" = None
     differentiated: tuple[bool, ...] | None = None  # in that form, whether each operand's gradient is of any use
+    with_arrays: "Tables | None" = None  # the same energy with whole arrays in place of most of its terms
+    arrays: ArrayTerms | None = None  # in that form, those arrays
     is_hamming: bool = False  # so the runtime adds 1 for each value outside a label that is a set
     reads_data: bool = True  # if not, samples of equal sizes have equal tables
 

@@ -96,7 +96,10 @@ class Block:
         return self.in_float64.tabulate(sources, point, betas)
 
     def _operands(self, source: Tables, point: ParameterValues) -> Pointwise | None:
-        """The energy in its form for a generated recurrence, if the plan wants that."""
+        """The energy in its form with whole arrays, or in that for a generated recurrence, if the plan wants one."""
+        if source.with_arrays is not None and self.plan.reads_array_terms:
+            (found := self.pointwise(source.with_arrays, point)).stands_for = source
+            return found
         if source.for_recurrence is None or not self.plan.runs_recurrence(self.batch):
             return None
         try:
@@ -109,7 +112,7 @@ class Block:
     def evaluate(self, source: Tables, point: ParameterValues) -> Evaluated:
         """The tables of the energy or a cost, with enough digits for minima."""
         _, _, tables = self.tabulate({"": source}, point, [math.inf])
-        return tables[""].at()
+        return tables[""].tabulated().at()
 
     def energy(self, point: ParameterValues, beta: float = math.inf) -> Problem:
         """The problem of the energy alone, with enough digits for queries at `beta`."""

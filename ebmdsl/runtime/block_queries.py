@@ -76,10 +76,9 @@ class BlockQueries:
         if (derived := self._derive(query)) is not None:
             return Answered(derived.values, derived.outcome, lambda weights: self._derived.append((derived, weights)))
         problem = self.problem(query.summands)
-        outcome = problem.ask(query, self.differentiable, self._random_state)
-        if self._clips and query.over != "samples":
-            problem.clip(outcome, query.configurations, query.beta)
-        return self.answered(problem, outcome)
+        if self._clips:
+            return self.answered(problem, problem.report(query, self._random_state))
+        return self.answered(problem, problem.ask(query, self.differentiable, self._random_state))
 
     def answered(self, problem: Problem, outcome: Outcome) -> Answered:
         """The answer that is this outcome of one of the problems here."""

@@ -59,9 +59,9 @@ def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
     return [Block(plan, batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
 
 
-def table_bytes(program: Program, batch: Batch) -> int:
+def table_bytes(plan: Plan, batch: Batch) -> int:
     """An estimate of the size of a batch's largest table, which stands for the work of evaluating it."""
-    return int(_table_bytes(program, batch, math.inf).sum()) if batch.count else 0
+    return int(_table_bytes(plan, batch, math.inf).sum()) if batch.count else 0
 
 
 class _Sizing(NamedTuple):
@@ -93,6 +93,8 @@ def _sizing(plan: Plan, batch: Batch) -> _Sizing | None:
     extents = [extent for shape in program.widest_fused + program.widest for extent in shape]
     if any(extent in sizes for extent in (*extents, *(field.values for field in program.schema.discrete))):
         return None
+    if plan.table_bytes(batch) is not None:
+        return None
     if batch.is_on_device or policy.threads_share_a_block or plan.workspace_bytes(batch) is not None:
         return None
     return _Sizing(policy, _row_bytes(program, batch, math.inf) * policy.points, _row_shapes(program, batch))
@@ -105,7 +107,7 @@ def _policy(plan: Plan, batch: Batch, most_values: float) -> BlockPolicy:
 
 def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_values: float) -> list[Block]:
     # Cumulative bytes by sample. A plan for real variables holds its tables at `policy.points` values at once.
-    ends = np.cumsum(_table_bytes(plan.program, batch, most_values)) * policy.points
+    ends = np.cumsum(_table_bytes(plan, batch, most_values)) * policy.points
     if (workspace := plan.workspace_bytes(batch)) is not None:
         ends = ends + np.cumsum(workspace)
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
@@ -126,8 +128,11 @@ def _parameter_bytes(program: Program, batch: Batch) -> int:
     )
 
 
-def _table_bytes(program: Program, batch: Batch, most_values: float) -> Array:
+def _table_bytes(plan: Plan, batch: Batch, most_values: float) -> Array:
     """For each sample, an estimate of its largest array: the most rows that it has, times the bytes of the widest."""
+    if (planned := plan.table_bytes(batch)) is not None:
+        return planned
+    program = plan.program
     sizes, widest = batch.data.sizes, _row_bytes(program, batch, most_values)
     pairwise, found = _pairwise_inputs(program, batch), np.full(batch.count, widest)
     for shape in _row_shapes(program, batch):

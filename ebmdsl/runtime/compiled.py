@@ -256,6 +256,23 @@ class CompiledModel:
 
         return self._query_array(data, clamp, query, "the free energy is", beta)
 
+    def free_energy_estimate(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
+        """Each sample's free energy and its standard error, as [samples, 2]. The error is 0 where it is exact.
+
+        A discrete model that is too wide for exact inference gets annealed importance sampling, with the `draws` of
+        `Inference` as its chains and the `iterations` as their sweeps. It warns if a few chains decide an estimate,
+        whose error may then be larger than it says. `beta` must be finite, and `clamp` is as in `free_energy`.
+        """
+        if (beta := valid_beta(beta)) == math.inf:
+            raise UsageError("an estimate needs a finite beta; `predict` gives the minimum")
+
+        def query(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
+            outcome = problem.require_possible(problem.estimate(over, beta), over)
+            rows = np.column_stack([outcome.values, outcome.standard_errors])
+            return list(rows), [] if outcome.converged.all() else [outcome]
+
+        return self._query_array(data, clamp, query, "the estimate is", beta).reshape(-1, 2)
+
     def free_energy_bounds(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """A lower and an upper bound on each free energy, as [samples, 2]. They are equal where it is exact.
 

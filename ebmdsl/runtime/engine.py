@@ -227,7 +227,7 @@ class Engine:
         else:
             batch = prepared.batch
         if not self.is_fused:
-            self.work.add(table_bytes(self.program, batch) + self.plan.inference_work(batch))
+            self.work.add(table_bytes(self.plan, batch) + self.plan.inference_work(batch))
         if prepared is None or batch.is_fused != self.is_fused:
             batch = batch if batch.is_fused == self.is_fused else dataclasses.replace(batch, is_fused=self.is_fused)
             blocks = split_into_blocks(self.plan, batch, self.threads)
@@ -366,7 +366,7 @@ class Engine:
 
     def latents_under(self, plan: LatentPlan) -> str:
         """Either "min" or "sum": the user's choice, or else the plan's if this inference sums exactly."""
-        is_exact = self.inference.method in (*EXACT_FIRST, "importance")
+        is_exact = self.inference.method in (*EXACT_FIRST, "importance", "ais")
         return self.chosen_latents or (plan.automatic if is_exact else "min")
 
     @property

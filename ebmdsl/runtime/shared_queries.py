@@ -54,7 +54,7 @@ def shared_queries(
     if blocks[0].plan.options.method == "gibbs":  # each sample's chains add to the estimate
         return None
     first, *rest = blocks
-    if not rest and first.native(loss, point) and table_bytes(first.program, first.batch) < _MOST_NATIVE_BYTES:
+    if not rest and first.native(loss, point) and table_bytes(first.plan, first.batch) < _MOST_NATIVE_BYTES:
         return None
     rows: dict[_Sizes, int] = {}
     representatives: list[Block] = []

@@ -16,6 +16,7 @@ from ebmdsl.inference.structures import STRUCTURES
 from ebmdsl.program.schema import CONSTRAINTS
 from ebmdsl.runtime.marginal_gradient import add_marginal_gradient
 from ebmdsl.runtime.parameters import Gradient
+from tests.support.dense import counting_as_dense
 from tests.support.enumeration import assert_gradients, assert_slope, randomise, softmin
 
 COMMON = """
@@ -72,6 +73,11 @@ def _graph(y, u, x, w):
     return w[y] * h @ x + w[u] * (h[:, 1:] != h[:, :-1]).sum(1)
 
 
+def _dense(y, u, x, w):
+    h = _bits(2)
+    return w[y] * h @ x[:2] + w[u] * h.sum(1)
+
+
 def _lattice(y, u, x, w):
     paths = np.array([s for s in _bits(len(x)) if s[0] == 0 and s[-1] == 1 and (np.diff(s) >= 0).all()])
     return w[y] * paths @ x + w[u]
@@ -106,6 +112,7 @@ factor emit for t in T: w[y] * h[t] * x[t]
 factor move for t in T: w[u] * (h[t-1] != h[t])""",
         _graph,
     ),
+    "dense": Case("latent h[2] : 2\nfactor emit for i in 2: w[y] * h[i] * x[i]\nfactor own: w[u] * sum(h)", _dense),
     "lattice": Case(
         """lattice path for t in T, s in 2 from (0, 0) to (T-1, 1):
   node: w[y] * s * x[t]
@@ -136,7 +143,8 @@ class Subject:
 
     def __init__(self, name, backend):
         self.case = CASES[name]
-        self.model = ebmdsl.compile(source=COMMON + self.case.source, backend=backend, dtype="float64")
+        with counting_as_dense(name == "dense"):
+            self.model = ebmdsl.compile(source=COMMON + self.case.source, backend=backend, dtype="float64")
         self.params = randomise(self.model)
         assert self.model.engine.plan.name == name.partition(",")[0]
 

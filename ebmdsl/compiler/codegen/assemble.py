@@ -25,6 +25,7 @@ from ebmdsl.compiler.ir.tensor import Axis, Call, Name, Stage, Tensor, topologic
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lags_along_axis
+from ebmdsl.compiler.semantics.array_terms import array_term
 from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, kinked_form, real_reads
 from ebmdsl.compiler.semantics.declarations import size_formula
 from ebmdsl.compiler.semantics.gradient_flow import is_flat
@@ -189,7 +190,35 @@ class _Assembler:
             )
             other = dataclasses.replace(tables, stage=written, differentiated=with_gradients(self._recurrence, inputs))
             tables = dataclasses.replace(tables, for_recurrence=other)
+        if name == "ENERGY" and self._recognition.takes_arrays:
+            tables = dataclasses.replace(tables, with_arrays=self._with_arrays(stage, tables, inputs))
         return self.define(name, tables)
+
+    def _with_arrays(self, stage: str, tables: records.Tables, inputs: Sequence[str]) -> records.Tables:
+        """The energy in the form in which each term that can be is one whole array."""
+        forms = [(term, array_term(term)) for term in self._graph.terms]
+        listed, arrays = [term for term, form in forms if form is None], [form for _, form in forms if form]
+        function, values = functions.tables(listed, inputs, arrays=arrays)
+        term_records = [
+            records.ArrayTerm(
+                f"{form.term.rule} ({form.term.rule.span})",
+                tuple(read.data.name for read in form.scope),
+                value.ragged_axis is not None,
+                form.label_factor is not None,
+                may_overflow(form.term.body),
+            )
+            for form, value in zip(arrays, function.values[len(listed) :], strict=True)
+        ]
+        per_row = [t for t in topological_order(function.values) if t.ragged_axis and t.stage > Stage.BATCH]
+        shapes = dict.fromkeys([*(_shape(t.dense_axes) for t in per_row), *map(_loop_lengths, listed)])
+        purpose = "The elements that the entries of each array term join."
+        indices = self.function(f"{stage}_indices", purpose, functions.array_indices(arrays))
+        return dataclasses.replace(
+            tables,
+            terms=tuple(_record(term, own, None) for term, own in zip(listed, values, strict=True)),
+            stage=self.function(f"{stage}_arrays", "The energy, with whole arrays for its terms.", function),
+            arrays=records.ArrayTerms(tuple(term_records), indices, tuple(shapes)),
+        )
 
     def _note_shapes(self, function: ArrayFunction, once_fused: ArrayFunction) -> None:
         """Records the shapes of the arrays that are computed again whenever the parameters change."""

@@ -25,6 +25,7 @@ from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.data import limits
 from ebmdsl.program import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
 from ebmdsl.program import Chart, ChartRule, ClosedForm, Kinks, Lattice, LatticeTable, Machine, Recurrence
+from ebmdsl.program import ArrayTerm, ArrayTerms
 from ebmdsl.program.fused import Fused
 
 FUSED = Fused(globals().get("__package__"))

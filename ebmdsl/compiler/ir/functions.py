@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 from collections.abc import Sequence
 
+from ebmdsl.compiler.ir import array_terms
 from ebmdsl.compiler.ir import lattice as lattices
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import gradients
@@ -18,6 +19,7 @@ from ebmdsl.compiler.ir.tensor import Axis, Name, Position, RaggedAxis, Tensor, 
 from ebmdsl.compiler.ir.weights import as_weighted
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.array_terms import ArrayTerm
 from ebmdsl.compiler.semantics.closed_forms import Part
 from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Loop, Term, Total
 from ebmdsl.compiler.semantics.lattice.checked import Lattice, Table
@@ -37,6 +39,7 @@ def tables(
     bodies: Sequence[ex.Expr] = (),
     stencils: Sequence[Stencil | None] = (),
     repeated: Sequence[bool] = (),
+    arrays: Sequence[ArrayTerm] = (),
 ) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
     """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
 
@@ -44,6 +47,7 @@ def tables(
     instance. The `drawn` variables take only sampled values. The function's values end with the `bodies`, one for each
     table of the lattice. `stencils` may give each term a stencil, to return in place of the list of its instances.
     The terms that `repeated` marks are alike in all samples, and their instances are listed only for the first.
+    After the terms' values come those of the `arrays`.
     """
     lowering = (FusedLowering if lattice else Lowering)(drawn=drawn)
     b, fixed = lowering.builder, list[Tensor]()
@@ -77,6 +81,8 @@ def tables(
         for suffix in ("", "_weight")[: len(term_values)]
     ]
     results = [value for term_values in values for value in term_values]
+    results += [array_terms.tabulate(lowering, each) for each in arrays]
+    names += [each.term.rule.name for each in arrays]
     if lattice:
         results += [lattices.tabulate(lowering, lattice, *pair) for pair in zip(lattice.tables, bodies, strict=True)]
         names += [table.name for table in lattice.tables]
@@ -100,6 +106,12 @@ def slopes(terms: Sequence[Term], inputs: Sequence[str] = ()) -> ArrayFunction:
     names = [f"{leaf.get(Name).text}_slope" for leaf in points[1:]]
     function = _function(lowering, [], values, names, (), inputs)
     return dataclasses.replace(function, points=points, differentiates_points=False)
+
+
+def array_indices(arrays: Sequence[ArrayTerm]) -> ArrayFunction:
+    """Where the entries of some array terms belong; `ArrayTerms` in program.py lists the results."""
+    lowering = Lowering()
+    return _function(lowering, [tensor for each in arrays for tensor in array_terms.indices(lowering, each)])
 
 
 def lattice_functions(lattice: Lattice) -> list[ArrayFunction]:

@@ -194,7 +194,9 @@ def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
     if op in (Op.ADD, Op.SUBTRACT):
         return ex.node(Op.ADD, expr.kind, args[0], args[1] if op == Op.ADD else ex.apply(Op.NEGATIVE, args[1]))
     if op == Op.SUM:
-        return expr if spans_variables(expr) or _spans_real_labels(expr) else None
+        # As in dot(v @ U, h @ V), a sum may only hold others that no table could.
+        is_split = spans_variables(expr) or _spans_real_labels(expr) or any(map(_is_too_long, ex.parts(expr)))
+        return expr if is_split else None
     if op == Op.POWER and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
         return _as_sum(ex.apply(Op.MULTIPLY, args[0], args[0]), tried)
     linear_slots = {Op.NEGATIVE: [0], Op.TO_REAL: [0], Op.DIVIDE: [0], Op.MULTIPLY: [0, 1]}.get(op, [])
@@ -226,6 +228,11 @@ def _spans_real_labels(total: Expr) -> bool:
 def _is_unwieldy(expr: Expr) -> bool:
     """Whether it is a reduction over variables that fits neither a small table nor a chain of running totals."""
     return spans_variables(expr) and not is_small(expr) and not is_countable(expr)
+
+
+def _is_too_long(expr: Expr) -> bool:
+    """Whether it is unwieldy, and too long to write out as well."""
+    return _is_unwieldy(expr) and not can_unroll(expr)
 
 
 def _is_local(expr: Expr) -> bool:

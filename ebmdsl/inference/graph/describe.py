@@ -91,7 +91,7 @@ class GraphReport(Report):
             "  nbest: as predict, and two minima over wrong for each further answer",
             f"  sample: {fallback if options.method == 'gibbs' else drawing}",
         ]
-        if not found.always and options.method_for(1) in ESTIMATING:
+        if not found.always and options.method_for(1) in ESTIMATING and options.method != "ais":
             lines.append("  Where it is too wide, free_energy, probability and eval keep within free_energy_bounds.")
         if options.method in ("gibbs", "anneal", "local") and any(term.sums for term in energy.terms):
             lines.append(f"  But '{options.method}' will be refused: running totals block its moves of one variable.")

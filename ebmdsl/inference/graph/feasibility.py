@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from ebmdsl.backends.interface import Over
 from ebmdsl.errors import EbmError
+from ebmdsl.inference import ais
 from ebmdsl.inference.graph import gibbs, loopy, minimum
 from ebmdsl.inference.graph.survey import Survey, survey
 from ebmdsl.inference.options import BOUNDING, EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
@@ -120,11 +121,13 @@ class WidthAnalysis:
         )
         if method == "exact" or (over == "wrong" and beta < math.inf):
             return found.either(elimination, f"{other}refused")
+        if self._inference.method == "ais" and beta < math.inf:
+            return found.either(elimination, str(ais.Effort.of(self._inference)))
         return found.either(elimination, other + self._approximation(_automatic(beta, side), beta, over))
 
     def bounding(self, beta: float, side: Side) -> str:
         """A clause on the bound that a loss takes in place of an estimate, if it does."""
-        if beta == math.inf or self._inference.method_for(beta) != "auto":
+        if beta == math.inf or self._inference.method_for(beta) != "auto" or self._inference.method == "ais":
             return ""
         return f",\n      but with the {side} bound of {FOR_SOFT_MINIMA[BOUNDING[side]]} where they are too wide"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.graph import exact, minimum
+from ebmdsl.inference.graph import ais, exact, minimum
 from ebmdsl.inference.graph.gibbs import MARGINAL_CHAINS, SWEEPS, Chains
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Sweeper
 from ebmdsl.inference.graph.loopy import ITERATIONS, TOLERANCE, Propagation
@@ -106,6 +106,9 @@ _METHODS: dict[str, Callable[[Task, Outcome, Array, float], None]] = {
 
 def approximate(task: Task, outcome: Outcome, chosen: Array, beta: float, method: str, side: Side | None) -> None:
     """Runs the named method on the chosen samples. `auto` gives a bound on that `side`, or else Bethe's estimate."""
+    if task.options.method == "ais":
+        ais.estimate(task, outcome, chosen, beta)
+        return
     if method == "auto" and side == "upper" and (forests := chosen & task.sweeper(chosen).facts.is_forest).any():
         loopy(task.using(Inference()), outcome, forests, beta)  # exact, as mean field is not
         if not (chosen := chosen & ~forests).any():

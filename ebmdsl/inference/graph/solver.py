@@ -240,6 +240,11 @@ class GraphSolver(GeneralSolver):
             return self._by_position(queries.reduce_wrong(task, task.everyone, beta, self._agreeing, differentiable))
         return self._by_position(queries.reduce(task, task.everyone, beta, differentiable, side))
 
+    def estimate(self, over: Over, beta: float) -> Outcome:
+        task = self._task(over)
+        task = task.using(dataclasses.replace(task.options, method="ais", memory=task.options.megabytes))
+        return self._by_position(queries.reduce(task, task.everyone, beta))
+
     def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:
         return self._by_position(queries.estimate_limits(self._task(over), chosen, beta))
 

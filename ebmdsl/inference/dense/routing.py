@@ -1,0 +1,38 @@
+"""Which method answers a query on a dense model. The solver and the text of `ebmdsl check` both ask here.
+
+An element is *free* if the query does not hold its label fixed. *Listing* hands the pairs of free elements to the
+solver for any graph. A sample is *narrow* if elimination may then fit in memory. `side` asks for a lower or an upper
+bound on a soft minimum.
+"""
+
+import math
+from typing import Literal
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.dense.wiring import Wiring
+from ebmdsl.inference.options import Inference, Side
+
+Method = Literal["listing", "anneal", "local", "mean_field", "gibbs", "ais"]
+
+
+def are_narrow(wiring: Wiring, options: Inference, is_free: Array, entry_bytes: int) -> Array:
+    """For each row of marks [rows, elements], whether it is narrow."""
+    return wiring.may_be_narrow(is_free, options.megabytes * 2**20 / entry_bytes)
+
+
+def method_for(wiring: Wiring, options: Inference, beta: float, differentiable: bool, side: Side | None) -> Method:
+    """The method for a soft minimum, or a minimum for beta = inf, that has no closed form and is not eliminated."""
+    named = options.method_for(beta)
+    if beta == math.inf:
+        if not wiring.is_large or named not in ("auto", "anneal", "local"):
+            return "listing"
+        return "local" if named == "local" else "anneal"
+    if options.method == "ais":
+        return "ais"
+    if named == "mean_field" or (named == "auto" and side == "upper"):
+        return "mean_field"
+    if wiring.is_large and named == "gibbs":
+        return "gibbs"
+    if wiring.is_large and named == "auto" and side is None:
+        return "mean_field" if differentiable else "ais"
+    return "listing"

@@ -1,0 +1,122 @@
+"""An energy with the labels that a query holds fixed, and its closed form where the free elements are independent.
+
+An element is *clamped* if the query holds its label fixed, and otherwise *free*. *Beliefs* and *unary* energies are
+arrays [samples, chains, values, elements].
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.dense import state as states
+from ebmdsl.inference.dense.energy import DenseEnergy
+from ebmdsl.inference.dense.state import State
+from ebmdsl.inference.dense.wiring import Group
+from ebmdsl.inference.layout import Layout
+from ebmdsl.inference.outcome import Outcome
+
+# Gives a number in [0, 1) for each element, as float32 [samples or 1, chains, elements] on the host.
+Uniforms = Callable[[], Array]
+
+
+class Task:
+    """The configurations of `energy` that agree with the labels of `layout`; or all, if that is None."""
+
+    def __init__(self, energy: DenseEnergy, layout: Layout | None) -> None:
+        self.energy, self.wiring, self.options, self._layout = energy, energy.wiring, energy.batch.inference, layout
+        shape = energy.samples, self.wiring.size
+        self.fixed = np.full(shape, -1, np.int32) if layout is None else layout.given.reshape(shape)
+        self.is_free = self.fixed < 0
+        self._has_free = [bool(self.is_free[:, variable.positions].any()) for variable in self.wiring.variables]
+        self.groups = [group for group in self.wiring.groups if self._has_free[group.variable]]  # those of a sweep
+
+    @functools.cached_property
+    def clamped(self) -> State:
+        """The state of the clamped elements alone. It is shared, so copy it to change it."""
+        return State.of(self.energy, self.fixed)
+
+    @functools.cached_property
+    def clamped_energies(self) -> Array:
+        """For each sample, the energy of its clamped elements alone."""
+        return self.clamped.energies()[:, 0]
+
+    @functools.cached_property
+    def unary(self) -> dict[int, Array]:
+        """For each variable with free elements, its unary energies, with inf at the values that the labels rule out."""
+        layout, found = self._layout, {}
+        for number, variable in enumerate(self.wiring.variables):
+            if not self._has_free[number]:
+                continue
+            found[number] = self.energy.unary[number]
+            if layout is not None and variable.is_output:
+                agrees = layout.agreeing(layout.positions[variable.name], variable.width)
+                agrees = agrees.reshape(self.energy.samples, 1, variable.elements, -1).transpose(0, 1, 3, 2)
+                found[number] = np.where(self.energy.batch.place(agrees), found[number], np.inf)
+        return found
+
+    @functools.cached_property
+    def is_independent(self) -> Array:
+        """For each sample, whether no coupling joins two free elements."""
+        return self.wiring.are_independent(self.is_free)
+
+    @functools.cached_property
+    def is_impossible(self) -> Array:
+        """For each sample, whether its clamped elements are forbidden, or leave some element with no value."""
+        found = self.clamped_energies == np.inf
+        for energies in (self._local if self.energy.forbids_pairs else self.unary).values():
+            found = found | (states.total(energies.min(states.VALUES))[:, 0] == np.inf)
+        return np.asarray(found)
+
+    def new_outcome(self) -> Outcome:
+        """An outcome in which no sample is solved yet."""
+        return Outcome.unknown(self.energy.samples, np.maximum(self.fixed, 0).reshape(-1))
+
+    def started(self, chains: int, beliefs_of: Callable[[int], Array]) -> State:
+        """A state of so many chains, in which each variable that has free elements gets `beliefs_of` its number."""
+        arrays = (
+            beliefs_of(n) if n in self.unary else b for n, b in enumerate(self.clamped.complete(allows_none=True))
+        )
+        return State(self.energy, [_spread(array, self.energy.samples, chains) for array in arrays])
+
+    def drawn(self, energies: dict[int, Array], beta: float, uniforms: Array) -> State:
+        """A state whose free elements are drawn independently, by these energies for each variable that has any."""
+        placed, variables = self.energy.batch.place(uniforms), self.wiring.variables
+        return self.started(
+            uniforms.shape[1], lambda n: states.draw(energies[n], beta, placed[..., variables[n].positions])
+        )
+
+    # The rest is exact for the samples that are independent.
+
+    @functools.cached_property
+    def _local(self) -> dict[int, Array]:
+        """The energies of each element's values given the clamped ones, for the variables with free elements."""
+        return {number: self.clamped.local(Group(number, None), unary) for number, unary in self.unary.items()}
+
+    def _with_free(self, beliefs_of: Callable[[int], Array]) -> State:
+        state = self.clamped.copy()  # which keeps the fields of the variables that are wholly clamped
+        for number in self._local:
+            state.update(Group(number, None), _spread(beliefs_of(number), self.energy.samples, 1))
+        return state
+
+    def closed_form(self, beta: float) -> tuple[Array, State]:
+        """Each sample's soft minimum without its constant, and the marginals."""
+        solved = {number: states.soft_minima(local, beta) for number, local in self._local.items()}
+        values = self.clamped_energies
+        for number, (minima, _) in solved.items():
+            if not (is_free := self.is_free[:, None, None, self.wiring.variables[number].positions]).all():
+                minima = np.where(self.energy.batch.place(is_free), minima, 0)
+            values = values + states.total(minima)[:, 0]
+        return values, self._with_free(lambda number: solved[number][1])
+
+    def draw_independently(self, beta: float, uniforms: Array) -> State:
+        """A draw for each sample, by numbers in [0, 1) [samples, 1, elements]."""
+        placed, variables = self.energy.batch.place(uniforms), self.wiring.variables
+        return self._with_free(lambda n: states.draw(self._local[n], beta, placed[..., variables[n].positions]))
+
+
+def _spread(beliefs: Array, samples: int, chains: int) -> Array:
+    """The beliefs with a row for each sample and chain."""
+    shape = (samples, chains, *beliefs.shape[2:])
+    return beliefs if beliefs.shape == shape else np.broadcast_to(beliefs, shape).copy()
