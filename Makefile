@@ -33,7 +33,7 @@ test: .venv/.dev
 # makes later releases of pyparsing warn, and warnings are errors in the tests.
 test-lowest: $(ENVS)/lowest/bin/uv
 	$< pip compile --quiet --python $(<D)/python --resolution lowest-direct --no-deps pyproject.toml \
-		$(foreach extra,cc cuda12 dask draw plot sklearn,--extra $(extra)) > $(ENVS)/lowest/bounds.txt
+		$(foreach extra,cc cuda12 dask draw lsp plot sklearn,--extra $(extra)) > $(ENVS)/lowest/bounds.txt
 	$< pip install --quiet --python $(<D)/python --constraints $(ENVS)/lowest/bounds.txt --editable ".[cc,test]" \
 		"pyparsing<3.3"
 	$(test-in-environment)

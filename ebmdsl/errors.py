@@ -176,10 +176,10 @@ def warn(message: str | Diagnostic, category: type[Warning] = EbmWarning) -> Non
     warnings.warn(message, category, stacklevel=level)
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str | None:
-    """A hint that names the closest of the known names, ignoring case; None if none is close."""
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.65) -> str | None:
+    """A hint that names the closest of the known names, ignoring case; None if none has a likeness of `cutoff`."""
     folded = {candidate.casefold(): candidate for candidate in known}
-    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.65)
+    close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=cutoff)
     return f"did you mean '{folded[close[0]]}'?" if close else None
 
 

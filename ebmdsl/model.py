@@ -18,6 +18,7 @@ import numpy as np
 from ebmdsl import files, pickles
 from ebmdsl.compiler.compilation import Compilation
 from ebmdsl.data.dataset import Dataset
+from ebmdsl.data.formats.by_suffix import FORMATS, suffix_of
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.distributed import one_pass
 from ebmdsl.distributed.shards import Shards, expand, files_behind, for_training, names_files
@@ -543,6 +544,11 @@ def read_source(path: files.PathLike) -> Source:
     """The text of an `.ebm` file."""
     if files.looks_trained(files.read_bytes(path)):
         raise UsageError(f"{path} is a trained model; open it with ebmdsl.load")
+    if (suffix := suffix_of(path)) in (".bif", ".uai"):
+        remedy = f"query it with ebmdsl solve, or make a model of it: ebmdsl import {path} -o NAME.ebm"
+        raise UsageError(f"{path} is a network's file, not a model; {remedy}")
+    if suffix in FORMATS and suffix != ".txt":
+        raise UsageError(f"{path} is a data file, not a model; name the model first, and give the data with --data")
     return Source(str(path), files.read_text(path))
 
 

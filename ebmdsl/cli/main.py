@@ -18,7 +18,7 @@ from ebmdsl.errors import EbmError, EbmWarning, ModelError, UsageError
 # The command NAME is the function NAME in the module cli/NAME.py.
 COMMANDS = (
     *("demo", "new", "check", "compile", "render", "train", "compare", "plot"),
-    *("predict", "eval", "export", "explain", "inspect", "solve", "doctor"),
+    *("predict", "eval", "export", "explain", "inspect", "solve", "lsp", "doctor"),
 )
 
 

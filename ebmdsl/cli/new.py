@@ -37,7 +37,7 @@ def new(
     """Start a model from a bundled one."""
     models = _bundled_models()
     if (source := models.get((start or "").removesuffix(".ebm"))) is None:
-        listed = "\n".join(f"  {name:<16}{purpose}" for name, purpose in _descriptions())
+        listed = "\n".join(f"  {name:<{max(map(len, models))}}  {purpose}" for name, purpose in _descriptions())
         problem = f"unknown model {start!r}" if start else "say which model to start from, as in --from ocr"
         raise UsageError(f"{problem}; {did_you_mean(start or '', models) or f'these are bundled:{chr(10)}{listed}'}")
     if not name.name:

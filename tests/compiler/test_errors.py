@@ -83,3 +83,20 @@ def test_damaged_source_compiles_or_gets_a_message(source, random):
         assert "Plan: " in ebmdsl.compile(source=damaged, backend="numpy").plan
     except ebmdsl.ModelError as error:
         assert "error: " in str(error)
+
+
+def test_only_a_function_is_suggested_for_a_call():
+    with pytest.raises(ebmdsl.ModelError) as caught:
+        ebmdsl.compile(source="output y : 2\nparam weight\nfactor f: weigh(y) + sun")
+    assert [diagnostic.hint for diagnostic in caught.value.diagnostics] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("net.bif", "ebmdsl import"), ("train.csv.gz", "with --data"), ("net.ebm", "this file is not an .ebm model")],
+)
+def test_a_file_of_another_kind_gets_one_message(tmp_path, name, message):
+    (tmp_path / name).write_text("network n {\n}\n" + "variable a {\n  type discrete [ 2 ] { x, y };\n}\n" * 4)
+    with pytest.raises(ebmdsl.EbmError, match=message) as caught:
+        ebmdsl.compile(tmp_path / name)
+    assert str(caught.value).count("error:") <= 1

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import declarations
@@ -48,8 +48,29 @@ def check_model(source: Source, constants: Mapping[str, Any], parsed: Parsed | N
     return _Checker(source, given_constants(constants, source), parsed or parse_model(source)).run()
 
 
+class Analysis(NamedTuple):
+    """What an editor shows of a model, which may have faults."""
+
+    graph: Graph | None  # None if there is an error
+    diagnostics: Sequence[Diagnostic]
+    meanings: Mapping[Span, Meaning]  # of the names that could be checked
+    open_constants: Sequence[Span]  # the names of those whose values must be given
+
+
+def analyse(source: Source, parsed: Parsed) -> Analysis:
+    """Checks as much of a model as its faults allow, with no constants given."""
+    checker, graph = _Checker(source, {}, parsed), None
+    try:
+        diagnostics = (graph := checker.run()).warnings
+    except ModelError as error:
+        diagnostics = error.diagnostics
+    constants = [node.name.span for node in parsed.statements if isinstance(node, tree.Const) and node.value is None]
+    return Analysis(graph, diagnostics, checker.resolved, constants)
+
+
 @functools.cache
-def _prelude() -> list[tree.Node]:
+def prelude() -> list[tree.Node]:
+    """The statements that define the standard losses."""
     path = Path(__file__).parents[1] / "prelude" / "losses.ebm"
     statements, diagnostics = parse_model(Source(path.name, path.read_text(encoding="utf-8")))
     assert not diagnostics
@@ -76,8 +97,9 @@ class _Checker:
             HAMMING: Mix({HAMMING: 1.0}),
             "truth": Truth(self._given_label),
         }
-        prelude = self._scope_of(_prelude(), Scope(BUILT_IN | standard, None))
-        self._scope = self._scope_of(self._statements, Scope(self._symbols(), prelude))
+        losses = self._scope_of(prelude(), Scope(BUILT_IN | standard, None, is_built_in=True), is_built_in=True)
+        self._scope = self._scope_of(self._statements, Scope(self._symbols(), losses))
+        self.resolved = self._scope.resolved
 
     def run(self) -> Graph:
         known = [node.name.text for node in self._all(tree.Const)]
@@ -188,11 +210,11 @@ class _Checker:
             item.text: Value(ex.const(item.text)) for items in lists for item in items if isinstance(item, tree.Name)
         }
 
-    def _scope_of(self, statements: Sequence[tree.Node], outer: Scope) -> Scope:
+    def _scope_of(self, statements: Sequence[tree.Node], outer: Scope, is_built_in: bool = False) -> Scope:
         named = [node for node in statements if isinstance(node, tree.Declaration)]
         firsts = self._first_of_each([n for n in named if not isinstance(n, tree.Rule) or n.kind == "cost"])
         names: dict[str, Callable[[Span], Meaning]] = {}
-        scope = Scope(names, outer, firsts)
+        scope = Scope(names, outer, firsts, is_built_in)
         names |= {name: functools.partial(self._resolve, node, scope) for name, node in firsts.items()}
         return scope
 
@@ -205,7 +227,7 @@ class _Checker:
             self._meanings[node] = None
             try:
                 with self._reporting(node.span):
-                    self._meanings[node] = self._declare(node, scope)
+                    self._meanings[node] = self.resolved[node.name.span] = self._declare(node, scope)
             finally:
                 self._under_way.pop()
         meaning = self._meanings[node]

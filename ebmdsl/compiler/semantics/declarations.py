@@ -15,6 +15,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics import hints
 from ebmdsl.compiler.semantics.affine import linear
 from ebmdsl.compiler.semantics.arrays import constant_value
 from ebmdsl.compiler.semantics.evaluate import Scope, evaluate, evaluate_all, members_of
@@ -201,10 +202,8 @@ def variable(node: tree.Variable, scope: Scope) -> tuple[Value, Field]:
             return Value.of(Stored("continuous", name, axes, "real")), field
         return (features_value(name, axes) if word == "features" else Value.of(Stored(role, name, axes, word))), field
     if word and word not in scope:
-        declared = [known for known in scope if scope.declaration(known)]
-        hint = did_you_mean(word, [*declared, "real", "int", "text", "features"])
-        types = "a type is real, int, text, features, a domain or a size"
-        raise fault(f"unknown name '{word}'", base.span, hint or types)
+        types = [known for known in scope if isinstance(scope.declaration(known), tree.Domain | tree.Size | tree.Const)]
+        raise fault(f"unknown name '{word}'", base.span, hints.for_type(word, types))
     if isinstance(written, tree.Subscript):
         raise fault("only 'real' and 'int' take axes", written.span, f"put the axes after the name: {name}[...]")
     if isinstance(written, tree.Collection):

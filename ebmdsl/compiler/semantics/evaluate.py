@@ -12,7 +12,7 @@ from typing import cast
 from ebmdsl.backends.interface import Over
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics import nets, operators
+from ebmdsl.compiler.semantics import hints, nets, operators
 from ebmdsl.compiler.semantics.arrays import Selector, stack, subscript
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.functions import as_text, bind_arguments
@@ -36,7 +36,7 @@ from ebmdsl.errors import ModelError, Span, did_you_mean, fault
 from ebmdsl.program.program import ENERGY, Query
 
 # The sets of configurations that can follow `over`, each with its arguments.
-_SETS = {
+SETS = {
     "all": [],
     "truth": [],
     "wrong": ["epsilon"],
@@ -57,8 +57,11 @@ class Scope:
         names: Mapping[str, Meaning | Callable[[Span], Meaning]],
         outer: "Scope | None",
         declarations: Mapping[str, tree.Declaration] | None = None,
+        is_built_in: bool = False,
     ) -> None:
-        self.names, self.outer, self._declarations = names, outer, declarations or {}
+        self.names, self.outer, self._declarations, self.is_built_in = names, outer, declarations or {}, is_built_in
+        # What each name in the source was found to mean, which all the scopes of a model share.
+        self.resolved: dict[Span, Meaning] = outer.resolved if outer else {}
 
     def declaration(self, name: str) -> tree.Declaration | None:
         """The statement of this very scope that declares the name."""
@@ -68,28 +71,34 @@ class Scope:
         yield from self.outer or ()
         yield from self.names
 
-    def find(self, name: tree.Name) -> Meaning:
+    def find(self, name: tree.Name, is_called: bool = False) -> Meaning:
         """The name's meaning in the innermost scope that has it. Raises `ModelError` if none has."""
         scope: Scope | None = self
         while scope and name.text not in scope.names:
             scope = scope.outer
         if scope is None:
-            raise self.unknown(name)
+            raise self.unknown(name, is_called)
         found = scope.names[name.text]
-        return found(name.span) if callable(found) else found
+        meaning = self.resolved[name.span] = found(name.span) if callable(found) else found
+        return meaning
 
-    def unknown(self, name: tree.Name) -> ModelError:
-        """The error for a name that no scope has, with a hint."""
-        hint = did_you_mean(name.text, self)
-        if name.text == "range":
-            hint = "loop over a size itself, as in 'for t in T'; edges and 'where' leave out the rest"
-        elif name.text in ("same", "valid"):
-            hint = f'a padding is text: write "{name.text}", in quotes'
-        elif name.text == "softmax":
-            hint = "a loss such as nll() normalises the energies itself; elsewhere write exp(z - logsumexp(z))"
-        elif hint is None and name.text.isupper():
+    def unknown(self, name: tree.Name, is_called: bool = False) -> ModelError:
+        """The error for a name that no scope has, with a hint. A name that `is_called` can only be a function's."""
+        declared: list[str] = []
+        built_in: list[str] = []
+        scope: Scope | None = self
+        while scope:
+            names = [known for known in scope.names if not is_called or scope.is_function(known)]
+            (built_in if scope.is_built_in else declared).extend(names)
+            scope = scope.outer
+        hint = hints.for_name(name.text, declared, built_in)
+        if hint is None and name.text.isupper() and not is_called:
             hint = f"declare it, as in 'size {name.text}' or 'param {name.text}'; if it is a label, put it in quotes"
         return fault(f"unknown name '{name.text}'", name.span, hint)
+
+    def is_function(self, name: str) -> bool:
+        """Whether this very scope has a function or a net of that name."""
+        return isinstance(self.names[name], Function) or isinstance(self.declaration(name), tree.Function | tree.Net)
 
     def with_loops(self, loops: Sequence[tree.Loop]) -> tuple["Scope", tuple[Index, ...]]:
         """The scope inside these loops, and their indices."""
@@ -184,7 +193,13 @@ def _binary(node: tree.Binary, scope: Scope) -> Meaning:
 
 
 def _call(node: tree.Call, scope: Scope) -> Meaning:
-    function, *arguments = evaluate_all([node.function, *map(_value_of, node.arguments)], scope)
+    def callee() -> Argument:
+        if isinstance(node.function, tree.Name):
+            return Argument(scope.find(node.function, is_called=True), node.function.span)
+        return evaluate(node.function, scope)
+
+    values = [functools.partial(evaluate, _value_of(argument), scope) for argument in node.arguments]
+    function, *arguments = _all_or_faults([callee, *values])
     if not isinstance(function.meaning, Function):
         raise function.wrong("a function", "index an array with [ ]; a declaration hides a built-in of its name")
     return function.meaning.call(*_split_keywords(node.arguments, arguments), node.span)
@@ -375,10 +390,10 @@ def _with_values(node: tree.Node, values: Mapping[str, str]) -> str:
 def _over(node: tree.Over, scope: Scope) -> Meaning:
     """The meaning of `ENERGY over SET(...)`. The reduction around it fills in the query's beta later."""
     name = node.configurations
-    if name.text not in _SETS:
-        hint = did_you_mean(name.text, _SETS) or "the sets are all, truth, wrong, samples, flips and noisy"
+    if name.text not in SETS:
+        hint = did_you_mean(name.text, SETS) or "the sets are all, truth, wrong, samples, flips and noisy"
         raise fault(f"unknown set '{name.text}'", name.span, hint)
-    if len(node.arguments) > len(formals := _SETS[name.text]):
+    if len(node.arguments) > len(formals := SETS[name.text]):
         raise fault(f"too many arguments for '{name.text}'", node.arguments[-1].span)
     # The one argument of `wrong` may go by any name.
     written = [_value_of(item) for item in node.arguments] if name.text == "wrong" else node.arguments

@@ -64,7 +64,7 @@ def define(name: str, formals: Sequence[str], body: Callable[..., Meaning], opti
         bound = bind_arguments(name, formals, optional, positional, keywords, span)
         return body(span, *(bound.get(formal) for formal in formals))
 
-    BUILT_IN[name] = Function(call)
+    BUILT_IN[name] = Function(call, signature=f"{name}({', '.join(formals)})")
 
 
 def _define_variadic(name: str, body: Callable[[Span, Sequence[Argument]], Meaning]) -> None:
@@ -73,7 +73,7 @@ def _define_variadic(name: str, body: Callable[[Span, Sequence[Argument]], Meani
             raise fault(f"{name} takes one or more arguments, without names", span)
         return body(span, positional)
 
-    BUILT_IN[name] = Function(call)
+    BUILT_IN[name] = Function(call, signature=f"{name}(a, b, ...)")
 
 
 def _negative(x: Expr) -> Expr:

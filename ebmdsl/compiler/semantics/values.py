@@ -158,6 +158,7 @@ class Function:
     """A built-in or declared function. `call` takes the positional arguments, the keywords and the call's span."""
 
     call: Callable[[Sequence["Argument"], Mapping[str, "Argument"], Span], "Meaning"]
+    signature: str = dataclasses.field(default="", kw_only=True)  # of a built-in one
 
     def describe(self) -> str:
         """What it is, in the words of an error message."""

@@ -23,13 +23,13 @@ from ebmdsl.errors import Diagnostic, ModelError, Source, Span, did_you_mean, fa
 _SPELLING = re.compile(r"([^\s=]+)\s*=\s*(?=labels\b)")
 # For hints: the form of each line of a lattice, and below, of each statement, by its first word.
 _DETAILS = "for k in K where CONDITION emits LABEL sets y[i] = VALUE: ENERGY"
-_CLAUSES = {
+CLAUSE_FORMS = {
     "node": "node: ENERGY",
     "arc": f"arc FROM -> TO {_DETAILS}, in which all after FROM is optional",
     "start": f"start STATE {_DETAILS}, in which all after STATE is optional",
     "end": f"end STATE {_DETAILS}, in which all after STATE is optional",
 }
-_FORMS = {
+STATEMENT_FORMS = {
     "model": "model NAME",
     "size": "size T, N",
     "const": "const NAME = VALUE, or const NAME[text] : TYPE",
@@ -49,6 +49,19 @@ _FORMS = {
     "lattice": "lattice NAME for t in T, s in S from STATE to STATE:, and then indented lines such as arc (t-1, s)",
     "loss": "loss EXPRESSION",
     "regularizer": "regularizer EXPRESSION",
+}
+# The words with which other languages start such statements.
+_OTHER_WORDS = {
+    **dict.fromkeys(("def", "function", "lambda"), "fn"),
+    **dict.fromkeys(("parameter", "parameters", "weight", "weights"), "param"),
+    **dict.fromkeys(("data", "observed"), "input"),
+    **dict.fromkeys(("var", "variable", "label"), "output"),
+    **dict.fromkeys(("energy", "potential", "score", "for"), "factor"),
+    **dict.fromkeys(("constraint", "require", "assert"), "forbid"),
+    **dict.fromkeys(("minimize", "minimise", "objective"), "loss"),
+    "hidden": "latent",
+    "enum": "domain",
+    "penalty": "regularizer",
 }
 
 
@@ -85,7 +98,15 @@ def parse_model(source: Source) -> Parsed:
         except ModelError as error:
             statements.append(tree.Broken(span))
             diagnostics += error.diagnostics
+    strangers = [node for node in statements if _first_word(node.span.text) not in STATEMENT_FORMS]
+    if len(diagnostics) > 2 and len(strangers) > 0.9 * len(statements):  # then no single fault is worth reporting
+        hint = "a model's statements start with words such as input, output, param and factor; try: ebmdsl new NAME"
+        diagnostics = [Diagnostic("this file is not an .ebm model", diagnostics[0].span, hint)]
     return Parsed(statements, diagnostics)
+
+
+def _first_word(text: str) -> str:
+    return re.split(r"\W", text, maxsplit=1)[0]
 
 
 def _spelling(span: Span) -> tree.Node | None:
@@ -119,16 +140,16 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
     def at(begin: int, length: int) -> Span:
         return Span(span.source, span.start + begin, span.start + begin + length)
 
-    first = re.match(r"\w*", text)
-    word = first[0] if first else ""
-    if start == "statement" and word not in _FORMS:
-        advice = did_you_mean(word, _FORMS) or "to continue the line above, indent this one"
-        if word in _CLAUSES:
+    word = _first_word(text)
+    if start == "statement" and word not in STATEMENT_FORMS:
+        near = did_you_mean(word, STATEMENT_FORMS) or "to continue the line above, indent this one"
+        advice = f"the form is: {STATEMENT_FORMS[_OTHER_WORDS[word]]}" if word in _OTHER_WORDS else near
+        if word in CLAUSE_FORMS:
             advice = "the lines of a lattice are indented"
         elif re.match(r"\w+\s*=", text):
             advice = "name a value with 'let'; an output that a lattice spells is written text = labels(...)"
         return fault(f"no statement starts with '{word or text[0]}'", at(0, len(word)), advice)
-    hint = f"the form is: {_FORMS[word]}" if start == "statement" else None
+    hint = f"the form is: {STATEMENT_FORMS[word]}" if start == "statement" else None
     if word == "lattice" and start == "statement":
         hint = _clause_hint(text, error.pos_in_stream or 0) or hint
     if isinstance(error, lark.UnexpectedToken) and error.token.type == "$END":
@@ -139,7 +160,7 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
         return fault("this text has no closing quote", at(place, 1))
     if not found.isascii() and (stray := _stray_character(found, at(place, len(found)))):
         return stray
-    if found in _FORMS and text[:place].rstrip(" \t").endswith("\n"):
+    if found in STATEMENT_FORMS and text[:place].rstrip(" \t").endswith("\n"):
         hint = "an indented line continues the statement above; start a new one at the margin"
     elif text[place - 1 : place + 1] in ("&&", "||") or found == "!":
         hint = "write 'and', 'or' and 'not'"
@@ -151,10 +172,10 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
 def _clause_hint(text: str, place: int) -> str | None:
     """For a fault at this place in a lattice, if that is past its first line."""
     lines = [line for line in re.finditer(r"\n[^\S\n]+(\w+)", text) if line.start(1) <= place]
-    if lines and lines[-1].start(1) == place and lines[-1][1] not in _CLAUSES:
-        return did_you_mean(lines[-1][1], _CLAUSES) or "a line of a lattice starts with node, arc, start or end"
-    kinds = [line[1] for line in lines if line[1] in _CLAUSES and line.start(1) < place]
-    return f"the form is: {_CLAUSES[kinds[-1]]}" if kinds else None
+    if lines and lines[-1].start(1) == place and lines[-1][1] not in CLAUSE_FORMS:
+        return did_you_mean(lines[-1][1], CLAUSE_FORMS) or "a line of a lattice starts with node, arc, start or end"
+    kinds = [line[1] for line in lines if line[1] in CLAUSE_FORMS and line.start(1) < place]
+    return f"the form is: {CLAUSE_FORMS[kinds[-1]]}" if kinds else None
 
 
 def _stray_character(text: str, span: Span) -> ModelError | None:

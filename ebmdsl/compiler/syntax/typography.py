@@ -32,6 +32,18 @@ def plain_source(source: Source) -> Source:
     return source if (text := plain_text(source.text)) == source.text else Source(source.name, text)
 
 
+def typed_columns(line: str) -> list[int]:
+    """For each character of `plain_text(line)`, and for its end, the column in `line` that it comes from."""
+    columns: list[int] = []
+    end = 0
+    for piece in _PIECE.finditer(line):
+        length = len(_plain(piece))
+        columns += range(end, piece.start())
+        columns += range(*piece.span()) if length == len(piece[0]) else [piece.start()] * length
+        end = piece.end()
+    return [*columns, *range(end, len(line) + 1)]
+
+
 def _plain(piece: re.Match[str]) -> str:
     if piece.lastgroup in ("double", "single"):
         quote = '"' if piece.lastgroup == "double" else "'"
