@@ -38,6 +38,7 @@ MODULES = {
     **dict.fromkeys(("projective_trees", "spanning_trees", "assignment", "parser"), "trees"),
     "reader": "reader",
     "start_up": "start_up",
+    "editor": "editor",
     "scale": "scale",
     "machine": "machine",
     "limits": "chain_limits",

@@ -21,7 +21,9 @@ def editor(data, threads):
         medians = {path: statistics.median(seconds[request, path]) for path in MODELS}
         slowest, largest = max(medians, key=medians.get), max(MODELS, key=lambda path: path.stat().st_size)
         result = f"`{largest.stem}`, the longest: {1000 * medians[largest]:.0f} ms"
-        yield Finding(f"Language server, {request} after an edit: the slowest, `{slowest.stem}`", medians[slowest], result)
+        yield Finding(
+            f"Language server, {request} after an edit: the slowest, `{slowest.stem}`", medians[slowest], result
+        )
 
 
 async def _session():
@@ -42,7 +44,9 @@ async def _session():
     requests = {
         "errors": errors,
         "hover": lambda: client.text_document_hover_async(types.HoverParams(file, name)),
-        "completion": lambda: client.text_document_completion_async(types.CompletionParams(file, types.Position(0, 13))),
+        "completion": lambda: client.text_document_completion_async(
+            types.CompletionParams(file, types.Position(0, 13))
+        ),
         "rename": lambda: client.text_document_rename_async(types.RenameParams(file, name, "renamed")),
     }
     for path in MODELS:
