@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import posixpath
 from collections.abc import Iterator, Sequence
 from urllib.parse import unquote
@@ -79,6 +80,10 @@ class Server(LanguageServer):
 
 
 server = Server()
+# pygls logs every error that it answers with, but a refusal is no fault of ours.
+logging.getLogger("pygls.protocol.json_rpc").addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], JsonRpcInvalidParams))
+)
 
 
 @server.feature(types.INITIALIZED)
