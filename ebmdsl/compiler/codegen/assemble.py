@@ -215,7 +215,7 @@ class _Assembler:
         indices = self.function(f"{stage}_indices", purpose, functions.array_indices(arrays))
         return dataclasses.replace(
             tables,
-            terms=tuple(_record(term, own, None) for term, own in zip(listed, values, strict=True)),
+            terms=tuple(_record(term, own, None, False) for term, own in zip(listed, values, strict=True)),
             stage=self.function(f"{stage}_arrays", "The energy, with whole arrays for its terms.", function),
             arrays=records.ArrayTerms(tuple(term_records), indices, tuple(shapes)),
         )
