@@ -98,7 +98,8 @@ Cotangents = list[tuple[Evaluated, list[Array]]]
 class Pointwise:
     """The energy or a cost, ready to be evaluated at points. The work that needs no point is done once.
 
-    `evaluate` runs the generated function with the parameters, and `other` makes the `Pointwise` of another source.
+    `evaluate` runs the generated function with the parameters, and `other` makes the `Pointwise` of another source,
+    for some samples or for all.
     """
 
     def __init__(
@@ -106,7 +107,7 @@ class Pointwise:
         source: Tables,
         terms: Sequence[Instances],
         evaluate: Callable[[], Any],
-        other: Callable[[Tables], "Pointwise"],
+        other: Callable[..., "Pointwise"],
     ) -> None:
         self.stands_for: Tables | None = None  # the energy, if `source` is its form `for_recurrence` or `with_arrays`
         self.source, self._terms, self._evaluate, self._other = source, terms, evaluate, other
@@ -132,9 +133,9 @@ class Pointwise:
         assert self.stands_for is not None
         return self._other(self.stands_for)
 
-    def related(self, source: Tables) -> Evaluated:
-        """Other tables, such as a closed form's, for the same block and parameters."""
-        return self._other(source).at()
+    def related(self, source: Tables, samples: Array | None = None) -> Evaluated:
+        """Other tables, such as a closed form's, for the same parameters: for the whole block, or for some samples."""
+        return self._other(source, samples).at()
 
 
 # The energy and any costs, each with its multiple.

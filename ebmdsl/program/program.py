@@ -132,6 +132,9 @@ class ClosedForm:
     cones: tuple[tuple[float, int], ...] = ()  # for each slope * ||x - c||: the slope, and the length of x
     has_gradient: bool = False  # the numbers depend on a parameter, or on an input that gets a gradient
     jacobian: Tables | None = None  # the entries of a J whose J'J is the Hessian, if the energy is a sum of squares
+    # The inputs that the numbers read. Samples that agree in these and in their sizes have the same numbers. None if
+    # each sample must compute its own: they read features, or an input that gets a gradient.
+    inputs: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.data.batch import Batch
 from ebmdsl.errors import DataError
@@ -157,7 +158,18 @@ class Block:
             if (key := (SetMistakes, source)) not in self.cache:
                 self.cache[key] = SetMistakes(self.layout, source, terms, evaluate)
             source, terms, evaluate = self.cache[key].source, self.cache[key].terms, self.cache[key].evaluate
-        return Pointwise(source, terms, lambda: evaluate(point), lambda other: self.pointwise(other, point))
+
+        def related(other: Tables, samples: Array | None = None) -> Pointwise:
+            return (self if samples is None else self._part(samples)).pointwise(other, point)
+
+        return Pointwise(source, terms, lambda: evaluate(point), related)
+
+    def _part(self, samples: Array) -> Block:
+        """The block of some of the samples, which is kept."""
+        if (key := (Block, samples.tobytes())) not in self.cache:
+            self.cache[key] = Block(self.plan, self.batch[samples])
+        part: Block = self.cache[key]
+        return part
 
     def stage(self, stage: Stage, source: Tables | None = None) -> tuple[list[Instances], Evaluate]:
         """Runs the step of a generated function that no parameter affects, once.

@@ -27,6 +27,7 @@ from ebmdsl.inference.continuous.joint import JointSurface, jacobian_rows, joine
 from ebmdsl.inference.continuous.space import Region
 from ebmdsl.inference.continuous.surface import MOST_POINTS, Coefficients, Reading, Surface
 from ebmdsl.inference.layout import Instances, Table
+from ebmdsl.inference.problem import Cache
 from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import Tables
 
@@ -43,10 +44,12 @@ class Cases:
     - `originals` [copies]: the element of the joint surface that each is a copy of.
     - `element_columns` [copies]: the column of each copy's case.
     - `picks`: those of each term that reads real variables.
+    - `kept`: the cache of the surface of the cases.
     """
 
     def __init__(self, surface: JointSurface, groups: Groups) -> None:
         self.groups, self.columns = groups, int(groups.counts.max(initial=1))
+        self.kept: Cache = {}
         case_sizes, group_firsts = groups.sizes[groups.of_case], ops.firsts(groups.sizes)
         self.originals = groups.members[np.repeat(group_firsts[groups.of_case], case_sizes) + ops.ordinals(case_sizes)]
         self.space = surface.space.copies(self.originals, case_sizes, groups.samples[groups.of_case])
@@ -84,6 +87,7 @@ class CaseSurface(Surface):
 
     def __init__(self, joint: JointSurface, cases: Cases) -> None:
         self._joint, self.cases, self.parts, self.beta = joint, cases, joint.parts, joint.beta
+        self.kept = cases.kept
         # NaN marks an element as free. `side` may keep only points at least `epsilon` from the labels, or the rest.
         free = np.full(len(cases.originals), np.nan)
         self.region = Region(cases.space, free, joint.region.side, joint.region.epsilon)
@@ -118,11 +122,12 @@ class CaseSurface(Surface):
         slopes = self._joint.slopes_of(cotangents, cases.columns * count).reshape(-1, cases.columns, count)
         return np.asarray(slopes[cases.originals, cases.element_columns])
 
-    def coefficients(self, source: Tables) -> Coefficients:
+    def coefficients(self, source: Tables, samples: Array | None = None) -> Coefficients:
         """The numbers of a closed form, such as the multiple of each product of two elements, in every case.
 
         Each table of `source` has a row for each coefficient, and an axis for each discrete variable that it reads.
         """
+        assert samples is None
         joint, cases = self._joint, self.cases
         part = joint.parts[0][0].related(source)  # evaluates `source` with the energy's data and parameters
         tables, all_picks, places, elements = [to_host(table.values) for table in part.tables], [], [], []
@@ -147,7 +152,7 @@ class CaseSurface(Surface):
         pairs = zip(jacobian_rows(part), all_picks, strict=False)
         rows = np.unique(joined([numbers[picks.rows] for numbers, picks in pairs]), return_inverse=True)[1]
         rows = rows * len(cases.space.sizes) + joined([picks.cases for picks in all_picks])[: len(rows)]
-        return Coefficients(values, [joined(slot) for slot in zip(*elements, strict=True)], rows, cotangents)
+        return Coefficients(values, lambda: [joined(slot) for slot in zip(*elements, strict=True)], rows, cotangents)
 
 
 class _Picked:

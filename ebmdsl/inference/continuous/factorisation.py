@@ -19,6 +19,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.errors import Diagnostic, PlanError
+from ebmdsl.inference.continuous.hessian import condition_numbers, first_iterate
 
 _LEAST_BLOCK = 64  # rows in a dense block; smaller blocks would spend their time in Python
 _RIDGE = 4e-16  # a share of the diagonal, added to it so that a singular sample fails only in its own condition number
@@ -54,16 +55,10 @@ class Factorisation(abc.ABC):
         of its regression on the next one."""
 
     def conditions(self, samples: int) -> Array:
-        """For each sample, about how much the factorisation magnifies rounding errors; inf where it failed.
-
-        It is the condition number of the Hessian scaled to a unit diagonal, from two steps of inverse iteration.
-        """
-        segment_ids, roots = self._row_samples, np.sqrt(self.diagonal)
-        vector = 1 + 2 * np.cos(ops.ordinals(np.bincount(segment_ids)) ** 2.0)  # irregular, and the same in any batch
-        for _ in range(2):
-            vector = roots * self.solve(roots * vector / np.sqrt(np.bincount(segment_ids, vector**2))[segment_ids])
-        growth = np.sqrt(np.bincount(segment_ids, vector**2, samples))
-        return np.where((np.bincount(segment_ids, self.is_broken, samples) > 0) | np.isnan(growth), np.inf, growth)
+        """For each sample, about how much the factorisation magnifies rounding errors; inf where it failed."""
+        sizes = np.bincount(self._row_samples, minlength=samples)
+        growth = condition_numbers(self.solve, self.diagonal, sizes, first_iterate(sizes))
+        return np.where(np.bincount(self._row_samples, self.is_broken, samples) > 0, np.inf, growth)
 
     def inverse_at(self, rows: Array, columns: Array) -> Array:
         """Entries of the inverse that are on the diagonal, or that a product joins.

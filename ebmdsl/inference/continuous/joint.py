@@ -12,6 +12,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -173,24 +174,56 @@ class JointSurface(Surface):
                 self.variables.add_arrays(slopes, dict(zip(part.source.points, gradients, strict=True)))
         return slopes
 
-    def located(self, instances: Instances) -> list[Array]:
-        """For each real variable of a term, the element that each instance reads, as an index into a point."""
-        pairs = zip(instances.term.variables, instances.elements, strict=False)
-        names = self.variables.fields
-        return [self.variables.locate(name, instances.samples, at).ravel() for name, at in pairs if name in names]
+    def located(self, instances: Instances, samples: Array | None = None) -> list[Array]:
+        """For each real variable of a term, the element that each instance reads, as an index into a point.
 
-    def coefficients(self, source: Tables) -> Coefficients:
+        If the term was evaluated for only some `samples`, its instances count among those.
+        """
+        pairs, names = zip(instances.term.variables, instances.elements, strict=False), self.variables.fields
+        of_instance = instances.samples if samples is None else samples[instances.samples]
+        return [self.variables.locate(name, of_instance, at).ravel() for name, at in pairs if name in names]
+
+    def distinct_hessians(self, form: ClosedForm) -> tuple[Array, Array]:
+        if form.inputs is None:
+            return super().distinct_hessians(form)
+        batch = self.space.batch
+        fields = map(batch.vocabulary.schema.field, form.inputs)
+        arrays = [(to_host(batch.column(field.name)), batch.data.starts(field.outer)) for field in fields]
+        arrays += [] if self.region.is_free.all() else [(self.region.is_free, self.space.starts)]
+        return _equal_samples(batch.count, list(batch.data.sizes.values()), arrays)
+
+    def coefficients(self, source: Tables, samples: Array | None = None) -> Coefficients:
         if not source.terms:
-            return Coefficients(np.zeros(0), [], np.zeros(0, np.int64), lambda _: [])
-        part = self.parts[0][0].related(source)
+            return Coefficients(np.zeros(0), list, np.zeros(0, np.int64), lambda _: [])
+        part = self.parts[0][0].related(source, samples)
         values = [to_host(table.values) for table in part.tables]
 
         def cotangents(gradient: Array) -> Cotangents:
             pieces = np.split(gradient, np.cumsum([table.size for table in values]))
             return [(part, [self.space.batch.real(g.reshape(t.shape)) for g, t in zip(pieces, values, strict=False)])]
 
-        elements = [joined(slot) for slot in zip(*map(self.located, part.terms), strict=True)]
-        return Coefficients(joined(values).astype(np.float64), elements, joined(jacobian_rows(part)), cotangents)
+        def locate() -> list[Array]:
+            return [joined(slot) for slot in zip(*(self.located(term, samples) for term in part.terms), strict=True)]
+
+        return Coefficients(
+            joined(values).astype(np.float64, copy=False), locate, joined(jacobian_rows(part)), cotangents
+        )
+
+
+def _equal_samples(count: int, numbers: Sequence[Array], arrays: Sequence[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """The first sample of each class of equal ones, in rising order, and each sample's class.
+
+    The `numbers` are [samples]. Each of the `arrays` has the rows of all samples, and where each sample's start.
+    """
+    keys = [values.tolist() for values in numbers if (values != values[0]).any()]
+    for rows, starts in arrays:
+        whole, bounds = rows.tobytes(), starts * (rows.nbytes // max(len(rows), 1))
+        keys.append([whole[start:stop] for start, stop in itertools.pairwise(bounds.tolist())])
+    if not keys:
+        return np.zeros(1, np.int64), np.zeros(count, np.int64)
+    seen: dict[Any, int] = {}
+    firsts = [seen.setdefault(key, sample) for sample, key in enumerate(zip(*keys, strict=True))]
+    return np.unique(firsts, return_inverse=True)
 
 
 def zero_cotangents(table: Table) -> list[Array]:

@@ -15,6 +15,7 @@ from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.continuous import annealing, grid, minima, quadrature
 from ebmdsl.inference.continuous.descent import descend
 from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence, Estimate, Spread
+from ebmdsl.inference.continuous.gaussian import ILL_CONDITIONED, gaussians, refuse_stiff
 from ebmdsl.inference.continuous.norms import Cones
 from ebmdsl.inference.continuous.solution import WeightedPoints
 from ebmdsl.inference.continuous.space import Streams, pick, rounding
@@ -78,8 +79,6 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
         serve(served, point, cones if is_soft else None, values)
         left = left & ~served
     elif form and (wanted := left & region.is_open & (not region.side) if is_soft else left).any():
-        from ebmdsl.inference.continuous.gaussian import ILL_CONDITIONED, gaussians, refuse_stiff  # SciPy loads slowly
-
         for gaussian in gaussians(surface, form, wanted, is_soft):
             if (served := gaussian.served & is_inside(gaussian.mean)).any():
                 _refuse_to_approximate(surface, served & ~gaussian.is_exact)

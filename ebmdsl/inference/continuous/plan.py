@@ -55,12 +55,20 @@ class ContinuousPlan(Plan):
         return policy._replace(block_scale=1, thread_scale=min(policy.thread_scale, 1), points=self._points)
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        return self.fallback.refined(widths).kernel_sources(backend, dtype, widths)
+        from ebmdsl.inference.continuous.kernels import kernel_sources
+
+        sources = self.fallback.refined(widths).kernel_sources(backend, dtype, widths)
+        return sources | (kernel_sources(backend, dtype, 0) if self._is_quadratic else {})
+
+    @property
+    def _is_quadratic(self) -> bool:
+        return (form := self.program.energy.closed_form) is not None and not form.cones
 
     def device_work(self, widths: Widths) -> DeviceWork:
         work = self.fallback.refined(widths).device_work(widths) if self.program.schema.discrete else DeviceWork((), ())
         searches = "choosing the points at which to read real variables, and sparse solves"
-        return DeviceWork(work.on_gpu, [searches, *work.on_cpu])
+        bands = ["banded systems, where there are many"] if self._is_quadratic else []
+        return DeviceWork([*work.on_gpu, *bands], [searches, *work.on_cpu])
 
     def report(self, probes: Probes) -> Report:
         from ebmdsl.inference.continuous.describe import ContinuousReport

@@ -53,6 +53,11 @@ class Space:
         space.given, space.is_output = self.given[elements], self.is_output[elements]
         return space
 
+    def elimination_orders(self, samples: Array) -> list[Array | None]:
+        """Orders of these samples' elements that may make a chain's Hessian a narrow band. Each is a permutation of
+        those elements that keeps every sample's in its own run; None leaves them as they are."""
+        return [None]
+
     def total(self, by_element: Array) -> Array:
         """For each sample, the sum of its elements' rows."""
         return by_element if self._is_scalar else ops.segment_sum(by_element, self.sizes)
@@ -91,6 +96,25 @@ class BatchSpace(Space):
             if field.role == "output":
                 self.given[at], self.is_output[at] = to_host(batch.column(name)).reshape(-1), True
             firsts = firsts + counts
+
+    def elimination_orders(self, samples: Array) -> list[Array | None]:
+        """As declared, and step by step: all variables at the first index of their longest axis, then at the next."""
+        if len(self.fields) == 1 and not any(
+            isinstance(extent, str) for f in self.fields.values() for extent in f.shape[1:]
+        ):
+            return [None]
+        data, sizes = self.batch.data, self.sizes[samples]
+        steps, firsts = np.zeros(sizes.sum(), np.int64), ops.firsts(sizes)
+        for field in self.fields.values():
+            counts = data.counts(field.shape)[samples]
+            ordinals = ops.ordinals(counts)
+            if field.shape:
+                # The first axis that a size decides is taken to count the steps; or else the longest.
+                axis = int(np.argmax([math.inf if isinstance(extent, str) else extent for extent in field.shape]))
+                stride, span = (data.counts(field.shape[n:])[samples].repeat(counts) for n in (axis + 1, axis))
+                steps[firsts.repeat(counts) + ordinals] = ordinals % span // stride
+            firsts = firsts + counts
+        return [None, np.argsort(ops.firsts(sizes).repeat(sizes) + steps, kind="stable")]
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
         """The indices in the row of these elements of a variable, each counted row-major within its sample.

@@ -6,6 +6,7 @@ energy that the compiler found to be quadratic, or a sum of norms. *Kinks* are a
 """
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, Self
@@ -15,6 +16,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.space import Region, Space
 from ebmdsl.inference.options import FOR_REALS
+from ebmdsl.inference.problem import Cache
 from ebmdsl.inference.tables import Cotangents, Parts
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
 
@@ -40,9 +42,14 @@ class Coefficients:
     """The numbers of a closed form, such as the multiple of each product of two elements. Arrays are [coefficients]."""
 
     values: Array  # float64
-    elements: list[Array]  # the one or two elements that each belongs to; -1 for one that the surface lacks
+    locate: Callable[[], list[Array]]  # gives `elements`, which a caller may have no need of
     rows: Array  # each one's row, if they are the entries of a Jacobian; else empty
     cotangents: Callable[[Array], Cotangents]  # from a gradient for each value
+
+    @functools.cached_property
+    def elements(self) -> list[Array]:
+        """The one or two elements that each belongs to; -1 for one that the surface lacks."""
+        return self.locate()
 
 
 class Surface(abc.ABC):
@@ -54,6 +61,7 @@ class Surface(abc.ABC):
     region: Region  # the points that the query ranges over
     parts: Parts  # the energy and any costs, each with its multiple
     beta: float  # the inverse temperature; inf for a minimum
+    kept: Cache  # of what no parameter affects
 
     @property
     def space(self) -> Space:
@@ -100,8 +108,19 @@ class Surface(abc.ABC):
         """Evaluates the energy at points [elements, points]."""
 
     @abc.abstractmethod
-    def coefficients(self, source: Tables) -> Coefficients:
-        """Evaluates `source`, one of a closed form's sets of tables, without the energy's multiple in `parts`."""
+    def coefficients(self, source: Tables, samples: Array | None = None) -> Coefficients:
+        """Evaluates `source`, one of a closed form's sets of tables, without the energy's multiple in `parts`.
+
+        Given the `samples` that `distinct_hessians` picked, it evaluates only those.
+        """
+
+    def distinct_hessians(self, form: ClosedForm) -> tuple[Array, Array]:
+        """Sorts the samples into classes that have one Hessian over their free elements, at any parameters.
+
+        Returns each class's first sample, in rising order, and each sample's class.
+        """
+        samples = np.arange(len(self.space.sizes))
+        return samples, samples
 
     @abc.abstractmethod
     def slopes_of(self, cotangents: Cotangents, count: int) -> Array:

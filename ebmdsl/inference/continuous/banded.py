@@ -1,0 +1,140 @@
+"""A Hessian that is a narrow band, as that of a Gaussian chain or of a few elements is. Samples that have the same
+matrix share one factorisation.
+
+An *element* is one number of a real variable, and a *surface* is the energy as a function of those. Its `form`
+lists the multiple of each *product* of two elements. kernels/interface.py describes the storage of a band.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from ebmdsl.backends import ops
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.continuous.hessian import Hessian, condition_numbers, first_iterate
+from ebmdsl.inference.continuous.kernels import band_kernels
+from ebmdsl.inference.continuous.kernels.interface import Systems
+from ebmdsl.inference.continuous.space import rounding
+from ebmdsl.inference.continuous.surface import Coefficients, Surface
+from ebmdsl.inference.tables import Cotangents
+from ebmdsl.program.program import ClosedForm
+
+# A row costs the square of the width. Beyond this, sparse Cholesky and LAPACK's dense blocks are faster.
+_WIDEST = 64
+
+
+@dataclass(frozen=True)
+class BandPattern:
+    """Where each product goes in the bands. No parameter affects it."""
+
+    listed: Array | None  # the samples whose products are computed, one for each matrix; None for all
+    matrices: Array  # [samples]: each one's matrix
+    starts: Array  # [matrices + 1]: each one's first row
+    order: Array  # [rows]: each one's element, counted within its sample
+    width: int  # the diagonal, and the entries below it
+    slots: Array  # [products]: each one's flat index in the band; the band's size if it has a fixed element
+
+    @functools.cached_property
+    def sizes(self) -> Array:
+        """Each matrix's number of rows."""
+        return np.diff(self.starts)
+
+    @functools.cached_property
+    def inverse_iteration(self) -> tuple[Systems, Array]:
+        """A system for each matrix, on vectors that are in the band's own order; and a vector to start from."""
+        systems = Systems(np.arange(len(self.sizes)), self.starts[:-1], ops.ordinals(self.sizes))
+        return systems, first_iterate(self.sizes)
+
+
+def banded(surface: Surface, form: ClosedForm) -> tuple[BandPattern, Coefficients] | None:
+    """The pattern of the Hessian over the free elements, and the multiples of its products; None if no order that is
+    tried makes it a narrow band that fits in memory."""
+    key = BandPattern, form, np.packbits(surface.region.is_free).tobytes()
+    if key in surface.kept:
+        pattern: BandPattern | None = surface.kept[key]
+        return pattern and (pattern, surface.coefficients(form.tables, pattern.listed))
+    firsts, matrices = surface.distinct_hessians(form)
+    listed = firsts if len(firsts) < len(matrices) else None
+    products = surface.coefficients(form.tables, listed)
+    pattern = surface.kept[key] = _pattern(surface, products, firsts, matrices)
+    return pattern and (pattern, products)
+
+
+def _pattern(surface: Surface, products: Coefficients, samples: Array, matrices: Array) -> BandPattern | None:
+    """`samples` has one that stands for each matrix."""
+    space, narrowest = surface.space, None
+    firsts = space.starts[samples].repeat(space.sizes[samples])
+    elements = firsts + ops.ordinals(space.sizes[samples])
+    is_free = surface.region.is_free[elements]
+    for order in space.elimination_orders(samples):
+        free = elements[is_free] if order is None else elements[order[is_free[order]]]
+        rows = np.full(len(space.segment_ids) + 1, -1)  # the last entry serves the element -1, which the surface lacks
+        rows[free] = np.arange(len(free))
+        first, second = (rows[ends] for ends in products.elements)
+        columns, offsets = np.minimum(first, second), np.abs(first - second)
+        offsets *= columns >= 0
+        if narrowest is None or offsets.max(initial=0) + 1 < narrowest[0]:
+            narrowest = int(offsets.max(initial=0)) + 1, free, columns, offsets
+    assert narrowest is not None
+    width, free, columns, offsets = narrowest
+    if width > _WIDEST or 8 * len(free) * width / 2**20 > space.batch.inference.megabytes:
+        return None
+    slots = np.where(columns >= 0, columns * width + offsets, len(free) * width)
+    starts, listed = ops.starts(surface.region.dimensions[samples]), samples if len(samples) < len(matrices) else None
+    return BandPattern(listed, matrices, starts, free - firsts[is_free], width, slots)
+
+
+class BandedHessian(Hessian):
+    """It serves the `chosen` samples whose Cholesky factorisation has a relative error of at most `largest_error`."""
+
+    def __init__(
+        self, surface: Surface, pattern: BandPattern, products: Coefficients, chosen: Array, largest_error: float
+    ) -> None:
+        self._pattern, self._products, self._scale = pattern, products, surface.parts[0][1]
+        self._space, self._kernels = surface.space, band_kernels(surface.space.batch.kernels)
+        size = len(pattern.order) * pattern.width
+        sums = np.bincount(pattern.slots, products.values, size + 1)[:size].reshape(-1, pattern.width)
+        band = sums * (self._scale * (1 + np.eye(1, pattern.width)))  # the second derivative of a square is 2
+        diagonal = np.abs(band[:, 0])
+        self._factor, has_failed = self._kernels.factorise(band, pattern.starts)
+        errors = np.where(has_failed, np.inf, self._conditions(diagonal) * rounding(self._space))[pattern.matrices]
+        self.served = chosen & (errors <= largest_error)
+        self.error = float(errors[self.served].max(initial=0))
+        self._systems = Systems(pattern.matrices[self.served], self._space.starts[:-1][self.served], pattern.order)
+
+    def _conditions(self, diagonal: Array) -> Array:
+        pattern, (systems, start) = self._pattern, self._pattern.inverse_iteration
+
+        def solve(vector: Array) -> Array:
+            return self._kernels.solve(self._factor, pattern.starts, systems, vector[:, None])[:, 0]
+
+        return condition_numbers(solve, diagonal, pattern.sizes, start)
+
+    def solve(self, vectors: Array) -> Array:
+        return self._kernels.solve(self._factor, self._pattern.starts, self._systems, vectors)
+
+    def correlated(self, noise: Array) -> Array:
+        return self._kernels.solve(self._factor, self._pattern.starts, self._systems, noise, is_half=True)
+
+    def log_determinants(self) -> Array:
+        return np.asarray(2 * ops.segment_sum(np.log(self._factor[:, 0]), self._pattern.sizes)[self._pattern.matrices])
+
+    @functools.cached_property
+    def _inverse(self) -> Array:
+        return self._kernels.invert(self._factor, self._pattern.starts)
+
+    def inverse_diagonal(self) -> Array:
+        pattern, sizes = self._pattern, self._space.sizes
+        listed_sizes = sizes if pattern.listed is None else sizes[pattern.listed]
+        firsts, diagonals = ops.firsts(listed_sizes), np.zeros(listed_sizes.sum())
+        diagonals[firsts.repeat(pattern.sizes) + pattern.order] = self._inverse[:, 0]
+        if len(firsts) == 1:
+            return np.tile(diagonals, len(sizes))
+        return np.asarray(diagonals[firsts[pattern.matrices].repeat(sizes) + ops.ordinals(sizes)])
+
+    def cotangents(self, weights: Array) -> Cotangents:
+        pattern = self._pattern
+        by_matrix = self._scale * np.bincount(pattern.matrices, weights * self.served, len(pattern.sizes))
+        weighted = ops.times(by_matrix.repeat(pattern.sizes)[:, None], self._inverse)
+        return self._products.cotangents(np.append(weighted, 0).take(pattern.slots))

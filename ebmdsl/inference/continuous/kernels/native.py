@@ -1,0 +1,74 @@
+"""The C kernels for banded matrices: the entry points in band_entries.h, which interface.py documents."""
+
+import functools
+
+import numpy as np
+
+from ebmdsl.backends.build import build
+from ebmdsl.backends.c_calls import INT64, Function, In, Library, Out
+from ebmdsl.backends.c_source import specialised
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.inference.continuous.kernels.interface import BandKernels, Systems
+
+_FACTORISE = Function(
+    "ebm_band_factorise",
+    is_void=True,
+    matrices=INT64,
+    width=INT64,
+    starts=In(np.int64),
+    band=Out(np.float64),
+    has_failed=Out(bool),
+)
+_SOLVE = Function(
+    "ebm_band_solve",
+    is_void=True,
+    systems=INT64,
+    width=INT64,
+    columns=INT64,
+    is_half=INT64,
+    starts=In(np.int64),
+    factor=In(np.float64),
+    matrices=In(np.int64),
+    firsts=In(np.int64),
+    order=In(np.int64),
+    vectors=In(np.float64),
+    solved=Out(np.float64),
+)
+_INVERT = Function(
+    "ebm_band_invert",
+    is_void=True,
+    matrices=INT64,
+    width=INT64,
+    starts=In(np.int64),
+    factor=In(np.float64),
+    inverse=Out(np.float64),
+)
+
+
+@functools.cache
+def band_source() -> str:
+    """The C of all the kernels."""
+    return specialised(FLOAT64, "inference/continuous/kernels/band_entries.h")
+
+
+class NativeBandKernels(BandKernels):
+    """They are built when the first is called."""
+
+    def __init__(self) -> None:
+        self._library = Library(band_source, FLOAT64, build)
+
+    def factorise(self, band: Array, starts: Array) -> tuple[Array, Array]:
+        has_failed = np.zeros(len(starts) - 1, bool)
+        self._library.call(_FACTORISE, len(has_failed), band.shape[1], starts, band, has_failed)
+        return band, has_failed
+
+    def solve(self, factor: Array, starts: Array, systems: Systems, vectors: Array, is_half: bool = False) -> Array:
+        sizes, solved = (len(systems.firsts), factor.shape[1], vectors.shape[1]), np.zeros(vectors.shape)
+        self._library.call(_SOLVE, *sizes, is_half, starts, factor, *systems, np.ascontiguousarray(vectors), solved)
+        return solved
+
+    def invert(self, factor: Array, starts: Array) -> Array:
+        inverse = np.zeros(factor.shape)
+        self._library.call(_INVERT, len(starts) - 1, factor.shape[1], starts, factor, inverse)
+        return inverse
