@@ -271,7 +271,8 @@ class _Summed:
             for instances, table in zip(part.terms, part.tables, strict=True):
                 if (key := (id(instances.samples), "counts")) not in surface.kept:
                     surface.kept[key] = np.bincount(instances.samples, minlength=self._batch.count), instances.samples
-                counts, energies = surface.kept[key][0], scale * to_host(table.values).astype(np.float64)
+                counts, energies = surface.kept[key][0], to_host(table.values).astype(np.float64, copy=False)
+                energies = energies if scale == 1 else scale * energies
                 if instances.term.shared:
                     energies = ops.times(counts, energies)
                 elif len(energies) != len(counts) or not counts.all():
@@ -282,14 +283,15 @@ class _Summed:
                 diagnostics.require_energies(surface.layout, part.terms, [table.scaled(scale) for table in part.tables])
 
     def cotangents(self, weights: Array) -> Cotangents:
-        weights = np.where(self.values < np.inf, weights, 0)
-        by_sample, cotangents = weights.sum(1), []
+        cotangents = []
         for part, scale in self._parts:
-            rows = [(weights if instances.term.varies else by_sample)[instances.samples] for instances in part.terms]
+            scaled = scale * np.where(self.values < np.inf, weights, 0)
+            by_sample = scaled.sum(1)
+            rows = [(scaled if i.term.varies else by_sample).take(i.samples, 0) for i in part.terms]
             rows = [
                 row.sum() if instances.term.shared else row for instances, row in zip(part.terms, rows, strict=True)
             ]
-            cotangents.append((part, [self._batch.real(scale * row) for row in rows]))
+            cotangents.append((part, list(map(self._batch.real, rows))))
         return cotangents
 
 

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 # A search among real values reads its tables at about this many points at once.
 _USUAL_POINTS = 32
+_QUADRATIC_BLOCK_SCALE = 4
 
 
 class ContinuousPlan(Plan):
@@ -52,7 +53,9 @@ class ContinuousPlan(Plan):
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         policy = self.fallback.refined(widths).block_policy(widths)
-        return policy._replace(block_scale=1, thread_scale=min(policy.thread_scale, 1), points=self._points)
+        # Each block factorises anew, even where its samples share a Hessian with the others'.
+        block_scale = _QUADRATIC_BLOCK_SCALE if self._is_quadratic and self._points == 1 else 1
+        return policy._replace(block_scale=block_scale, thread_scale=min(policy.thread_scale, 1), points=self._points)
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
         from ebmdsl.inference.continuous.kernels import kernel_sources

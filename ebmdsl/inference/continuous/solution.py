@@ -100,10 +100,12 @@ class WeightedPoints(Solution):
 
     def moments(self) -> Array:
         estimate = self._estimate
+        if estimate.spread:  # which has a single point
+            return np.column_stack([estimate.points, estimate.spread.variances()])
         weights, first = estimate.weights[self._surface.space.segment_ids], estimate.points[:, :1]
         mean = first + (weights * (estimate.points - first)).sum(1, keepdims=True)
         variance = (weights * (estimate.points - mean) ** 2).sum(1)
-        return np.column_stack([mean, variance + (estimate.spread.variances() if estimate.spread else 0)])
+        return np.column_stack([mean, variance])
 
     def label_marginals(self) -> dict[str, Array]:
         joint, estimate, found = joint_of(self._surface), self._estimate, dict[str, Array]()
@@ -173,5 +175,5 @@ def combined(surface: Surface, solutions: Sequence[Solution], chosen: Array) -> 
 def by_solution(solutions: Sequence[Solution], segment_ids: Array, arrays: Sequence[Array], otherwise: Array) -> Array:
     """Each row from the array of the solution that serves its sample, or else from `otherwise`."""
     for solution, rows in zip(solutions, arrays, strict=True):
-        otherwise = np.where(solution.chosen[segment_ids, None], rows, otherwise)
+        otherwise = rows if solution.chosen.all() else np.where(solution.chosen[segment_ids, None], rows, otherwise)
     return otherwise

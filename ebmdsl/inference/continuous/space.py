@@ -36,6 +36,7 @@ class Space:
         self.low, self.high, self.given = (np.full(len(self.segment_ids), np.nan) for _ in range(3))
         self.is_output = np.zeros(len(self.segment_ids), bool)
         self._is_scalar = bool((sizes == 1).all())
+        self.has_bounds = any(np.isfinite(field.bounds).any() for field in batch.vocabulary.schema.continuous)
 
     @functools.cached_property
     def is_bounded(self) -> Array:
@@ -64,6 +65,8 @@ class Space:
 
     def any(self, marked: Array) -> Array:
         """For each sample, whether any of its elements is marked."""
+        if not marked.any():
+            return np.zeros((len(self.sizes), *marked.shape[1:]), bool)
         return np.asarray(self.total(marked.astype(np.int64)) > 0)
 
     def dot(self, a: Array, b: Array) -> Array:
@@ -87,15 +90,21 @@ class BatchSpace(Space):
         self.fields = {field.name: field for field in batch.vocabulary.schema.continuous}
         sizes = sum((data.counts(f.shape) for f in self.fields.values()), np.zeros(batch.count, np.int64))
         super().__init__(batch, sizes, np.arange(batch.count))
-        self.positions: dict[str, Array] = {}  # of each variable's elements in the row
+        self._positions: dict[str, Array | slice] = {}  # `positions`, but a slice where that will do
         firsts = self.starts[:-1]
         for name, field in self.fields.items():
             counts = data.counts(field.shape)
-            at = self.positions[name] = np.repeat(firsts, counts) + ops.ordinals(counts)
+            at = slice(None) if len(self.fields) == 1 else np.repeat(firsts, counts) + ops.ordinals(counts)
+            self._positions[name] = at
             self.low[at], self.high[at] = field.bounds
             if field.role == "output":
                 self.given[at], self.is_output[at] = to_host(batch.column(name)).reshape(-1), True
             firsts = firsts + counts
+
+    @functools.cached_property
+    def positions(self) -> dict[str, Array]:
+        """Of each variable's elements in the row."""
+        return {name: np.arange(len(self.segment_ids))[at] for name, at in self._positions.items()}
 
     def elimination_orders(self, samples: Array) -> list[Array | None]:
         """As declared, and step by step: all variables at the first index of their longest axis, then at the next."""
@@ -122,14 +131,15 @@ class BatchSpace(Space):
         An element out of range, which only a guarded read has, is clipped to its sample.
         """
         starts = self.batch.data.starts(self.fields[name].shape)
-        places = np.clip(starts[samples] + elements, starts[samples], starts[samples + 1] - 1)
-        return ops.gather(self.positions[name], places)
+        firsts, lasts, at = starts[:-1].take(samples), (starts[1:] - 1).take(samples), self._positions[name]
+        places = np.minimum(firsts + np.maximum(elements, 0), lasts)
+        return np.maximum(places, 0) if isinstance(at, slice) else ops.gather(at, places)
 
     def arrays(self, points: Array) -> dict[str, Array]:
         """Each variable as generated code reads it: [rows, points, the shape of a row], on the device."""
         arrays = {}
         for name, field in self.fields.items():
-            of_field = points if len(self.fields) == 1 else points[self.positions[name]]
+            of_field = _rows_at(points, self._positions[name])
             rows = of_field.reshape(int(self.batch.data.starts(field.outer)[-1]), *field.inner, points.shape[1])
             arrays[name] = self.batch.place(np.ascontiguousarray(np.moveaxis(rows, -1, 1), self.batch.dtype))
         return arrays
@@ -137,18 +147,26 @@ class BatchSpace(Space):
     def add_arrays(self, points: Array, arrays: Mapping[str, Array]) -> None:
         """Adds to `points` some arrays that are laid out as `arrays` gives them."""
         for name, rows in arrays.items():
-            points[self.positions[name]] += np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
+            at, added = self._positions[name], np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
+            if points.shape[1] == 1:  # NumPy indexes a vector several times faster
+                points[:, 0][at] += added[:, 0]
+            else:
+                points[at] += added
 
     def by_name(self, by_element: Array) -> dict[str, Array]:
         """The rows of each variable's elements, in the model's dtype."""
-        return {name: by_element[at].astype(self.batch.dtype) for name, at in self.positions.items()}
+        return {name: _rows_at(by_element, at).astype(self.batch.dtype) for name, at in self._positions.items()}
 
     def joined(self, by_name: Mapping[str, Array]) -> Array:
         """One point, from each variable's elements."""
         point = np.zeros((len(self.segment_ids), 1))
-        for name, at in self.positions.items():
+        for name, at in self._positions.items():
             point[at, 0] = by_name[name]
         return point
+
+
+def _rows_at(rows: Array, at: Array | slice) -> Array:
+    return rows[at] if isinstance(at, slice) else rows.take(at, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -184,7 +202,7 @@ class Region:
     @functools.cached_property
     def dimensions(self) -> Array:
         """For each sample, its number of free elements."""
-        return self.space.total(self.is_free.astype(np.int64))
+        return self.space.sizes if self.is_free.all() else self.space.total(self.is_free.astype(np.int64))
 
     @functools.cached_property
     def is_boxed(self) -> Array:
@@ -194,12 +212,16 @@ class Region:
     @functools.cached_property
     def is_open(self) -> Array:
         """For each sample, whether nothing that is free has a bound."""
+        if not self.space.has_bounds:
+            return np.ones(len(self.space.sizes), bool)
         return ~self.space.any(self.is_free & (np.isfinite(self.space.low) | np.isfinite(self.space.high)))
 
     @functools.cached_property
     def origin(self) -> Array:
         """One point: the middle of the bounds, or as near to 0 as they allow."""
         space = self.space
+        if not space.has_bounds:
+            return self.clipped(np.zeros((len(self.fixed), 1)))
         return self.clipped(np.where(space.is_bounded, space.low / 2 + space.high / 2, 0)[:, None])
 
     def free_elements(self, chosen: Array) -> Array:
@@ -214,7 +236,8 @@ class Region:
 
     def clipped(self, points: Array) -> Array:
         """The points moved within the bounds, and with the fixed elements at their values."""
-        inside = np.clip(points, self.space.low[:, None], self.space.high[:, None])
+        space = self.space
+        inside = np.clip(points, space.low[:, None], space.high[:, None]) if space.has_bounds else points
         return np.where(self.is_free[:, None], inside, self.fixed[:, None])
 
     def offsets(self, points: Array) -> tuple[Array, Array]:
@@ -246,6 +269,8 @@ class Region:
 
 def pick(points: Array, columns: Array, segment_ids: Array) -> Array:
     """For each sample, its points in the `columns` [samples, some]."""
+    if points.shape[1] == columns.shape[1] == 1:
+        return points.copy()
     return np.take_along_axis(points, columns[segment_ids], 1)
 
 

@@ -143,4 +143,5 @@ class Surface(abc.ABC):
             slopes[:, run] = self.slopes_of(
                 reading.cotangents(np.isfinite(reading.values) * 1.0), reading.values.shape[1]
             )
-        return values, np.where(self.region.is_free[:, None] & np.isfinite(slopes), slopes, 0)
+        np.copyto(slopes, 0, where=~(self.region.is_free[:, None] & np.isfinite(slopes)))
+        return values, slopes
