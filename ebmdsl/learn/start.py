@@ -32,15 +32,19 @@ def scaled_start(point: ParameterValues, untouched: Collection[Parameter], scali
     for parameter in untouched:
         entries = slice(point.spans[parameter.name].start, point.spans[parameter.name].stop)
         is_converted[entries] = bool(parameter.net) or not _suits_the_data(
-            vector[entries], units[entries], origin[entries]
+            vector[entries], units[entries], origin[entries], parameter.start != "constant"
         )
     is_converted &= ~scaling.keeps_start
     moved = scaling.coordinates.apply(vector * is_converted) + np.where(is_converted, origin, vector)
     return point.at(sent_to(point.vector(), moved))
 
 
-def _suits_the_data(values: Array, units: Array, origin: Array) -> bool:
-    """Whether the user chose the values for this data, as in `param mu[2] = [18, 52]`."""
+def _suits_the_data(values: Array, units: Array, origin: Array, is_random: bool) -> bool:
+    """Whether the user chose the values for this data, as in `param mu[2] = [18, 52]`.
+
+    Random values must suit it better than they suit standardised data. Means that were drawn a few deviations from the
+    data would leave all of it to the nearest component of a mixture.
+    """
     is_scaled = (units != 1) | (origin != 0)
     if not values[is_scaled].any():
         return False
@@ -48,7 +52,7 @@ def _suits_the_data(values: Array, units: Array, origin: Array) -> bool:
         abs(np.log(np.sqrt(np.mean(sample[is_scaled].astype(np.float64) ** 2)) / _USUAL_SIZE))
         for sample in (values, (values - origin) / units)
     )
-    return bool(on_the_data < max(as_written, np.log(_SUITABLE_FACTOR)))
+    return bool(on_the_data < max(as_written, 0 if is_random else np.log(_SUITABLE_FACTOR)))
 
 
 def with_noise(point: ParameterValues, deviations: Mapping[str, float], scaling: Scaling, seed: int) -> ParameterValues:
