@@ -21,7 +21,7 @@ from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import ClosedForm
 
 # A row costs the square of the width. Beyond this, sparse Cholesky and LAPACK's dense blocks are faster.
-_WIDEST = 64
+WIDEST_BAND = 64
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def _pattern(surface: Surface, products: Coefficients, samples: Array, matrices:
             narrowest = int(offsets.max(initial=0)) + 1, free, columns, offsets
     assert narrowest is not None
     width, free, columns, offsets = narrowest
-    if width > _WIDEST or 8 * len(free) * width / 2**20 > space.batch.inference.megabytes:
+    if width > WIDEST_BAND or 8 * len(free) * width / 2**20 > space.batch.inference.megabytes:
         return None
     slots = np.where(columns >= 0, columns * width + offsets, len(free) * width)
     starts, listed = ops.starts(surface.region.dimensions[samples]), samples if len(samples) < len(matrices) else None

@@ -13,6 +13,7 @@
 """
 
 import copy
+import dataclasses
 import math
 from typing import Self
 
@@ -22,6 +23,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference import diagnostics
+from ebmdsl.inference.continuous.choice import Choice
 from ebmdsl.inference.continuous.groups import Groups, Picks
 from ebmdsl.inference.continuous.joint import JointSurface, jacobian_rows, joined, zero_cotangents
 from ebmdsl.inference.continuous.space import Region
@@ -107,6 +109,9 @@ class CaseSurface(Surface):
     @property
     def most_points(self) -> int:
         return max(1, MOST_POINTS // self.cases.columns)
+
+    def choice(self, is_soft: bool) -> Choice:
+        return dataclasses.replace(super().choice(is_soft), is_whole=False)
 
     def within(self, region: Region) -> Self:
         surface = copy.copy(self)

@@ -10,6 +10,7 @@ an entry of a table over the group's discrete variables, and the plans for discr
 Points are [elements, points], and `chosen` is a mask of samples.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -23,15 +24,13 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.cases import Cases, CaseSurface
 from ebmdsl.inference.continuous.estimate import Divergence
-from ebmdsl.inference.continuous.grid import USUAL_DIMENSIONS
-from ebmdsl.inference.continuous.groups import MOST_EXACT_CASES, MOST_SEARCHED_CASES, Groups, Picks
+from ebmdsl.inference.continuous.groups import Groups, Picks
 from ebmdsl.inference.continuous.joint import JointSurface, discrete_terms
 from ebmdsl.inference.continuous.solution import Solution, WeightedPoints, by_solution, combined
 from ebmdsl.inference.continuous.space import Streams
-from ebmdsl.inference.continuous.surface import Surface, closed_form_of
+from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.layout import Instances, Layout, Table
-from ebmdsl.inference.options import FOR_REALS
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.structures import SPECIALISED
 from ebmdsl.inference.tables import Evaluated, no_stage
@@ -70,12 +69,10 @@ class Elimination:
     def of(surface: JointSurface, is_soft: bool) -> "Elimination":
         """The surface's elimination, from its cache if possible. A closed form allows more cases than a search."""
         sources, region = tuple(part.source for part, _ in surface.parts), surface.region
-        is_closed = bool(closed_form_of(sources)) and not region.side
-        is_closed &= surface.space.batch.inference.method not in FOR_REALS
-        is_closed &= not is_soft or bool(region.is_open.all())
-        key = "elimination", sources, surface.over == "truth", bool(region.side), is_closed
+        most_cases = dataclasses.replace(surface.choice(is_soft), has_fixed_labels=True).most_cases
+        key = "elimination", sources, surface.over == "truth", bool(region.side), most_cases
         if key not in surface.kept:
-            surface.kept[key] = Elimination(surface, MOST_EXACT_CASES if is_closed else MOST_SEARCHED_CASES)
+            surface.kept[key] = Elimination(surface, most_cases)
         elimination: Elimination = surface.kept[key]
         return elimination
 
@@ -83,12 +80,7 @@ class Elimination:
 def solved(surface: JointSurface, chosen: Array, solve: Solve) -> list[Solution]:
     """Solutions for the chosen samples: case by case where that helps, and otherwise on the joint surface."""
     region, is_soft, found = surface.region, surface.beta < math.inf, list[Solution]()
-    if surface.is_coupled:
-        helps = chosen & (region.dimensions > 0)
-    else:  # groups can still cut a large search into small ones
-        is_closed = bool(surface.closed_form) & (region.is_open | (not is_soft))
-        is_closed |= bool(surface.kinks) and not is_soft
-        helps = chosen & (region.dimensions > USUAL_DIMENSIONS) & ~is_closed & (not region.side)
+    helps = chosen & (region.dimensions > 0 if surface.is_coupled else surface.choice(is_soft).gains_from_groups)
     if helps.any():
         elimination = Elimination.of(surface, is_soft)
         if (helps := helps & elimination.served & (elimination.groups.is_split | surface.is_coupled)).any():

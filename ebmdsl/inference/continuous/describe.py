@@ -6,22 +6,25 @@ quadratic, or a sum of norms (`cones`), and *kinks* are absolute values in a qua
 """
 
 import contextlib
+import dataclasses
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ebmdsl.errors import EbmError
-from ebmdsl.inference.continuous import annealing, grid, methods, minima
-from ebmdsl.inference.continuous.groups import MOST_EXACT_CASES, MOST_SEARCHED_CASES
+from ebmdsl.inference.continuous import annealing, methods, minima
+from ebmdsl.inference.continuous.banded import WIDEST_BAND
+from ebmdsl.inference.continuous.choice import MOST_GRID_DIMENSIONS, USUAL_GRID_DIMENSIONS, Choice
 from ebmdsl.inference.continuous.problem import ContinuousProblem
 from ebmdsl.inference.discrete_plan import discrete_fallback
-from ebmdsl.inference.options import FOR_REALS
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import Probes
 from ebmdsl.inference.report import Report
-from ebmdsl.program.program import ENERGY, Loss, Query
+from ebmdsl.program.program import Loss, Query, Tables
 from ebmdsl.program.schema import Field
+
+_BAND_SIZES = (12, 16)  # of the synthetic samples that show whether a band's width grows with the sizes
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,24 @@ class ContinuousReport(Report):
         super().__init__(program := plan.program)
         self._plan, self._widths, self._inference, self._groups = plan, probes.widths, plan.options, list[_Largest]()
         self._is_coupled = any(term.varies and (term.variables or term.sums) for term in program.energy.terms)
+        self._bandwidths, fields = set[int | None](), program.schema.continuous
+        needs_groups = self._is_coupled or not self._choice(fields, 1).tries_closed_form.all()
         with contextlib.suppress(EbmError), np.errstate(all="ignore"):  # a synthetic sample need not suit the model
-            for probe_batch in probes.batches() if self._is_coupled or not self._has_closed_form(1) else ():
+            for probe_batch in probes.batches():
+                bandwidths = set[int | None]()
                 for block in probe_batch.blocks:
                     problem = block.energy(probe_batch.point)
                     assert isinstance(problem, ContinuousProblem)
-                    groups = problem.groups()
-                    cases, dimensions = groups.configurations.max(initial=1), int(groups.sizes.max(initial=0))
-                    self._groups.append(_Largest(cases, dimensions, bool(groups.is_split.any())))
+                    if needs_groups:
+                        groups = problem.groups()
+                        cases, dimensions = groups.configurations.max(initial=1), int(groups.sizes.max(initial=0))
+                        self._groups.append(_Largest(cases, dimensions, bool(groups.is_split.any())))
+                    if not self._is_coupled and (probe_batch.size or _BAND_SIZES[0]) in _BAND_SIZES:
+                        bandwidths.add(problem.bandwidth())
+                # On the user's samples the widths may differ. On synthetic ones, that means that they grow.
+                self._bandwidths |= bandwidths if probes.is_synthetic else {width and 1 for width in bandwidths}
+                if not needs_groups and (probe_batch.size or 0) >= _BAND_SIZES[-1]:
+                    break
 
     def methods(self, objection: str | None) -> list[str]:
         program, fields, form = self.program, self.program.schema.continuous, self.program.energy.closed_form
@@ -58,8 +71,8 @@ class ContinuousReport(Report):
         minimum = "which has one minimum" if form else "with the minima between which the energy rises"
         lines = [
             f"Plan: real variables. The energy {shape}.",
-            f"  predict: {self._method(fields, math.inf)}",
-            f"  free_energy, marginals, covariance: {self._method(fields, 1)}",
+            f"  predict: {self._method(self._choice(fields, math.inf))}",
+            f"  free_energy, marginals, covariance: {self._method(self._choice(fields, 1))}",
             f"  nbest: as predict, {minimum}{' in each configuration' if self._is_coupled else ''}",
             "  sample: from a closed form, exact; or else from the points of free_energy, with Langevin steps after",
         ]
@@ -79,84 +92,89 @@ class ContinuousReport(Report):
         if query.over == "samples":
             start = "where its last ones ended" if query.persistent else "the labels"
             return f"{query.steps} Langevin step{'s' if query.steps > 1 else ''} from {start}; random"
-        is_plain = query.names[:1] == [ENERGY] and not any(loss.tables[name].points for name in query.names[1:])
+        parts = [(loss.tables[name], multiple) for name, multiple in query.summands]
         is_far = query.over == "wrong" and any(field.role == "output" for field in fields)
-        is_plain &= not is_far and (len(query.names) == 1 or not self.program.energy.kinks)
         if query.over != "truth":
             beyond = f", further than {query.epsilon:g} from the labels" if is_far else ""
-            return self._method(fields, query.beta, is_plain, beyond)
+            return self._method(self._choice(fields, query.beta, parts, is_far), beyond)
         if latents := [field for field in fields if field.role == "latent"]:
-            return self._method(latents, query.beta, is_plain, ", over the latents")
+            return self._method(self._choice(latents, query.beta, parts), ", over the latents")
         return "the energy at the labels, exact; where some are missing, as above, over those alone"
 
     @property
     def is_sum_out_of_reach(self) -> bool:
         dimensions = max((largest.dimensions for largest in self._groups), default=0)
-        return not self._has_closed_form(1) and dimensions > grid.USUAL_DIMENSIONS
+        choice = self._choice(self.program.schema.continuous, 1)
+        return not choice.tries_closed_form.all() and dimensions > USUAL_GRID_DIMENSIONS
 
     @property
     def _is_split(self) -> bool:
         """Whether the real elements are solved group by group."""
-        fields = self.program.schema.continuous
-        is_large = self._is_coupled or not 0 < _dimensions(fields) <= grid.USUAL_DIMENSIONS
-        return is_large and any(largest.is_split for largest in self._groups)
+        helps = self._is_coupled or self._choice(self.program.schema.continuous, 1).gains_from_groups.any()
+        return bool(helps) and any(largest.is_split for largest in self._groups)
 
-    def _has_closed_form(self, beta: float, fields: list[Field] | None = None) -> bool:
-        is_usable = self.program.energy.closed_form is not None and self._inference.method not in FOR_REALS
-        return is_usable and (beta == math.inf or _is_open(fields or self.program.schema.continuous))
+    def _choice(
+        self, fields: list[Field], beta: float, parts: list[tuple[Tables, float]] | None = None, is_far: bool = False
+    ) -> Choice:
+        """For a soft minimum of the `parts`, by default the energy, over `fields`. Where the data decides the number of
+        their elements, it has two samples: a small one and a large one."""
+        dimensions = np.array([count] if (count := _dimensions(fields)) else [2, MOST_GRID_DIMENSIONS + 1])
+        is_boxed = all(math.isfinite(field.bounds[1] - field.bounds[0]) for field in fields)
+        flags = (np.full(len(dimensions), flag) for flag in (_is_open(fields), is_boxed))
+        parts = [(self.program.energy, 1.0)] if parts is None else parts
+        return Choice(parts, self._inference.method, beta < math.inf, is_far, dimensions, *flags)
 
-    def _method(self, fields: list[Field], beta: float, is_plain: bool = True, over: str = "") -> str:
-        """The text for a soft minimum over `fields` at `beta`. `is_plain` says that no cost reads them, and that they
-        need not be far from their labels. `over` is a phrase to insert, which names the set."""
-        is_closed, dimensions = is_plain and self._has_closed_form(beta, fields), _dimensions(fields)
-        sizes = {largest.dimensions for largest in self._groups}
-        in_a_group = sizes.pop() if is_plain and self._is_split and len(sizes) == 1 else dimensions
-        alone = self._closed_form(fields, beta, over) if is_closed else self._search(fields, in_a_group, beta, over)
-        if is_plain and beta == math.inf and self.program.energy.kinks and self._takes_interior_points(fields):
-            return f"{methods.INTERIOR_POINT}{over}, if the energy is convex; approximate"
+    def _method(self, choice: Choice, over: str = "") -> str:
+        """The text for a query. `over` is a phrase to insert, which names the set."""
+        in_a_group, sizes = choice, {largest.dimensions for largest in self._groups}
+        is_split = self._is_split and (self._is_coupled or choice.gains_from_groups.any()) and not choice.has_side
+        if is_split and len(sizes) == 1 and not any(cost.points for cost, _ in choice.parts[1:]):
+            in_a_group = dataclasses.replace(choice, dimensions=np.full_like(choice.dimensions, sizes.pop()))
+        alone = self._in_turn(in_a_group, over)
         if not self._is_coupled:
             return alone
-        most, counts = MOST_EXACT_CASES if is_closed else MOST_SEARCHED_CASES, {g.cases for g in self._groups}
+        most, counts = choice.most_cases, {largest.cases for largest in self._groups}
         starts = f"all configurations, up to {minima.MOST_CONFIGURATIONS}, and otherwise some"
         joint = f"with the discrete variables eliminated at each point, and starts from {starts}: "
-        joint += self._search(fields, dimensions, beta, over)
+        joint += self._search(choice, over)
         if counts and min(counts) > most:
             return joint
         if len(counts) == 1:
             return f"for each of {counts.pop():.0f} configurations, {alone}"
         return f"for each configuration, if there are at most {most}, {alone}.\n      With more: {joint}"
 
-    def _takes_interior_points(self, fields: list[Field]) -> bool:
-        return _dimensions(fields) != 1 and self._inference.method not in ("exact", *FOR_REALS)
+    def _in_turn(self, choice: Choice, over: str) -> str:
+        """The methods that a sample tries, given its discrete variables."""
+        rest = self._search(choice, over)
+        if choice.tries_interior_point.any():
+            rest = f"{methods.INTERIOR_POINT}{over}{', if the energy is convex' if choice.kinks else ''}; approximate"
+        if choice.form is None or choice.has_side or not choice.tries_closed_form.all():
+            return rest
+        if choice.form.cones:
+            return f"the centre{', and the volume of its cone' if choice.is_soft else ''}{over}; exact"
+        if choice.is_soft:
+            return f"the Gaussian integral{over}, by {self._kind_of_matrix('factorisation')}; exact"
+        elsewhere = "" if choice.is_open.all() else f" within the bounds.\n      Elsewhere: {rest}"
+        return f"{self._kind_of_matrix('linear solve')}{over}; exact{elsewhere}"
 
-    def _closed_form(self, fields: list[Field], beta: float, over: str) -> str:
-        form = self.program.energy.closed_form
-        if form and form.cones:
-            return f"the centre{'' if beta == math.inf else ', and the volume of its cone'}{over}; exact"
-        if beta < math.inf:
-            return f"the Gaussian integral{over}, by a sparse factorisation; exact"
-        search = self._search(fields, _dimensions(fields), beta, over)
-        search = f"{methods.INTERIOR_POINT}{over}; approximate" if self._takes_interior_points(fields) else search
-        elsewhere = "" if _is_open(fields) else f" within the bounds.\n      Elsewhere: {search}"
-        return f"a sparse linear solve{over}; exact{elsewhere}"
+    def _kind_of_matrix(self, noun: str) -> str:
+        if len(self._bandwidths) == 1:
+            return f"a {'sparse' if None in self._bandwidths else 'banded'} {noun}"
+        return f"a {noun} (banded up to a width of {WIDEST_BAND}, or else sparse)"
 
-    def _search(self, fields: list[Field], dimensions: int, beta: float, over: str) -> str:
-        """`dimensions` is 0 if the data decides them."""
-        inference, is_boxed = self._inference, all(math.isfinite(f.bounds[1] - f.bounds[0]) for f in fields)
-        if beta == math.inf:
-            low, high = methods.GRID, f"gradient descent from {inference.draws or minima.STARTS} starts"
-        else:
+    def _search(self, choice: Choice, over: str) -> str:
+        inference = self._inference
+        if choice.is_soft:
             chains, steps = inference.draws or annealing.CHAINS, inference.iterations or annealing.STEPS
             low, high = "quadrature with refinement", f"annealed Langevin sampling ({chains} chains, {steps} steps)"
-        most = grid.MOST_DIMENSIONS if inference.method == "grid" else grid.USUAL_DIMENSIONS
-        if inference.method == "exact":
+        else:
+            low, high = methods.GRID, f"gradient descent from {inference.draws or minima.STARTS} starts"
+        if not choice.may_approximate or choice.is_too_large_for_grid.all():
             return "refused"
-        if inference.method == ("descent" if beta == math.inf else "langevin") or (beta == math.inf and not is_boxed):
-            return f"{high}{over}; approximate"
-        high = "refused" if inference.method == "grid" else high
-        if not dimensions:
-            return f"{low} for up to {most} numbers, or else {high}{over}; approximate"
-        return f"{low if dimensions <= most else high}{over}; approximate"
+        high = "refused" if choice.is_too_large_for_grid.any() else high
+        if choice.takes_grid.any() and not choice.takes_grid.all():
+            return f"{low} for up to {choice.grid_dimensions} numbers, or else {high}{over}; approximate"
+        return f"{low if choice.takes_grid.all() else high}{over}; approximate"
 
 
 def _is_open(fields: list[Field]) -> bool:

@@ -12,7 +12,6 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.space import Region, precision, rounding
 from ebmdsl.inference.continuous.surface import Surface
 
-USUAL_DIMENSIONS, MOST_DIMENSIONS = 2, 3  # the most that get a grid: by default, and if the user asks for one
 # By the number of dimensions: the points along an axis of the first grid, and of each finer one.
 FIRST_POINTS = {1: 129, 2: 33, 3: 13}
 _LATER_POINTS = {1: 17, 2: 7, 3: 5}

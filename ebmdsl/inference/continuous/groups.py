@@ -18,9 +18,6 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.joint import JointSurface, joined
 from ebmdsl.inference.layout import Instances
 
-# The most cases of one group, where each has a closed form and where each needs a search.
-MOST_EXACT_CASES, MOST_SEARCHED_CASES = 1024, 16
-
 
 @dataclass(frozen=True)
 class Picks:

@@ -7,7 +7,7 @@
 - A term `varies` if it reads real variables; its table is then [instances, points, labels...]. A `shared` term has one
   table for all instances.
 - A *position* is the index of a discrete element in the `Layout`.
-- A *closed form* is an energy that is quadratic or a sum of norms, and *kinks* are absolute values in a quadratic.
+- A *closed form* is an energy that is quadratic or a sum of norms.
 """
 
 import dataclasses
@@ -24,15 +24,16 @@ from ebmdsl.backends.arrays import module_of, to_host
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference import diagnostics
+from ebmdsl.inference.continuous.choice import Choice
 from ebmdsl.inference.continuous.space import BatchSpace, Region
 from ebmdsl.inference.continuous.surface import Coefficients, Reading, Surface
 from ebmdsl.inference.discrete import DiscreteProblem, SolverChoice
 from ebmdsl.inference.layout import Instances, Layout, Summands, Table
-from ebmdsl.inference.options import FOR_REALS, Side
+from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache
 from ebmdsl.inference.tables import Cotangents, Evaluated, Parts, no_stage
-from ebmdsl.program.program import ClosedForm, Kinks, Tables
+from ebmdsl.program.program import ClosedForm, Tables
 
 _MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out
 
@@ -87,16 +88,8 @@ class JointSurface(Surface):
                 marks[self.layout.positions[name]] = True
         return marks
 
-    @property
-    def closed_form(self) -> ClosedForm | None:
-        return None if self.is_coupled else super().closed_form
-
-    @property
-    def kinks(self) -> Kinks | None:
-        is_plain = [scale for _, scale in self.parts] == [1] and not self.region.side
-        return (
-            self.parts[0][0].source.kinks if is_plain and self.space.batch.inference.method not in FOR_REALS else None
-        )
+    def choice(self, is_soft: bool) -> Choice:
+        return dataclasses.replace(super().choice(is_soft), has_fixed_labels=not self.is_coupled)
 
     def within(self, region: Region) -> Self:
         return dataclasses.replace(self, region=region)

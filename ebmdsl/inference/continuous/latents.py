@@ -11,8 +11,8 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous import methods
+from ebmdsl.inference.continuous.choice import MOST_EXACT_CASES
 from ebmdsl.inference.continuous.estimate import Estimate
-from ebmdsl.inference.continuous.groups import MOST_EXACT_CASES
 from ebmdsl.inference.continuous.solution import WeightedPoints, by_solution, combined
 from ebmdsl.inference.continuous.space import Streams
 from ebmdsl.inference.continuous.surface import Surface

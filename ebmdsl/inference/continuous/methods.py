@@ -1,9 +1,7 @@
-"""Chooses the method for each sample of a query on real variables: a closed form, a grid, descent or sampling.
+"""Runs the methods that choice.py picks for a query on real variables: closed forms, grids, descent and sampling.
 
 A *surface* is the energy as a function of the real elements, and its *region* the points that count. Points are
 [elements, points]. `chosen`, `left` and `some` are masks of samples, and a sample's *dimensions* are its free elements.
-A region `is_open` without any bound, and `is_boxed` with all; its `side` keeps only points far from the labels, or
-near.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +11,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.continuous import annealing, grid, minima, quadrature
+from ebmdsl.inference.continuous.choice import Choice
 from ebmdsl.inference.continuous.descent import descend
 from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence, Estimate, Spread
 from ebmdsl.inference.continuous.gaussian import ILL_CONDITIONED, gaussians, refuse_stiff
@@ -42,7 +41,7 @@ def soft_minimise(
     `draws` is the smallest number of Markov chains to run.
     """
     found, left, _ = _direct(surface, chosen, is_soft=True)
-    for some in _on_grids(surface, left, "langevin"):
+    for some in _on_grids(surface, left, is_soft=True):
         found.append(quadrature.integrate(surface, some))
         left = left & ~some
     if left.any():
@@ -55,7 +54,7 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
 
     Returns the estimates, the mask of the samples that are left, and good starting points for those.
     """
-    region, space, form = surface.region, surface.space, surface.closed_form
+    region, space, choice = surface.region, surface.space, surface.choice(is_soft)
     found, guesses, left = list[Estimate](), [np.zeros((len(space.segment_ids), 0))], chosen & (region.dimensions > 0)
 
     def serve(
@@ -72,16 +71,17 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
         return np.asarray(~space.any(guesses[-1] != point) & ~np.asarray(region.excludes(point)))[:, 0]
 
     serve(chosen & ~left, region.origin)
-    if form and form.cones and left.any() and not (is_soft and region.side):
-        cones = Cones(surface, form, left, is_soft)
+    form, wanted = choice.form, left & choice.tries_closed_form
+    if form and form.cones and wanted.any():
+        cones = Cones(surface, form, wanted, is_soft)
         served = cones.served & is_inside(point := cones.mean())
         values: Array | None = surface.values(point)[:, 0] + (cones.free_energy_gain() if is_soft else 0)
         serve(served, point, cones if is_soft else None, values)
         left = left & ~served
-    elif form and (wanted := left & region.is_open & (not region.side) if is_soft else left).any():
+    elif form and wanted.any():
         for gaussian in gaussians(surface, form, wanted, is_soft):
             if (served := gaussian.served & is_inside(gaussian.mean)).any():
-                _refuse_to_approximate(surface, served & ~gaussian.is_exact)
+                _refuse_to_approximate(surface, choice, served & ~gaussian.is_exact)
                 values = gaussian.free_energies() if is_soft else gaussian.least
                 for some, method in ((gaussian.is_exact, None), (~gaussian.is_exact, ILL_CONDITIONED)):
                     serve(served & some, guesses[-1], gaussian if is_soft else None, values, method)
@@ -92,33 +92,32 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
             Divergence.check(space, is_unsolved, INTEGRAL_DIVERGES)
             serve(wanted & left, region.origin)  # they are forbidden at every point
             left = left & ~wanted
-    _refuse_to_approximate(surface, left)
-    products = surface.kinks.products if surface.kinks else form.tables if form and not form.cones else None
-    wanted = left & (region.dimensions > 1) & (~region.is_open | bool(surface.kinks))
-    if products and not is_soft and not region.side and wanted.any():
+    _refuse_to_approximate(surface, choice, left)
+    if choice.products and (wanted := left & choice.tries_interior_point).any():
         from ebmdsl.inference.continuous.interior_point import QuadraticProgram
 
-        point, served = QuadraticProgram(surface, products, surface.kinks, wanted).solve()
+        point, served = QuadraticProgram(surface, choice.products, choice.kinks, wanted).solve()
         serve(served, point, method=INTERIOR_POINT)
         left = left & ~served
     return found, left, np.hstack(guesses)
 
 
-def _refuse_to_approximate(surface: Surface, left: Array) -> None:
+def _refuse_to_approximate(surface: Surface, choice: Choice, left: Array) -> None:
     """Raises a PlanError if any sample is left and the user asked for exact inference."""
-    if left.any() and surface.space.batch.inference.method == "exact":
+    if left.any() and not choice.may_approximate:
         problem = f"{surface.space.where(int(left.argmax()))}: this query on real variables has no closed form"
         raise PlanError([Diagnostic(problem, None, "let inference be 'auto' for an approximate answer")])
 
 
-def _on_grids(surface: Surface, chosen: Array, rival: str) -> Iterator[Array]:
-    """A mask of the samples that a grid serves, for each number of dimensions; none if the user chose `rival`."""
-    method, dimensions = surface.space.batch.inference.method, surface.region.dimensions
-    if method == "grid" and (is_large := chosen & (dimensions > grid.MOST_DIMENSIONS)).any():
+def _on_grids(surface: Surface, chosen: Array, is_soft: bool) -> Iterator[Array]:
+    """A mask of the samples that a grid serves, for each number of dimensions."""
+    choice = surface.choice(is_soft)
+    dimensions, most = choice.dimensions, choice.grid_dimensions
+    if (is_large := chosen & choice.is_too_large_for_grid).any():
         sample = int(is_large.argmax())
-        problem = f"a grid takes at most {grid.MOST_DIMENSIONS} real numbers, and this query has {dimensions[sample]}"
+        problem = f"a grid takes at most {most} real numbers, and this query has {dimensions[sample]}"
         raise PlanError([Diagnostic(f"{surface.space.where(sample)}: {problem}", None, "let inference be 'auto'")])
-    most = {"grid": grid.MOST_DIMENSIONS, rival: 0}.get(method, grid.USUAL_DIMENSIONS)
+    chosen = chosen & choice.takes_grid
     return (some for count in range(1, most + 1) if (some := chosen & (dimensions == count)).any())
 
 
@@ -130,7 +129,7 @@ def _local_minima(
         return
     region, options = surface.region, surface.space.batch.inference
     starts = np.hstack([minima.from_configurations(surface, chosen), *([] if guess is None else [guess])])
-    for some in _on_grids(surface, chosen & region.is_boxed, "descent"):
+    for some in _on_grids(surface, chosen, is_soft=False):
         found = grid.local_minima(surface, some, wanted + _GRID_CANDIDATES)
         if starts.size:
             found = minima.side_by_side(found, descend(surface, some, starts))

@@ -24,6 +24,7 @@ from ebmdsl.backends.semiring import soft_argmin, soft_minimum
 from ebmdsl.errors import Diagnostic, PlanError, UsageError
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.continuous import langevin, latents, methods, ranks
+from ebmdsl.inference.continuous.banded import banded
 from ebmdsl.inference.continuous.conditioned import Conditioned, Elimination, solved
 from ebmdsl.inference.continuous.groups import Groups
 from ebmdsl.inference.continuous.joint import Eliminated, JointSurface
@@ -74,6 +75,13 @@ class ContinuousProblem(Problem):
     def groups(self) -> Groups:
         """The sets of real elements that are independent given the discrete variables, for measuring their sizes."""
         return Groups(self._surface("all", math.inf), most_cases=0)
+
+    def bandwidth(self) -> int | None:
+        """The width of the band that a quadratic energy's Hessian is solved in; None if it is solved another way."""
+        surface = self._surface("all", math.inf)
+        form = surface.choice(is_soft=False).form
+        band = banded(surface, form) if form and not form.cones else None
+        return band[0].width if band else None
 
     def _streams(self) -> list[np.random.Generator]:
         """A generator for each sample. They restart at every query, so that a sampled value does not jump about as the

@@ -95,7 +95,7 @@ class WeightedPoints(Solution):
                 weights[:, None] * estimate.weights[:, run]
             )
         )
-        if estimate.spread and surface.closed_form and surface.closed_form.has_gradient:
+        if estimate.spread and (form := surface.choice(is_soft=True).form) and form.has_gradient:
             found.append(estimate.spread.cotangents(weights))
 
     def moments(self) -> Array:

@@ -2,30 +2,25 @@
 
 An *element* is one number of a real variable, and a *point* gives a value to each element of every sample. The energy
 is a sum of tables that generated code fills, and *cotangents* are gradients for those tables. A *closed form* is an
-energy that the compiler found to be quadratic, or a sum of norms. *Kinks* are absolute values added to a quadratic.
+energy that the compiler found to be quadratic, or a sum of norms.
 """
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.continuous.choice import Choice
 from ebmdsl.inference.continuous.space import Region, Space
-from ebmdsl.inference.options import FOR_REALS
 from ebmdsl.inference.problem import Cache
 from ebmdsl.inference.tables import Cotangents, Parts
-from ebmdsl.program.program import ClosedForm, Kinks, Tables
+from ebmdsl.program.program import ClosedForm, Tables
 
 MOST_POINTS = 1200  # in one evaluation, which bounds its memory
-
-
-def closed_form_of(sources: Sequence[Tables]) -> ClosedForm | None:
-    """That of a sum of the energy and costs: the energy's, if it comes first and no cost reads a real variable."""
-    return None if not sources or any(cost.points for cost in sources[1:]) else sources[0].closed_form
 
 
 class Reading(Protocol):
@@ -83,16 +78,11 @@ class Surface(abc.ABC):
     def offsets(self) -> Array:
         """For each sample, the constant that the values leave out."""
 
-    @property
-    def closed_form(self) -> ClosedForm | None:
-        """The energy's closed form; None if there is none, or if the user asked for a search."""
-        is_searched = self.space.batch.inference.method in FOR_REALS
-        return None if is_searched else closed_form_of([part.source for part, _ in self.parts])
-
-    @property
-    def kinks(self) -> Kinks | None:
-        """The energy as a quadratic plus absolute values, if an interior-point method can use that."""
-        return None
+    def choice(self, is_soft: bool) -> Choice:
+        """The methods for its minimum over the real elements, or for its soft minimum."""
+        region, parts = self.region, [(part.source, scale) for part, scale in self.parts]
+        method = self.space.batch.inference.method
+        return Choice(parts, method, is_soft, bool(region.side), region.dimensions, region.is_open, region.is_boxed)
 
     @property
     def most_points(self) -> int:

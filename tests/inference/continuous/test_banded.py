@@ -29,7 +29,9 @@ def parallel_backend(any_backend, monkeypatch):
 
 
 def _as_band(matrix, width):
-    return np.array([[matrix[j + k, j] if j + k < len(matrix) else 0 for k in range(width)] for j in range(len(matrix))])
+    return np.array(
+        [[matrix[j + k, j] if j + k < len(matrix) else 0 for k in range(width)] for j in range(len(matrix))]
+    )
 
 
 @given(seed=st.integers(0, 1000), width=st.integers(1, 5), columns=st.integers(1, 3))
@@ -109,7 +111,7 @@ def test_a_kalman_model_with_missing_observations(parallel_backend, monkeypatch,
         assert_allclose(moments.T, [gain @ values[seen], np.diag(covariance)], atol=1e-9)
         losses.append(-multivariate_normal(cov=joint[np.ix_(seen, seen)]).logpdf(values[seen]) if seen.any() else 0)
     value, gradients = model.loss_and_grad(data)
-    assert value == pytest.approx(np.mean(losses))
+    assert value == pytest.approx(np.mean(losses)) and "a banded factorisation" in model.plan
     if parallel_backend != "cuda":
         assert_slope(model, lambda: model.loss_and_grad(data)[0], gradients)
     else:
@@ -151,18 +153,18 @@ def test_a_chain_is_a_band_however_its_variables_are_declared(variables, level, 
     jacobian = np.vstack([np.eye(180), np.hstack([steps, -np.eye(89, 90)])])
     expected = np.linalg.slogdet(jacobian.T @ jacobian / math.pi)[1] / 2
     assert model.free_energy(data)[0] == pytest.approx(expected)
-    assert "banded" in model.check(data)
+    assert "a banded factorisation" in model.plan_for(data)
 
 
 def test_a_wide_hessian_takes_the_sparse_factorisation():
-    source = "size T\ninput x[T] : real\noutput y[T] : real\nfactor f for t in T: (y[t] - x[t]) ** 2 + (y[t] - y[0]) ** 2"
+    source = "size T\ninput x[T] : real\noutput y[T] : real\nfactor f: sqnorm(y - x) + sqnorm(y - sum(y) / 70)"
     model, data = ebmdsl.compile(source=source), [{"x": np.arange(70.0)}]
-    jacobian = np.vstack([np.eye(70), np.eye(70) - np.eye(1, 70)])
+    jacobian = np.vstack([np.eye(70), np.eye(70) - 1 / 70])
     assert_allclose(model.marginals(data)[0]["y"][:, 1], np.diag(np.linalg.inv(2 * jacobian.T @ jacobian)))
-    assert "sparse" in model.check(data) and "banded" not in model.check(data)
+    assert "a sparse factorisation" in model.plan_for(data) and "banded up to a width of 64" in model.plan
 
 
 def test_a_sample_that_diverges_is_named(any_backend):
-    source = "size T\ninput w : real\ninput x[T] : real\noutput y[T] : real\nfactor f for t in T: w * (y[t] - x[t]) ** 2"
+    source = "size T\ninput w : real\ninput x[T] : real\noutput y[T] : real\nfactor f: w * sqnorm(y - x)"
     with pytest.raises(ebmdsl.NumericError, match="sample 2: the soft minimum diverges"):
         ebmdsl.compile(source=source, backend=any_backend).marginals([{"w": w, "x": [0, 1]} for w in (1, 1, -1, 1, -1)])

@@ -282,15 +282,15 @@ def test_summing_a_gaussian_latent_out_changes_only_the_energy():
     [
         (
             "output y : real\nlatent z : 3\nfactor f: (y - z) ** 2",
-            "for each of 3 configurations, a sparse linear solve; exact",
+            "for each of 3 configurations, a linear solve (banded",
         ),
         ("output y : real\nlatent z : 3\nfactor f: (y - z) ** 4", "for each of 3 configurations, gradient descent"),
         (
             "output y : real\nlatent z : 30\nfactor f: (y - z) ** 4",
             "with the discrete variables eliminated at each point",
         ),
-        (SWITCHING.replace("PAST", "0"), "for each of 2 configurations, a sparse linear solve; exact"),
-        (SWITCHING.replace("PAST", "y[0] / 2"), "for each configuration, if there are at most 1024, a sparse"),
+        (SWITCHING.replace("PAST", "0"), "for each of 2 configurations, a linear solve (banded"),
+        (SWITCHING.replace("PAST", "y[0] / 2"), "for each configuration, if there are at most 1024, a linear"),
     ],
     ids=["gaussians", "few", "many", "hidden Markov", "switching"],
 )

@@ -410,7 +410,9 @@ def trees():
 
 def gaussian_chains():
     """Samples that share a matrix and some that do not, with none, some or all of their elements given."""
-    samples = [{"x": random.normal(size=n), "y": [None, 0.5, None][:n] + [None] * (n - 3)} for n in (0, 1, 2, 9, *[4] * 6)]
+    samples = [
+        {"x": random.normal(size=n), "y": [None, 0.5, None][:n] + [None] * (n - 3)} for n in (0, 1, 2, 9, *[4] * 6)
+    ]
     samples += [{"x": [1.0], "y": [2.0]}, {"x": [-9.0, 1.0], "y": [None, None]}]
     queries = "predict", ("marginals", {"clamp": True}), ("sample", {"n": 3}), "covariance", "loss_and_grad"
     for weight in ("1", "(x[t] + 5)"):  # the second is negative in the last sample
