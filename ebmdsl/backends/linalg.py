@@ -31,7 +31,7 @@ def logdet(matrices: Array) -> Array:
 def _factorised(placed: Array) -> tuple[Array, Array]:
     """The inverses and the log determinants."""
     matrices = to_host(placed).astype(np.float64)
-    identity, is_finite = np.eye(matrices.shape[-1]), np.isfinite(matrices).all((-2, -1))
+    identity, is_finite = np.eye(matrices.shape[-1]), np.asarray(np.isfinite(matrices).all((-2, -1)))
     with np.errstate(all="ignore"):
         signs, logarithms = np.linalg.slogdet(np.where(is_finite[..., None, None], matrices, identity))
         is_regular = is_finite & (signs != 0)

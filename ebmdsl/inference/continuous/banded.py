@@ -53,12 +53,12 @@ def banded(surface: Surface, form: ClosedForm) -> tuple[BandPattern, Coefficient
     key = BandPattern, form, np.packbits(surface.region.is_free).tobytes()
     if key in surface.kept:
         pattern: BandPattern | None = surface.kept[key]
-        return pattern and (pattern, surface.coefficients(form.tables, pattern.listed))
+        return (pattern, surface.coefficients(form.tables, pattern.listed)) if pattern else None
     firsts, matrices = surface.distinct_hessians(form)
     listed = firsts if len(firsts) < len(matrices) else None
     products = surface.coefficients(form.tables, listed)
     pattern = surface.kept[key] = _pattern(surface, products, firsts, matrices)
-    return pattern and (pattern, products)
+    return (pattern, products) if pattern else None
 
 
 def _pattern(surface: Surface, products: Coefficients, samples: Array, matrices: Array) -> BandPattern | None:

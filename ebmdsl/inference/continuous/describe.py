@@ -120,9 +120,9 @@ class ContinuousReport(Report):
         their elements, it has two samples: a small one and a large one."""
         dimensions = np.array([count] if (count := _dimensions(fields)) else [2, MOST_GRID_DIMENSIONS + 1])
         is_boxed = all(math.isfinite(field.bounds[1] - field.bounds[0]) for field in fields)
-        flags = (np.full(len(dimensions), flag) for flag in (_is_open(fields), is_boxed))
+        opens, boxes = np.full(len(dimensions), _is_open(fields)), np.full(len(dimensions), is_boxed)
         parts = [(self.program.energy, 1.0)] if parts is None else parts
-        return Choice(parts, self._inference.method, beta < math.inf, is_far, dimensions, *flags)
+        return Choice(parts, self._inference.method, beta < math.inf, is_far, dimensions, opens, boxes)
 
     def _method(self, choice: Choice, over: str = "") -> str:
         """The text for a query. `over` is a phrase to insert, which names the set."""

@@ -14,7 +14,7 @@ class ReferenceBandKernels(BandKernels):
 
     def factorise(self, band: Array, starts: Array) -> tuple[Array, Array]:
         sizes, identity = np.diff(starts), np.eye(1, band.shape[1])
-        has_failed = ops.segment_sum(~np.isfinite(band).all(1) * 1, sizes) > 0
+        has_failed = ops.segment_sum((~np.isfinite(band)).sum(1), sizes) > 0
         band[has_failed.repeat(sizes)] = identity
         factor, first, window = band.copy(), 0, len(sizes)
         while first < len(sizes):
