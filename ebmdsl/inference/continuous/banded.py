@@ -63,24 +63,27 @@ def banded(surface: Surface, form: ClosedForm) -> tuple[BandPattern, Coefficient
 
 def _pattern(surface: Surface, products: Coefficients, samples: Array, matrices: Array) -> BandPattern | None:
     """`samples` has one that stands for each matrix."""
-    space, narrowest = surface.space, None
+    space = surface.space
     firsts = space.starts[samples].repeat(space.sizes[samples])
     elements = firsts + ops.ordinals(space.sizes[samples])
     is_free = surface.region.is_free[elements]
     for order in space.elimination_orders(samples):
         free = elements[is_free] if order is None else elements[order[is_free[order]]]
-        rows = np.full(len(space.segment_ids) + 1, -1)  # the last entry serves the element -1, which the surface lacks
+        # Each element's row in the band, or -1. The last entry serves the element -1, which the surface lacks.
+        rows = np.full(len(space.segment_ids) + 1, -1, np.min_scalar_type(-1 - len(free)))
         rows[free] = np.arange(len(free))
-        first, second = (rows[ends] for ends in products.elements)
-        columns, offsets = np.minimum(first, second), np.abs(first - second)
-        offsets *= columns >= 0
-        if narrowest is None or offsets.max(initial=0) + 1 < narrowest[0]:
-            narrowest = int(offsets.max(initial=0)) + 1, free, columns, offsets
-    assert narrowest is not None
-    width, free, columns, offsets = narrowest
-    if width > WIDEST_BAND or 8 * len(free) * width / 2**20 > space.batch.inference.megabytes:
+        first, second = (rows.take(ends) for ends in products.elements)
+        columns = np.minimum(first, second)
+        offsets = (np.maximum(first, second) - np.maximum(columns, 0)) * (columns >= 0)
+        width = int(offsets.max(initial=0)) + 1
+        if width <= WIDEST_BAND and 8 * len(free) * width / 2**20 <= space.batch.inference.megabytes:
+            break
+    else:
         return None
-    slots = np.where(columns >= 0, columns * width + offsets, len(free) * width)
+    slots = columns.astype(np.int64)
+    slots *= width
+    slots += offsets
+    slots[columns < 0] = len(free) * width
     starts, listed = ops.starts(surface.region.dimensions[samples]), samples if len(samples) < len(matrices) else None
     return BandPattern(listed, matrices, starts, free - firsts[is_free], width, slots)
 

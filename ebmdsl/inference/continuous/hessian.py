@@ -55,4 +55,4 @@ def condition_numbers(solve: Callable[[Array], Array], diagonal: Array, sizes: A
     for _ in range(2):
         vector = roots * solve(roots * vector / lengths.repeat(sizes))
         lengths = np.sqrt(ops.segment_sum(vector**2, sizes))
-    return np.where(np.isnan(lengths), np.inf, lengths)
+    return np.where((lengths > 0) | (sizes == 0), lengths, np.inf)  # after an overflow, a length is 0 or NaN

@@ -55,8 +55,8 @@ class Space:
         return space
 
     def elimination_orders(self, samples: Array) -> list[Array | None]:
-        """Orders of these samples' elements that may make a chain's Hessian a narrow band. Each is a permutation of
-        those elements that keeps every sample's in its own run; None leaves them as they are."""
+        """Orders of these samples' elements that may make a chain's Hessian a narrow band, the likeliest first. Each
+        permutes those elements that keeps every sample's in its own run; None leaves them as they are."""
         return [None]
 
     def total(self, by_element: Array) -> Array:
@@ -107,7 +107,7 @@ class BatchSpace(Space):
         return {name: np.arange(len(self.segment_ids))[at] for name, at in self._positions.items()}
 
     def elimination_orders(self, samples: Array) -> list[Array | None]:
-        """As declared, and step by step: all variables at the first index of their longest axis, then at the next."""
+        """Step by step, so all variables at the first index of their longest axis and then at the next; or as declared."""
         if len(self.fields) == 1 and not any(
             isinstance(extent, str) for f in self.fields.values() for extent in f.shape[1:]
         ):
@@ -123,7 +123,7 @@ class BatchSpace(Space):
                 stride, span = (data.counts(field.shape[n:])[samples].repeat(counts) for n in (axis + 1, axis))
                 steps[firsts.repeat(counts) + ordinals] = ordinals % span // stride
             firsts = firsts + counts
-        return [None, np.argsort(ops.firsts(sizes).repeat(sizes) + steps, kind="stable")]
+        return [np.argsort(ops.firsts(sizes).repeat(sizes) + steps, kind="stable"), None]
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
         """The indices in the row of these elements of a variable, each counted row-major within its sample.
@@ -131,9 +131,10 @@ class BatchSpace(Space):
         An element out of range, which only a guarded read has, is clipped to its sample.
         """
         starts = self.batch.data.starts(self.fields[name].shape)
-        firsts, lasts, at = starts[:-1].take(samples), (starts[1:] - 1).take(samples), self._positions[name]
-        places = np.minimum(firsts + np.maximum(elements, 0), lasts)
-        return np.maximum(places, 0) if isinstance(at, slice) else ops.gather(at, places)
+        places, at = starts.take(samples) + elements, self._positions[name]
+        if elements.size and not 0 <= elements.min() <= elements.max() < np.diff(starts).min():
+            places = np.clip(places, starts.take(samples), starts[1:].take(samples) - 1).clip(0)
+        return places if isinstance(at, slice) else ops.gather(at, places)
 
     def arrays(self, points: Array) -> dict[str, Array]:
         """Each variable as generated code reads it: [rows, points, the shape of a row], on the device."""

@@ -164,6 +164,12 @@ def test_a_wide_hessian_takes_the_sparse_factorisation():
     assert "a sparse factorisation" in model.plan_for(data) and "banded up to a width of 64" in model.plan
 
 
+def test_a_condition_number_that_overflows_is_not_taken_for_0(backend):
+    source = "size T\noutput z[T] : real\nfactor f: z[0] ** 2\nfactor g for t in T: (z[t] - 9 * z[t-1]) ** 2"
+    with pytest.raises(ebmdsl.NumericError, match="diverges|stiff"):
+        ebmdsl.compile(source=source, backend=backend).free_energy([{"T": 100}])
+
+
 def test_a_sample_that_diverges_is_named(any_backend):
     source = "size T\ninput w : real\ninput x[T] : real\noutput y[T] : real\nfactor f: w * sqnorm(y - x)"
     with pytest.raises(ebmdsl.NumericError, match="sample 2: the soft minimum diverges"):
