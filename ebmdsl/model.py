@@ -230,6 +230,7 @@ class Model(CompiledModel):
         weights: Any = None,
         patience: int | None = None,
         start: Model | files.PathLike | None = None,
+        starts: int | None = None,
         freeze: str | Sequence[str] = (),
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -252,7 +253,8 @@ class Model(CompiledModel):
         `loss` is the text of a loss, such as "hinge(m = 2)", in place of the declared one. `optimizer`, `epochs`,
         `learning_rate`, `batch_size`, `rate_schedule`, `average` and `tolerance` default to what suits the model and
         its loss; see docs/training.md. `weights` are the samples' weights, or their name in the data. `freeze` names
-        parameters to hold fixed. `skip_impossible` leaves out the samples whose labels are forbidden.
+        parameters to hold fixed. `skip_impossible` leaves out the samples whose labels are forbidden. `starts` is
+        the number of random starts, each of which gets a short trial; the run then begins from the best.
 
         `valid` is data, or the share of `data` to hold out; with `patience`, training stops after that many epochs
         with no gain on it, and keeps the best. `callback` gets each record, and ends training by returning True. The
@@ -271,7 +273,7 @@ class Model(CompiledModel):
         task = self._training_task(loss)
         tuning = {"learning_rate": learning_rate, "batch_size": batch_size, "rate_schedule": rate_schedule}
         settings = task.settings(
-            optimizer, epochs, seed, freeze, patience, **tuning, average=average, tolerance=tolerance
+            optimizer, epochs, seed, freeze, patience, starts, **tuning, average=average, tolerance=tolerance
         )
         if settings.epochs != 0:
             require_gradient(task, settings.frozen)

@@ -27,6 +27,7 @@ class Training(NamedTuple):
     patience: options.Patience = None
     weights: options.Weights = None
     start: Annotated[Path | None, Option("FILE", "Copy the parameters that this trained file shares.")] = None
+    starts: Annotated[int | None, Option("N", "Try so many random starts, and train from the best.")] = None
     freeze: Annotated[list[str] | None, Option("NAME", "A parameter to leave as it is.")] = None
     learning_rate: Annotated[float | None, Option("X", "By default chosen to suit the model, mostly by trial.")] = None
     rate_schedule: Annotated[str | None, one_of(SCHEDULES, f"One of {', '.join(SCHEDULES)}.", "NAME")] = None

@@ -36,6 +36,7 @@ from ebmdsl.runtime.prepared import Prepared
 # The fields of `Settings` that the trained file records.
 _RECORDED_OPTIONS = (
     "seed",
+    "starts",
     "patience",
     "frozen",
     "average",
@@ -185,7 +186,8 @@ class Fitting:
         latent_beta = math.inf if self.held_out is None else engine.latent_beta()
         trainer = Trainer(engine, self.task, objective, self.data, self.settings, checkpoint)
         options = self._recorded_options()
-        with _progress(progress, trainer.optimizer, trainer.planned_epochs) as show:
+        is_shown = bool(progress or (progress is None and sys.stderr is not None and sys.stderr.isatty()))
+        with _progress(is_shown, trainer.optimizer, trainer.planned_epochs) as show:
 
             def set_parameters(point: ParameterValues, history: Sequence[Record]) -> None:
                 engine.params.move_to(point)
@@ -198,16 +200,20 @@ class Fitting:
                 show(history)
                 return bool(callback and callback(history[-1]))
 
-            return trainer.run(started, set_parameters, after_epoch)
+            def report(line: str) -> None:
+                if is_shown:
+                    print(f"{trainer.optimizer}  {line}", file=sys.stderr)
+
+            return trainer.run(started, set_parameters, after_epoch, report)
 
 
 def _needs_float64(fields: Sequence[str], shards: Iterable[Prepared], threads: int) -> bool:
     return any(shard.batch.needs_float64(fields) for shard in shards)
 
 
-def _progress(wanted: bool | None, optimizer: str, planned: int | None) -> Any:
-    """A context that gives a function to show the history. By default there is a bar only on a terminal."""
-    if not (wanted or (wanted is None and sys.stderr is not None and sys.stderr.isatty())):
+def _progress(is_shown: bool, optimizer: str, planned: int | None) -> Any:
+    """A context that gives a function to show the history."""
+    if not is_shown:
         return contextlib.nullcontext(lambda history: None)
     from ebmdsl.learn.progress import progress_bar  # rich is slow to import
 

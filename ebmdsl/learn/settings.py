@@ -40,6 +40,7 @@ class Settings:
     seed: int
     frozen: tuple[str, ...]  # the names of the parameters to leave as they are
     patience: int | None  # stop after this many epochs with no gain on the validation data
+    starts: int | None  # how many starting points to try
     may_try_dual: bool  # whether to try bcfw first: the user chose nothing, and the loss is a convex hinge
     learning_rate: float | None
     batch_size: int | None
@@ -58,7 +59,9 @@ class TrainingTask:
     loss: Loss
     is_sampled: bool  # whether its gradients come from random draws
 
-    def settings(self, optimizer: Any, epochs: Any, seed: Any, freeze: Any, patience: Any, **options: Any) -> Settings:
+    def settings(
+        self, optimizer: Any, epochs: Any, seed: Any, freeze: Any, patience: Any, starts: Any, **options: Any
+    ) -> Settings:
         """Checks the arguments of `Model.fit`, and chooses an optimiser if none is named.
 
         `options` are the fields of `Settings` from `learning_rate` on. Raises a UsageError for a bad value, an option
@@ -84,10 +87,13 @@ class TrainingTask:
             options["batch_size"] = valid_integer("the batch size", options["batch_size"], 1)
         epochs = None if epochs is None else valid_integer("epochs", epochs, 0)
         patience = None if patience is None else valid_integer("patience", patience, 1)
+        starts = None if starts is None else valid_integer("starts", starts, 1)
+        if starts and starts > 1 and self.loss.takes_samples:
+            raise UsageError(f"several starts cannot be compared under {self.loss.text}, whose value measures no fit")
         has_no_choices = optimizer is None and epochs is None and not given and name == "adam"
         # The labels of a lattice may leave several paths, and then a hinge is not convex.
         may_try_dual = has_no_choices and not self.plan.paths and not self._why_unsuitable("bcfw", frozen)
-        return Settings(name, epochs, valid_integer("seed", seed, 0), frozen, patience, may_try_dual, **options)
+        return Settings(name, epochs, valid_integer("seed", seed, 0), frozen, patience, starts, may_try_dual, **options)
 
     @property
     def _parameter_names(self) -> list[str]:

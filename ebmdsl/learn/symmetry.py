@@ -7,7 +7,7 @@ ever tells them apart. Such parameters get random noise before training (see `st
 import collections
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,18 @@ def noise_to_break_symmetry(
 ) -> dict[str, float]:
     """The standard deviation of the noise for each parameter that treats two hidden values alike; usually none does."""
     hidden, deviations = _HiddenAxes(graph), dict[str, float]()
+    for axes, labelled in hidden_values(graph, data):
+        if _has_alike_values(point, indexer, axes, labelled):
+            deviations |= {
+                name: _NOISE / math.sqrt(hidden.terms_summed(name, point)) for name, _ in axes if name not in frozen
+            }
+    return deviations
+
+
+def hidden_values(graph: Graph, data: Corpus) -> Iterator[tuple[list[_Axis], Any]]:
+    """For each thing whose values the data does not give: the axes of parameters that run over them, and the values
+    that some samples do give."""
+    hidden = _HiddenAxes(graph)
     given = _given_labels([key for key in hidden.axes if key in hidden.outputs], data)
     observed = {*hidden.emitted, *(hidden.outputs - given.keys())}
     labelled = {axis for key in (*observed, *given) for axis in hidden.axes.get(key, ())}
@@ -44,12 +56,8 @@ def noise_to_break_symmetry(
         # Skip the axes that labels already tell apart. A minimum over a variable's values, as in a normaliser, hides
         # nothing beyond that variable.
         taken = set() if key in given else labelled if isinstance(key, str) else labelled | of_variables
-        axes = [axis for axis in hidden.axes[key] if axis not in taken]
-        if axes and _has_alike_values(point, indexer, axes, given.get(key, [])):
-            deviations |= {
-                name: _NOISE / math.sqrt(hidden.terms_summed(name, point)) for name, _ in axes if name not in frozen
-            }
-    return deviations
+        if axes := [axis for axis in hidden.axes[key] if axis not in taken]:
+            yield axes, given.get(key, [])
 
 
 class _HiddenAxes:

@@ -19,6 +19,7 @@ from ebmdsl.learn.corpus import Corpus, mean_objective
 from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.optimisers import Optimiser, Record
 from ebmdsl.learn.settings import Settings, TrainingTask
+from ebmdsl.learn.starts import Starts, trial_objective
 from ebmdsl.learn.state import State, like, require
 from ebmdsl.learn.watch import EarlyStopping, Flatness
 from ebmdsl.runtime.engine import Engine
@@ -61,7 +62,12 @@ class Trainer:
         self._given = start = engine.parameter_values()
         self._stored, self._start, self._point = checkpoint.stored if checkpoint else None, start, start
         self._history: list[Record] = []
+        self._trials: list[float] = []  # the objective that each start's trial has reached
         with self._restoring():
+            if self._stored and "trials" in self._stored:  # the run was cut off before it began from its best start
+                self._given = start = self._start = self._point = start.at(like(start.vector(), self._stored["given"]))
+                self._trials, self._stored = like([], self._stored["trials"]), None
+                engine.params.move_to(start)
             if stored := self._stored:
                 self._start, self._point = (start.at(like(start.vector(), stored[key])) for key in ("start", "point"))
                 self._history = list(stored["history"])
@@ -70,22 +76,46 @@ class Trainer:
         self._standardises = bool(stored.get("standardises")) if stored else settings.epochs != 0
         with single_threaded_blas(), np.errstate(all="ignore"):
             geometry = Geometry(task, objective, data, start, engine.vocabulary, settings.frozen, self._standardises)
+            self._starts, self._start_count = Starts(task, data, settings, geometry, engine.params, start), 1
             if self._standardises and not stored:
-                self._start = self._point = geometry.first_point(engine.params, start, settings.seed)
+                self._start = self._point = self._starts.point(0)
+                self._start_count = self._starts.count(self._start)
         first_name = self._history[0]["optimizer"] if self._history else None
-        with np.errstate(all="ignore"):
-            self._optimiser = Optimiser(engine.program, objective, data, self._start, settings, geometry, first_name)
+        self._optimiser_from = functools.partial(
+            Optimiser, engine.program, objective, data, settings=settings, geometry=geometry, first_name=first_name
+        )
+        self._set_up()
         self.optimizer, self.planned_epochs = self._optimiser.name, self._optimiser.planned_epochs
         self._limit = _MAX_ITERATIONS if self.planned_epochs is None else self.planned_epochs
-        self._stopping = EarlyStopping(settings.patience, self._start.vector()) if settings.patience else None
+
+    def _set_up(self) -> None:
+        """Makes the optimiser and the monitors, for a run from `_start`."""
+        patience = self._settings.patience
+        self._stopping = EarlyStopping(patience, self._start.vector()) if patience else None
         with np.errstate(all="ignore"):
-            self._flatness = Flatness(data, self._start)
+            self._optimiser = self._optimiser_from(self._start)
+            self._flatness = Flatness(self._data, self._start)
+
+    def _choose_start(self, report: Callable[[str], None]) -> None:
+        """Runs the trials that are left, and sets the run up from the start whose trial ended lowest."""
+        for number in range(len(self._trials), self._start_count):
+            if self._starts.is_settled(self._trials):
+                break
+            self._trials.append(trial_objective(self._optimiser_from(self._starts.point(number))))
+            report(f"start {number + 1} of {self._start_count}  objective {self._trials[-1]:.6g} after a trial")
+            if self._checkpoint and self._checkpoint.is_due:
+                self._checkpoint.write({"trials": self._trials, "given": self._given.vector(), "history": []})
+        if best := int(np.argmin(self._trials[: self._start_count])):
+            self._start = self._point = self._starts.point(best)
+            self._set_up()
 
     def _restoring(self) -> contextlib.AbstractContextManager[None]:
         """A context in which a malformed stored state is reported as a damaged checkpoint."""
         return self._checkpoint.checking() if self._checkpoint and self._stored else contextlib.nullcontext()
 
-    def run(self, started: float, set_parameters: _Listener, after_epoch: _Listener) -> list[Record]:
+    def run(
+        self, started: float, set_parameters: _Listener, after_epoch: _Listener, report: Callable[[str], None]
+    ) -> list[Record]:
         """Trains, and returns a record of each epoch.
 
         Args:
@@ -93,6 +123,7 @@ class Trainer:
             set_parameters: Is called with each point that the model should take, and the records so far.
             after_epoch: Is called likewise after each epoch. It adds any validation metrics to the last record, and
                 returns true to pause the run.
+            report: Is called with a line of text after the trial of each of several starts.
 
         Raises:
             NumericError: The objective or its gradient was not finite. The model keeps the last good parameters.
@@ -105,6 +136,8 @@ class Trainer:
         try:
             with single_threaded_blas(), np.errstate(all="ignore"):
                 started -= self._history[-1]["seconds"] if resumed else 0
+                if self._start_count > 1:
+                    self._choose_start(report)
                 is_paused = self._run_epochs(started, set_parameters, after_epoch)
         except BaseException as error:
             if self._checkpoint and len(self._history) > resumed:

@@ -176,6 +176,13 @@ class Parameters(MutableMapping[str, Array]):
             if declared.start != "constant" and name not in frozen and self.is_at_start(name, seed=0):
                 self.store(name, pattern, self._initial_values(declared, pattern, seed))
 
+    def redrawn(self, names: Sequence[str], seed: int) -> "Parameters":
+        """A copy in which the named parameters have their declared starting values for this seed."""
+        copy = self.with_vocabulary(self._vocabulary)
+        for name in names:
+            copy.store(name, self.pattern(name), self._initial_values(self._declared[name], self.pattern(name), seed))
+        return copy
+
     def is_at_start(self, name: str, seed: int) -> bool:
         """Whether it has its declared starting values for this seed. They may have been drawn in float32."""
         pattern, values = self.stored(name)
