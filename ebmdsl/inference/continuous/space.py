@@ -107,7 +107,7 @@ class BatchSpace(Space):
         return {name: np.arange(len(self.segment_ids))[at] for name, at in self._positions.items()}
 
     def elimination_orders(self, samples: Array) -> list[Array | None]:
-        """Step by step, so all variables at the first index of their longest axis and then at the next; or as declared."""
+        """Step by step, which takes all variables at one index before any at the next; or else as declared."""
         if len(self.fields) == 1 and not any(
             isinstance(extent, str) for f in self.fields.values() for extent in f.shape[1:]
         ):
