@@ -1,8 +1,15 @@
-"""Markov networks as UAI text."""
+"""Markov networks as UAI text, and as tasks for the solver."""
 
 import numpy as np
 
 import ebmdsl
+from ebmdsl.backends.build import choose_kernels
+from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.kernels import graph_kernels
+from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.graph.wiring import Group, Wiring
+from ebmdsl.inference.layout import Table
+from ebmdsl.inference.stencils import Listing
 
 
 def network(tmp_path, text, name="m.uai", **options):
@@ -17,3 +24,18 @@ def spin_glass(side, seed=0):
     tables = [f"4 {w} {1 / w} {1 / w} {w}" for w in np.exp(random.normal(size=len(pairs)))]
     scopes = [f"2 {a} {b}" for a, b in pairs]
     return "\n".join(["MARKOV", str(cells.size), "2 " * cells.size, str(len(pairs)), *scopes, *tables])
+
+
+def dense_task(seed, backend, dtype, scale=1, hard=0):
+    """Two graphs whose messages have thousands of entries, each with a clamped variable. A share `hard` is inf."""
+    random, kernels = np.random.default_rng(seed), choose_kernels(backend, np.dtype(dtype))
+    samples = [random.choice(kinds, size) for kinds, size in [([2], 17), ([2, 3, 5], 10)]]
+    counts, starts, groups, tables = np.concatenate(samples), np.array([0, 17, 27]), [], []
+    for sample, arity in [(sample, arity) for sample in (0, 1) for arity in [1] * 5 + [2] * 20 + [3] * 15]:
+        scope = random.choice(np.arange(*starts[sample : sample + 2]), arity, replace=False)
+        groups.append(Group(Listing(np.array([sample]), scope[None]), shape := tuple(counts[scope]), False))
+        energies = np.where(random.random(shape) < hard, np.inf, scale * random.normal(size=shape))
+        tables.append(Table(energies[None].astype(dtype)))
+    graphs, kernels = Wiring(starts, counts, groups).graphs(tables, np.dtype(dtype), kernels), graph_kernels(kernels)
+    fixed = np.where(np.isin(np.arange(27), [3, 20]), 1, -1).astype(np.int32)
+    return Task(graphs, kernels, Planner(graphs.structure, kernels), ebmdsl.Inference(), str, fixed, fixed < -1)

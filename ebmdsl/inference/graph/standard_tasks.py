@@ -21,7 +21,7 @@ from ebmdsl.inference.outcome import Outcome
 TASKS = ("PR", "MAR", "MAP", "MMAP")
 # Within a time limit, approximate methods eliminate only what takes no time to speak of.
 _QUICK_MEGABYTES = 16
-_STEPS_A_SECOND = 1e9  # more than elimination manages
+_STEPS_A_SECOND = 5e9  # more than elimination manages
 
 Result = tuple[Outcome, float, Array | None]  # the outcome, an upper bound on its true value, and MAR's marginals
 

@@ -264,6 +264,13 @@ def searches(labels):
     network.solve("MAP", inference=ebmdsl.Inference(memory=1e-4))
 
 
+def wide_buckets(labels):
+    """Messages of thousands of entries take the pass on recycled memory and scaled probabilities."""
+    side = max(2, round(math.log(3000, max(labels, 2))))
+    samples = [{"x": random.normal(size=(n, n + 2)), "y": some_labels((n, n + 2), labels)} for n in (side, side - 1)]
+    exercise(compiled(GRID, labels), samples, "predict", "free_energy", ("loss_and_grad", {"loss": "nll()"}))
+
+
 def shared_sweeps(labels):
     """Threads share the sweeps of a grid this large."""
     model = compiled(SMOOTH, labels, threads=2, inference=ebmdsl.Inference("trws", iterations=1))
@@ -430,6 +437,7 @@ if __name__ == "__main__":
         graphs(count)
         cuts(count)
         searches(count)
+        wide_buckets(count)
         shared_sweeps(count)
     products()
     windows()

@@ -45,19 +45,21 @@ int ebm_free(void *memory) { return free(memory), EBM_OK; }
   if (setjmp(run.arena.failure)) return free_arena(&run.arena, EBM_NO_MEMORY)
 
 /* Sets each sample's (soft) minimum, or NaN after `seconds`, and its best labels if any variable is minimised. `saved`,
- * unless it is NULL, takes all samples' messages for the backward pass. */
+ * unless it is NULL, takes all samples' messages for the backward pass, and has a cache line to spare.
+ * `is_scaled` says which samples' messages are probabilities. */
 int ebm_eliminate(const Graphs *graphs, const Question *question, double beta, double seconds, real *saved,
-                  int32_t *labels, double *values) {
+                  int8_t *is_scaled, int32_t *labels, double *values) {
   START_ELIMINATION(run, seconds);
   for (int64_t sample = 0, used = 0; sample < graphs->samples; sample++) {
     if (!question->plans[sample]) continue;
-    open_sample(&run, sample, saved ? saved + used : NULL);
-    used += run.plan->entries * run.layers;
-    values[sample] = eliminate_sample(&run);
+    open_sample(&run, sample);
+    values[sample] = eliminate_sample(&run, saved ? MARGINALS : NOTHING, saved ? saved + used : NULL);
+    is_scaled[sample] = run.is_scaled, used += run.plan->entries * run.layers;
     start_from_fixed(&run, labels);
     if (!(values[sample] < INF) || (beta < INFINITY && !question->minimised)) continue;
     if (run.layers == 2) trace_back_two_layers(&run, labels);
-    else trace_back(&run, NULL, labels);
+    else if (run.messages) trace_back(&run, NULL, labels);
+    else trace_back_choices(&run, labels);
   }
   return free_arena(&run.arena, EBM_OK);
 }
@@ -65,14 +67,15 @@ int ebm_eliminate(const Graphs *graphs, const Question *question, double beta, d
 /* Adds the weighted marginals to `gradient`, and overwrites `saved`; without it, each sample is eliminated again. The
  * weight of a sample whose value is not finite must be 0. If time runs out, the weights become NaN. */
 int ebm_eliminate_backward(const Graphs *graphs, const Question *question, double beta, double seconds, real *saved,
-                           int32_t *labels, double *weights, const Gradient *gradient) {
+                           int8_t *is_scaled, int32_t *labels, double *weights, const Gradient *gradient) {
   START_ELIMINATION(run, seconds);
   for (int64_t sample = 0, used = 0; sample < graphs->samples; sample++) {
     if (!question->plans[sample]) continue;
-    open_sample(&run, sample, saved ? saved + used : NULL);
+    open_sample(&run, sample);
+    if (saved) keep_messages(&run, saved + used), run.is_scaled = is_scaled[sample];
     used += run.plan->entries * run.layers;
     if (weights[sample] == 0) continue;
-    if (!saved) eliminate_sample(&run);
+    if (!saved) eliminate_sample(&run, MARGINALS, NULL);
     const Bucket *root = bucket_of(run.plan, run.plan->bucket_count - 1);
     for (int64_t v = run.first; v < graphs->starts[sample + 1]; v++)
       if (question->fixed[v] >= 0) gradient->energies[graphs->value_starts[v] + question->fixed[v]] += weights[sample];
@@ -96,8 +99,8 @@ int ebm_draw(const Graphs *graphs, const Question *question, double beta, int64_
   START_ELIMINATION(run, INFINITY);
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
     if (!question->plans[sample]) continue;
-    open_sample(&run, sample, NULL);
-    int is_possible = eliminate_sample(&run) < INF;
+    open_sample(&run, sample);
+    int is_possible = eliminate_sample(&run, DRAWS, NULL) < INF;
     for (int64_t n = 0; n < count; n++) {
       int32_t *drawn = labels + n * graphs->starts[graphs->samples];
       start_from_fixed(&run, drawn);

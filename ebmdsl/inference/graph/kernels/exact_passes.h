@@ -9,7 +9,7 @@
 #ifndef EBM_EXACT_PASSES_H
 #define EBM_EXACT_PASSES_H
 
-#include "exact_tables.h"
+#include "exact_wide.h"
 
 INLINE vec column_min(const Elimination *run, const vec *column) {
   vec minimum = column[0];
@@ -43,7 +43,9 @@ static void multiply_two_layers(const Elimination *run, const Bucket *bucket, ve
   for (const Input *input = run->inputs; input < run->inputs + run->input_count; input++) {
     if (input->factor >= 0) continue;
     memset(spare, 0, 2 * vectors * sizeof(vec));
-    for (int layer = 0; layer < 2; layer++) add_to_tile(run, spare + layer * vectors, input, layer);
+    Input differed = *input;
+    differed.values += input->size;
+    add_to_tile(run, spare, spare, input), add_to_tile(run, spare + vectors, spare + vectors, &differed);
     for (int64_t v = 0; v < vectors; v++) {
       vec either = vec_soft_min(spare[v], spare[vectors + v], beta);
       differs[v] = vec_soft_min(agrees[v] + spare[vectors + v], differs[v] + either, beta);
@@ -80,8 +82,8 @@ static double eliminate_bucket(Elimination *run, const Bucket *bucket) {
   return floor + shift;
 }
 
-/* The sample's (soft) minimum, or NaN if time ran out. */
-static double eliminate_sample(Elimination *run) {
+/* The energy of the terms that read only fixed variables. */
+static double fixed_energy(const Elimination *run) {
   const Graphs *graphs = run->graphs;
   const int32_t *fixed = run->question->fixed;
   const Bucket *root = bucket_of(run->plan, run->plan->bucket_count - 1);
@@ -90,9 +92,24 @@ static double eliminate_sample(Elimination *run) {
     if (fixed[v] >= 0) sum += graphs->energies[graphs->value_starts[v] + fixed[v]];
   for (int64_t n = 0; n < root->factor_count; n++)
     sum += factor_energy(graphs, run->first_factor + factors_of(root)[n], fixed);
+  return sum;
+}
+
+/* What is to follow an elimination: at most the best labels, the downward pass, or random draws. */
+enum { NOTHING, MARGINALS, DRAWS };
+
+/* The sample's (soft) minimum, or NaN if time ran out. Its messages go to `saved`, unless that is NULL. */
+static double eliminate_sample(Elimination *run, int sequel, real *saved) {
+  double sum = fixed_energy(run);
+  if (sum < INF && sequel != DRAWS && (run->beta < INFINITY || sequel == NOTHING) && is_wide(run)) {
+    if (sequel == MARGINALS) keep_messages(run, saved);
+    double rest = eliminate_wide_sample(run);
+    if (rest != OUT_OF_RANGE) return sum + rest;
+  }
+  keep_messages(run, saved), run->is_scaled = 0;
   for (int64_t b = 0; b < run->plan->bucket_count && sum < INF; b++)
     sum += eliminate_bucket(run, bucket_of(run->plan, b));
-  return sum < INF ? sum + message_of(run, root)[run->layers - 1] : sum;
+  return sum < INF ? sum + message_of(run, bucket_of(run->plan, run->plan->bucket_count - 1))[run->layers - 1] : sum;
 }
 
 INLINE real sum_of_vectors(const vec *row, int64_t vectors) {
@@ -187,6 +204,7 @@ static void pass_back_bucket(Elimination *run, const Bucket *bucket, double weig
   real *mass = open_masses(run, bucket), beta = beta_of(run, bucket), scale = (real)(1 / mass_sum(run, bucket));
   for (Input *input = run->inputs; input < run->inputs + run->input_count; input++)
     if (input->factor < 0) input->mass = mass, mass += input->size;
+  if (run->is_scaled) scale_factors(run, &(Range){1, 1});
   fill_base(run, bucket, base);
   if (run->outer_axes) sums = memset(base + 2 * vectors, 0, vectors * sizeof(vec));
   for (int64_t at = 0; at < bucket->size; at += run->row_length, next_tile(run, bucket)) {
@@ -194,10 +212,15 @@ static void pass_back_bucket(Elimination *run, const Bucket *bucket, double weig
     if (is_past_deadline(run)) return;
     vec *tile = fill_tile(run, base, base + vectors);
     for (int64_t v = 0; v < across; v++) {
-      vec minimum = column_min(run, tile + v), sum = splat(0);
-      for (int64_t n = v; n < vectors; n += across) sum += tile[n] = exp_or_zero((minimum - tile[n]) * beta);
+      vec sum = splat(0);
+      if (run->is_scaled) {
+        for (int64_t n = v; n < vectors; n += across) sum += tile[n];
+      } else {
+        vec minimum = column_min(run, tile + v);
+        for (int64_t n = v; n < vectors; n += across) sum += tile[n] = exp_or_zero((minimum - tile[n]) * beta);
+      }
       vec ratio = load_first(message_of(run, bucket) + at + v * LANES, run->row_length - v * LANES) * scale;
-      ratio /= vec_max(sum, splat(1));
+      ratio /= vec_max(sum, splat(SMALLEST_PRODUCT / 2)); /* a smaller sum is 0 */
       for (int64_t n = v; n < vectors; n += across) tile[n] *= ratio;
     }
     if (!run->outer_axes) break;

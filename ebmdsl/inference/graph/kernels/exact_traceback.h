@@ -168,6 +168,14 @@ static void trace_back_two_layers(Elimination *run, int32_t *labels) {
   run->beta = beta;
 }
 
+/* The best labels, where exact_wide.h has kept choices in place of messages. */
+static void trace_back_choices(const Elimination *run, int32_t *labels) {
+  for (int64_t b = run->plan->bucket_count - 2; b >= 0; b--) {
+    const Bucket *bucket = bucket_of(run->plan, b);
+    labels[run->first + bucket->variable] = chosen_value(run, bucket, separator_entry(run, bucket, labels));
+  }
+}
+
 /* Each variable takes its best value given those eliminated after it; or, with a seed, a random one. */
 static void trace_back(Elimination *run, const uint64_t *seed, int32_t *labels) {
   for (int64_t b = run->plan->bucket_count - 2; b >= 0; b -= bucket_of(run->plan, b)->mini_buckets) {

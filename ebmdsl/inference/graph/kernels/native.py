@@ -100,6 +100,7 @@ _ELIMINATE = Function(
     beta=DOUBLE,
     seconds=DOUBLE,
     messages=Out(REAL, optional=True),
+    is_scaled=Out(bool),
     labels=Out(np.int32),
     values=Out(np.float64),
 )
@@ -110,6 +111,7 @@ _ELIMINATE_BACKWARD = Function(
     beta=DOUBLE,
     seconds=DOUBLE,
     messages=Out(REAL, optional=True),
+    is_scaled=Out(bool),
     labels=Out(np.int32),
     weights=Out(np.float64),
     gradient=_GRADIENT,
@@ -250,8 +252,12 @@ class NativeGraphKernels(GraphKernels):
     def eliminate(self, graphs: Graphs, question: Question, beta: float, seconds: float, keep: bool) -> ExactPass:
         deadline = time.monotonic() + seconds
         entries = sum(plan.entries for plan in question.plans if plan) * question.layers if keep else 0
-        kept = [np.empty(entries, self._dtype)] if keep else []  # the messages, until a backward pass takes them
+        spare = LINE_BYTES // self._dtype.itemsize
+        kept = (
+            [np.empty(entries + spare, self._dtype)] if keep else []
+        )  # the messages, until a backward pass takes them
         labels, values = np.zeros_like(question.fixed), np.zeros(graphs.structure.samples)
+        is_scaled = np.zeros(len(values), bool)  # whether a sample's kept messages are probabilities
 
         def run(function: Function, *arguments: Any) -> None:
             packed = _pack_graphs(self._library, graphs), self._pack_question(question)
@@ -260,10 +266,10 @@ class NativeGraphKernels(GraphKernels):
         def backward(weights: Array, gradient: GraphGradient) -> bool:
             weights, scratch = weights.astype(np.float64), np.zeros_like(labels)
             messages = kept.pop() if kept else None  # the pass overwrites them
-            run(_ELIMINATE_BACKWARD, messages, scratch, weights, _pack_gradient(self._library, gradient))
+            run(_ELIMINATE_BACKWARD, messages, is_scaled, scratch, weights, _pack_gradient(self._library, gradient))
             return not np.isnan(weights).any()  # the C sets a weight to NaN if time runs out
 
-        run(_ELIMINATE, kept[0] if keep else None, labels, values)
+        run(_ELIMINATE, kept[0] if keep else None, is_scaled, labels, values)
         return ExactPass(values, labels, backward)
 
     def draw(self, graphs: Graphs, question: Question, beta: float, seeds: Array) -> Array:

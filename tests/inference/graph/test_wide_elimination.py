@@ -1,0 +1,32 @@
+"""Elimination with large buckets, which the C does on scaled probabilities and recycled memory, against NumPy."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from ebmdsl.inference.graph import exact
+from ebmdsl.inference.graph.kernels.interface import GraphGradient
+from tests.support.networks import dense_task
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@given(st.integers(0, 10**6), st.sampled_from([0.3, 3, 100]), st.sampled_from([0, 0.05]), st.booleans())
+@settings(max_examples=20)
+def test_wide_buckets_give_what_numpy_gives(dtype, seed, scale, hard, keep):
+    """At the larger scales, probabilities would underflow in float32, and then in float64 too."""
+    results = []
+    for backend in ("c", "numpy"):
+        task = dense_task(seed, backend, dtype, scale, hard)
+        best, total, gradient = task.new_outcome(), task.new_outcome(), GraphGradient.zeros(task.graphs, True)
+        assert not exact.eliminate(task, best, task.everyone, math.inf).any()
+        assert not exact.eliminate(task, total, task.everyone, 0.7, differentiable=keep).any()
+        total.add_gradient(np.array([1.0, -2.0]) * (total.values < np.inf), gradient)
+        energies = task.kernels.energies(task.graphs, best.values < np.inf, best.labels)
+        results.append((np.concatenate([best.values, energies, total.values]) / scale, gradient.energies))
+    tolerance = 1e-4 if dtype == "float32" else 1e-11
+    assert_allclose(results[0][0], results[1][0], atol=tolerance)
+    assert_allclose(results[0][1], results[1][1], atol=tolerance * max(scale, 1))
