@@ -14,18 +14,19 @@ import numpy as np
 
 from ebmdsl import files
 from ebmdsl.backends.build import choose_kernels
-from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.data.formats import bif, uai
 from ebmdsl.data.formats.by_suffix import suffix_of
 from ebmdsl.data.formats.factors import FactorList
 from ebmdsl.data.formats.numbers import PLAIN
 from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
 from ebmdsl.inference.graph import exact
-from ebmdsl.inference.graph.elimination_plans import Planner
+from ebmdsl.inference.graph.elimination_plans import EFFORT, Planner
 from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import Graphs
-from ebmdsl.inference.graph.standard_tasks import TASKS, solve
-from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
+from ebmdsl.inference.graph.simplify import is_quick, simplify
+from ebmdsl.inference.graph.standard_tasks import TASKS, Result, solve
+from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.graph.wiring import Group, Wiring
 from ebmdsl.inference.layout import Table
 from ebmdsl.inference.options import Inference
@@ -34,6 +35,9 @@ from ebmdsl.runtime.arguments import real_type, thread_count
 from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_full_memory
 
 _MEGABYTES = 1536
+# A plan is used once, so the search for it must cost less than it saves. It first gets so many steps, and after
+# simplifying so many for each step of the elimination.
+_BRIEF_EFFORT, _EFFORT_A_STEP = 1e6, 1 / 16
 _OTHER_TASK_NAMES = {"MPE": "MAP"}
 
 
@@ -115,14 +119,13 @@ class Network:
         is_asked = np.isin(np.arange(len(self._counts)), asked) if name == "MMAP" else None
         options = dataclasses.replace(options, memory=options.memory or _MEGABYTES)
         with np.errstate(all="ignore"):
-            work = self._task(self._fixed(evidence), is_asked, options, time_limit or math.inf)
-            outcome, upper, marginals = solve(name, work, is_asked)
+            outcome, upper, marginals = self._solve(name, self._fixed(evidence), is_asked, options, time_limit)
         if outcome.values[0] + self._offset == math.inf and name != "PR":
             problem = "the evidence is impossible" if evidence else "every configuration has the weight 0"
             if not outcome.exact[0] and self._offset < math.inf:
                 problem = "no configuration of positive weight was found, though there may be one"
             raise ImpossibleError(f"{self._name}: {problem}")
-        names, starts = list(self.variables), work.structure.value_starts.tolist()
+        names, starts = list(self.variables), self._wiring.structure.value_starts.tolist()
         listed = range(len(names)) if name == "MAP" else asked
         value, low, high = (
             -(float(e) + self._offset) / math.log(10) + 0.0 for e in (outcome.values[0], upper, outcome.bounds[0])
@@ -169,31 +172,53 @@ class Network:
             raise UsageError(f"evidence maps variables to states, or is a file; not {evidence!r}")
         return labels
 
-    def _task(self, observed: Array, late: Array | None, options: Inference, seconds: float) -> Task:
+    def _solve(
+        self, name: str, observed: Array, is_asked: Array | None, options: Inference, seconds: float | None
+    ) -> Result:
+        """Solves the network as it is if that is quick, and otherwise simplifies it first."""
+        deadline, backend = time.monotonic() + (seconds or math.inf), choose_kernels(self._backend, self._dtypes[0])
+        task = self._task(self._graphs_in(backend), backend, options, deadline, _BRIEF_EFFORT).holding(observed)
+        if not options.tries_exact or is_quick(exact.plans_for(task, task.everyone, late=is_asked)[0]):
+            return solve(name, task, is_asked)
+        host = choose_kernels(self._backend, np.dtype(np.float64)).host
+        graphs, kernels = self._graphs_in(host), graph_kernels(host)
+        planner = Planner(graphs.structure, kernels, _BRIEF_EFFORT)
+        graph = simplify(
+            dataclasses.replace(task, graphs=graphs, kernels=kernels, planner=planner), host, name == "MAP", is_asked
+        )
+        outcome, upper, marginals = solve(name, self._fitting_task(graph.task, is_asked), is_asked)
+        outcome.settle(np.array([graph.offset == math.inf]))
+        outcome.values, outcome.bounds = outcome.values + graph.offset, outcome.bounds + graph.offset
+        outcome.labels = graph.original_labels(outcome.labels)
+        return outcome, upper + graph.offset, None if marginals is None else graph.original_marginals(marginals)
+
+    def _graphs_in(self, backend: Kernels) -> Graphs:
+        if backend.name != choose_kernels(self._backend, backend.dtype).name:  # the host of a device
+            return self._wiring.graphs(self._tables, backend.dtype, backend)
+        if backend.dtype not in self._graphs:
+            self._graphs[backend.dtype] = self._wiring.graphs(self._tables, backend.dtype, backend)
+        return self._graphs[backend.dtype]
+
+    def _task(self, graphs: Graphs, backend: Kernels, options: Inference, deadline: float, effort: float) -> Task:
+        """Building the kernels, which happens once, is off the clock."""
+        structure, kernels = graphs.structure, graph_kernels(backend)
+        fixed, planner = Task.nothing_fixed(structure), Planner(structure, kernels, effort)
+        task = Task(graphs, kernels, planner, options, lambda _: self._name, fixed, np.zeros(len(fixed), bool))
+        return dataclasses.replace(task, deadline=deadline, threads=self._threads).with_kernels_built()
+
+    def _fitting_task(self, simplified: Task, late: Array | None) -> Task:
         """The task in the first dtype in which exact inference fits in memory, or else in the first of all."""
-        structure, tasks, started = self._wiring.structure, [], time.monotonic()
+        (rough,) = exact.plans_for(simplified, simplified.everyone, late=late)
+        effort = min(rough.steps * _EFFORT_A_STEP, EFFORT) if rough and rough.buckets else EFFORT
+        tasks, options, deadline = [], simplified.options, simplified.deadline
         for dtype in self._dtypes:
             backend = choose_kernels(self._backend, dtype)
-            if dtype not in self._graphs:
-                self._graphs[dtype] = self._wiring.graphs(self._tables, dtype, backend)
-            kernels, graphs = graph_kernels(backend), self._graphs[dtype]
-            fixed, planner = Task.nothing_fixed(structure), Planner(structure, kernels)
-            task = Task(graphs, kernels, planner, options, lambda _: self._name, fixed, np.zeros(len(fixed), bool))
-            tasks.append(task := task.holding(observed))
-            if seconds < math.inf:  # building the kernels, which happens once, is off the clock
-                before = time.monotonic()
-                labels = int(structure.counts.max(initial=1))
-                kernels.build_ahead(labels if labels <= MOST_SWEPT_VALUES else 0, self._threads)
-                kernels.energies(graphs, ~task.everyone, fixed)
-                if labels <= MOST_SWEPT_VALUES:
-                    task.sweeper(~task.everyone)
-                started += time.monotonic() - before
-            (plan,) = exact.plans_for(task, task.everyone, late=late) if options.tries_exact else [None]
+            graphs = Graphs(simplified.structure, backend.place(simplified.graphs.energies.astype(dtype, copy=False)))
+            tasks.append(task := self._task(graphs, backend, options, deadline, effort))
+            (plan,), deadline = exact.plans_for(task, task.everyone, late=late), task.deadline
             if plan is None or plan.buckets is not None or 4 * 2 ** min(plan.bits, 99) > options.megabytes * 2**20:
                 break
-        return dataclasses.replace(
-            tasks[-1 if plan and plan.buckets else 0], deadline=started + seconds, threads=self._threads
-        )
+        return dataclasses.replace(tasks[-1 if plan and plan.buckets else 0], deadline=deadline)
 
 
 def _index_of(what: str, wanted: Any, known: Sequence[Any]) -> int:

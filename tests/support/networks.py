@@ -17,13 +17,19 @@ def network(tmp_path, text, name="m.uai", **options):
     return ebmdsl.load_network(tmp_path / name, **options)
 
 
+def uai_text(counts, factors):
+    """A factor is its scope and its table of weights."""
+    lines = [[len(counts), *counts], [len(factors)], *([len(scope), *scope] for scope, _ in factors)]
+    lines += [[np.size(table), *np.ravel(table).tolist()] for _, table in factors]
+    return "MARKOV\n" + "\n".join(" ".join(map(str, line)) for line in lines)
+
+
 def spin_glass(side, seed=0):
     """On a torus."""
     random, cells = np.random.default_rng(seed), np.arange(side * side).reshape(side, side)
     pairs = [pair for axis in (0, 1) for pair in zip(cells.flat, np.roll(cells, 1, axis).flat, strict=True)]
-    tables = [f"4 {w} {1 / w} {1 / w} {w}" for w in np.exp(random.normal(size=len(pairs)))]
-    scopes = [f"2 {a} {b}" for a, b in pairs]
-    return "\n".join(["MARKOV", str(cells.size), "2 " * cells.size, str(len(pairs)), *scopes, *tables])
+    tables = [[w, 1 / w, 1 / w, w] for w in np.exp(random.normal(size=len(pairs)))]
+    return uai_text([2] * cells.size, list(zip(pairs, tables, strict=True)))
 
 
 def dense_task(seed, backend, dtype, scale=1, hard=0):

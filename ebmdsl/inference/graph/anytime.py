@@ -98,7 +98,7 @@ def _fuse(task: Task, best: Outcome, other: Outcome, random: np.random.Generator
 
 def _move(task: Task, best: Outcome, movable: Array, random: np.random.Generator) -> bool:
     """Clamps a random cutset and minimises exactly over the rest. Returns whether that gained more than rounding."""
-    planner = Planner(task.structure, task.kernels, is_brief=True)
+    planner = Planner(task.structure, task.kernels, effort=0)
     bits = min(float(random.choice(_MOVE_BITS)), _most_bits(task, max(int(movable.sum()), 1)))
     held = ~movable | task.kernels.cutset(planner.shape(0, movable, np.zeros_like(movable)), bits, _seed(random))
     narrowed = dataclasses.replace(task, planner=planner).holding(np.where(held, best.labels, -1))

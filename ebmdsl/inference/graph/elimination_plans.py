@@ -19,7 +19,7 @@ from ebmdsl.inference.graph.kernels.interface import Elimination, GraphKernels, 
 
 # The most steps of the search for an order: a few tenths of a second. A small memory limit lowers it, and the search
 # stops sooner where the elimination is cheap.
-_EFFORT = 5e7
+EFFORT = 5e7
 _CACHED_BYTES = 64 << 20
 _REMEMBERED_QUESTIONS = 8  # results of `Planner.plans` that a planner keeps
 
@@ -34,17 +34,18 @@ class _Cache:
         self._plans: collections.OrderedDict[object, tuple[Elimination, int]] = collections.OrderedDict()
         self._bytes, self._lock = 0, threading.Lock()
 
-    def plan(self, kernels: GraphKernels, shape: Shape, limit: float, cap: float) -> Elimination:
+    def plan(self, kernels: GraphKernels, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
         """`limit` bounds the entries of all messages. A bucket that spans more than `cap` entries is split."""
         digest = hashlib.sha256()
         for part in (shape.counts, shape.arities, shape.scopes, shape.late):
             digest.update(part.data)
-        key = (kernels.name, limit, cap, len(shape.counts), len(shape.arities), digest.digest())
+        effort = min(effort, limit)
+        key = (kernels.name, limit, cap, effort, len(shape.counts), len(shape.arities), digest.digest())
         with self._lock:
             if key in self._plans:
                 self._plans.move_to_end(key)
                 return self._plans[key][0]
-        plan = kernels.plan(shape, limit, cap, min(_EFFORT, limit))
+        plan = kernels.plan(shape, limit, cap, effort)
         # A rough count of the plan's bytes.
         size = 500 + (plan.buckets is not None) * 8 * (len(shape.counts) * (9 + plan.width) + len(shape.arities))
         with self._lock:
@@ -63,9 +64,9 @@ if hasattr(os, "register_at_fork"):  # another thread may have held the lock
 class Planner:
     """Finds elimination orders for the samples of one batch of graphs, and remembers the last few."""
 
-    def __init__(self, structure: Structure, kernels: GraphKernels, is_brief: bool = False) -> None:
-        """A brief planner serves questions that are asked once: it tries few orders, and spares the cache."""
-        self._structure, self._kernels, self._is_brief = structure, kernels, is_brief
+    def __init__(self, structure: Structure, kernels: GraphKernels, effort: float = EFFORT) -> None:
+        """`effort` limits the search's steps. With 0, it tries only a few orders, and spares the cache."""
+        self._structure, self._kernels, self._effort = structure, kernels, effort
         self._remembered: dict[object, Sequence[Elimination | None]] = {}
         self._may_fit: dict[object, Array] = {}
 
@@ -106,13 +107,13 @@ class Planner:
 
     def _whole_plan(self, shape: Shape, limit: float) -> Elimination:
         """A plan for exact elimination, in which no bucket is split."""
-        if self._is_brief:
+        if not self._effort:
             return self._kernels.plan(shape, limit, math.inf, 0)
-        return cache.plan(self._kernels, shape, limit, math.inf)
+        return cache.plan(self._kernels, shape, limit, math.inf, self._effort)
 
     def _split_plan(self, shape: Shape, limit: float) -> Elimination:
         """Mini-buckets, as large as fit."""
         cap = max(1.0, limit / max(1, len(shape.counts)))
-        while (plan := cache.plan(self._kernels, shape, limit, cap)).entries > limit and cap > 1:
+        while (plan := cache.plan(self._kernels, shape, limit, cap, self._effort)).entries > limit and cap > 1:
             cap /= 8
         return plan

@@ -45,17 +45,17 @@ def fitting_plans(
     return [plan if plan and plan.buckets else None for plan in plans_for(task, chosen, layers, late, may_split)]
 
 
-def slow_samples(task: Task, chosen: Array) -> Array:
-    """Marks the samples that elimination can solve, but far more slowly than many sweeps of messages."""
-    structure = task.structure
+def slowness(task: Task, chosen: Array) -> Array:
+    """For each sample that elimination can solve, but more slowly than a graph cut: about how many times. Else 0."""
+    structure, nothing = task.structure, np.zeros(len(chosen))
     widest = int(structure.counts.max(initial=1))
     if widest > MOST_SWEPT_VALUES or not chosen.any():
-        return np.zeros_like(chosen)
+        return nothing
     steps = np.array([plan.steps if plan else 0 for plan in fitting_plans(task, chosen)])
     if steps.max(initial=0) < _QUICK_STEPS:
-        return np.zeros_like(chosen)
-    factors = np.diff(structure.factor_starts)
-    return np.asarray(steps > _QUICK_STEPS + 1000 * widest**2 * factors)
+        return nothing
+    ratios = steps / (_QUICK_STEPS + 1000 * widest**2 * np.diff(structure.factor_starts))
+    return np.where(ratios > 1, ratios, 0)
 
 
 def eliminate(

@@ -42,6 +42,7 @@ _FIRST_BETA, _FREEZING_BETA, _LAST_BETA, _SHARE_BEFORE_FREEZING = 1.0, 5, 40, 0.
 _FEWEST_RUNS, _LONGEST_RUN, _SHARE_BEFORE_TRIES = 10, 100, 0.8
 # Table entries that the search for a possible configuration may read: a second or so.
 _SEARCH_EFFORT = 2 * 10**8
+_TRWS_SLOWNESS = 4  # a try by TRW-S is worth it only where elimination is so slow
 
 
 class MapSearch:
@@ -260,10 +261,10 @@ def possible_start(task: Task, chosen: Array) -> Outcome:
     return outcome
 
 
-def try_to_prove(task: Task, outcome: Outcome, chosen: Array) -> None:
-    """The quick ways to an exact minimum, which do not always succeed."""
-    exact_cut(MapSearch(task, outcome, chosen))
-    if (chosen := chosen & ~outcome.exact).any():
+def try_to_prove(task: Task, outcome: Outcome, slowness: Array) -> None:
+    """The quick ways to an exact minimum, which do not always succeed, where `exact.slowness` repays the try."""
+    exact_cut(MapSearch(task, outcome, slowness > 0))
+    if (chosen := (slowness > _TRWS_SLOWNESS) & ~outcome.exact).any():
         with centring.centred(task.using(Inference()), outcome, chosen) as centred:
             trws(MapSearch(centred, outcome, chosen))
 

@@ -32,8 +32,8 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False,
     """
     outcome, method = task.new_outcome(), task.options.method_for(beta)
     chosen = _score_clamped(task, outcome, chosen)
-    if beta == math.inf and method in EXACT_FIRST and (slow := exact.slow_samples(task, chosen)).any():
-        minimum.try_to_prove(task, outcome, slow)
+    if beta == math.inf and method in EXACT_FIRST and (slowness := exact.slowness(task, chosen)).any():
+        minimum.try_to_prove(task, outcome, slowness)
         chosen = chosen & ~outcome.exact
     eliminated = _to_eliminate(task, chosen, method)
     left = exact.eliminate(task, outcome, eliminated, beta, differentiable=differentiable) | (chosen & ~eliminated)

@@ -99,6 +99,18 @@ class Task:
         """A copy with other options."""
         return dataclasses.replace(self, options=options)
 
+    def with_kernels_built(self, only_trws: bool = False) -> "Task":
+        """Builds the kernels now if there is a deadline, which the copy has later by the time that this took."""
+        if self.deadline == math.inf:
+            return self
+        before, labels = time.monotonic(), int(self.structure.counts.max(initial=1))
+        self.kernels.build_ahead(labels if labels <= MOST_SWEPT_VALUES else 0, self.threads, only_trws)
+        # A device builds its kernels at their first launch.
+        self.kernels.energies(self.graphs, ~self.everyone, np.zeros_like(self.fixed))
+        if labels <= MOST_SWEPT_VALUES:
+            self.sweeper(~self.everyone)
+        return dataclasses.replace(self, deadline=self.deadline + time.monotonic() - before)
+
     def new_outcome(self) -> Outcome:
         """An outcome in which no sample is solved yet."""
         return Outcome.unknown(self.structure.samples, np.maximum(self.fixed, 0))

@@ -199,6 +199,9 @@ class CudaSweeper(Sweeper):
             if total is not None and part is not None:
                 total += the_device().put(part, np.float64)
 
+    def bound_min_marginals(self, active: Array, iterations: int) -> Array:
+        return self._on_host.bound_min_marginals(active, iterations)
+
     def descend(self, active: Array, labels: Array) -> None:
         self._on_host.descend(active, labels)
 

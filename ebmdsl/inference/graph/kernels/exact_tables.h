@@ -166,7 +166,8 @@ static void find_permutations(const Elimination *run, Input *input, int32_t *win
     for (int lane = 0; lane < LANES; lane++)
       first = offsets[lane] < first ? offsets[lane] : first, last = offsets[lane] > last ? offsets[lane] : last;
     windows[v] = last - first < LANES ? first : -1, input->has_all_windows &= windows[v] >= 0;
-    for (int n = 0; n < LANES * words; n++) ((int32_t *)(permutations + v))[n] = (offsets[n / words] - first) * words + n % words;
+    for (int n = 0; n < LANES * words; n++)
+      ((int32_t *)(permutations + v))[n] = (offsets[n / words] - first) * words + n % words;
   }
 }
 
@@ -194,7 +195,8 @@ static void open_bucket(Elimination *run, const Bucket *bucket) {
   for (int64_t n = 0; n < count; n++) {
     Input *input = &run->inputs[n];
     static const Input blank = {.factor = -1, .weight = 1, .size = 1};
-    *input = blank, input->strides = strides + n * bucket->width, input->offsets = offsets + n * run->row_vectors * LANES;
+    *input = blank;
+    input->strides = strides + n * bucket->width, input->offsets = offsets + n * run->row_vectors * LANES;
     if (n < factors) {
       int64_t f = input->factor = run->first_factor + factors_of(bucket)[n];
       input->values = graphs->energies + graphs->table_at[f];
@@ -207,8 +209,8 @@ static void open_bucket(Elimination *run, const Bucket *bucket) {
       for (int64_t axis = child->width; axis--;) add_axis(run, bucket, input, child->lists[axis]);
     }
     find_form(run, bucket, input);
-    if (input->form != SCATTERED || !input->varies || bucket->size * run->values < PERMUTED_USES * run->row_length) continue;
-    int64_t vectors = run->row_vectors;
+    int64_t vectors = run->row_vectors, entries = bucket->size * run->values;
+    if (input->form != SCATTERED || !input->varies || entries < PERMUTED_USES * run->row_length) continue;
     find_permutations(run, input, RESERVE(&run->arena, &run->window_memory, int32_t, count * vectors) + n * vectors,
                       RESERVE(&run->arena, &run->permutation_memory, Permutation, count * vectors) + n * vectors);
   }
@@ -269,7 +271,8 @@ INLINE int is_summed(const Elimination *run, const Input *input) { return run->l
 
 INLINE const real *unary_of(const Elimination *run, const Bucket *bucket) {
   static const real zero = 0;
-  return bucket->variable < 0 ? &zero : run->graphs->energies + run->graphs->value_starts[run->first + bucket->variable];
+  if (bucket->variable < 0) return &zero;
+  return run->graphs->energies + run->graphs->value_starts[run->first + bucket->variable];
 }
 
 /* Fills `base` with what all tiles share: the variable's unary energies less their minimum, and the inputs that do not

@@ -293,7 +293,8 @@ class Search(enum.IntEnum):
 class Sweeper(Protocol):
     """The state of an iterative method, which sweeps over the variables in breadth-first order.
 
-    One sweeper serves only one of `propagate`, `mean_field` and `tighten`. Labels are changed in place.
+    One sweeper serves only one of `propagate`, `mean_field`, `tighten` and `bound_min_marginals`. Labels are changed
+    in place.
     """
 
     @property
@@ -344,6 +345,11 @@ class Sweeper(Protocol):
 
     def tighten(self, active: Array) -> tuple[Array, Array]:
         """An iteration of TRW-S. Returns a lower bound on the least energy, and how far rounding may have moved it."""
+
+    def bound_min_marginals(self, active: Array, iterations: int) -> Array:
+        """After so many more iterations of TRW-S, at least 1: for each value, a lower bound on the energy of any
+        configuration with it. They are laid out like the unary energies, and are inf for a value that cannot occur.
+        """
 
     def decode(self, active: Array, labels: Array) -> None:
         """Choose labels by the messages of `propagate` or `tighten`."""

@@ -171,6 +171,7 @@ _MEAN_FIELD = _sweeper_method("ebm_mean_field", beta=DOUBLE, damping=DOUBLE, cha
 _MEAN_FIELD_VALUE = _sweeper_method("ebm_mean_field_value", beta=DOUBLE, values=Out(np.float64))
 _ADD_MEAN_FIELD = _sweeper_method("ebm_add_mean_field", weights=In(np.float64), gradient=_GRADIENT)
 _TIGHTEN = _sweeper_method("ebm_tighten", bounds=Out(_BOUND))
+_BOUND_MIN_MARGINALS = _sweeper_method("ebm_bound_min_marginals", iterations=INT64, bounds=Out(np.float64))
 _DECODE = _sweeper_method("ebm_decode", labels=Out(np.int32))
 _DESCEND = _sweeper_method("ebm_descend", labels=Out(np.int32))
 _GIBBS = _sweeper_method(
@@ -190,7 +191,7 @@ _SATISFY = _sweeper_method("ebm_satisfy", effort=INT64, labels=Out(np.int32), ou
 _ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND,)]
 _SWEEP_UNITS = [
     (_OPEN, _CLOSE),
-    (_TIGHTEN, _DECODE, _DESCEND),
+    (_TIGHTEN, _BOUND_MIN_MARGINALS, _DECODE, _DESCEND),
     (_START_MEAN_FIELD, _MEAN_FIELD, _MEAN_FIELD_VALUE, _ADD_MEAN_FIELD),
     (_GIBBS,),
     (_SATISFY,),
@@ -397,6 +398,11 @@ class _NativeSweeper:
     def tighten(self, active: Array) -> tuple[Array, Array]:
         results = self._results(_TIGHTEN, active, dtype=_BOUND_DTYPE)
         return results["bound"], results["rounding"]
+
+    def bound_min_marginals(self, active: Array, iterations: int) -> Array:
+        bounds = np.full(self._graphs.structure.value_starts[-1], -np.inf)
+        self._run(_BOUND_MIN_MARGINALS, active, iterations, bounds)
+        return bounds
 
     def decode(self, active: Array, labels: Array) -> None:
         self._run(_DECODE, active, labels)

@@ -194,6 +194,13 @@ class _ReferenceSweeper:
         results = self._results(active, lambda n: self._state(n, Trws).tighten(), (np.float64, 2))
         return results[:, 0], results[:, 1]
 
+    def bound_min_marginals(self, active: Array, iterations: int) -> Array:
+        bounds = np.full(self._graphs.structure.value_starts[-1], -np.inf)
+        for n, _ in self._active(active):
+            for v, row in self._state(n, Trws).bound_min_marginals(iterations).items():
+                bounds[self._graphs.unary_entries(v)] = row
+        return bounds
+
     def decode(self, active: Array, labels: Array) -> None:
         for n, _ in self._active(active):
             self._states[n].decode(labels)

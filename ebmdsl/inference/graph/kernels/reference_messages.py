@@ -169,8 +169,16 @@ class Trws(Messages):
         magnitude = sum(map(abs, parts)) + sum(np.ptp(factor.finite) for factor in self._sample.factors)
         return bound, 4 * np.finfo(np.float64).eps * magnitude if bound < np.inf else 0
 
-    def _pass(self, is_backward: bool) -> list[float]:
-        """One sweep. Returns the minima that add up to the bound."""
+    def bound_min_marginals(self, iterations: int) -> dict[int, Array]:
+        """For each variable, a lower bound on the energy with each of its values, after so many iterations."""
+        *_, (bound, rounding) = (self.tighten() for _ in range(iterations))
+        regrets = {v: np.zeros_like(unary) for v, unary in self._sample.unary.items()}
+        for is_backward in (False, True):
+            self._pass(is_backward, regrets)
+        return {v: bound - 2 * rounding + row for v, row in regrets.items()}
+
+    def _pass(self, is_backward: bool, regrets: dict[int, Array] | None = None) -> list[float]:
+        """One sweep. Returns the minima that add up to the bound, and raises `regrets` to those of the beliefs."""
         sample, parts = self._sample, []
         for v in sample.sweep(is_backward):
             check_cancelled()
@@ -182,6 +190,8 @@ class Trws(Messages):
                     parts += [] if factor in onward else [shift]
             # The belief is shared equally among the chains through `v`. One goes on through each `onward` factor.
             belief, pieces = self.belief(v), max(len(onward), len(factors) - len(onward), 1)
+            if regrets is not None:
+                regrets[v] = np.maximum(regrets[v], _subtract(belief, belief.min()))
             if len(onward) < pieces:
                 parts.append((1 - len(onward) / pieces) * belief.min())
             for factor in factors:

@@ -146,7 +146,21 @@ int ebm_tighten(Sweeper *s, const int8_t *active, Bound *bounds) {
   RETURN_IF_ARENA_FAILS;
   if (!s->duals) s->duals = ALLOC(&s->arena, Row, s->dual_rows);
   unsigned before = flush_subnormals();
-  EACH_ACTIVE bounds[sample] = tighten(s, sample);
+  EACH_ACTIVE bounds[sample] = tighten(s, sample, s->smooth.band, NULL);
+  restore_subnormals(before);
+  return EBM_OK;
+}
+
+/* Iterations of TRW-S, and then one more, which raises a lower bound on each value's min-marginal. */
+int ebm_bound_min_marginals(Sweeper *s, const int8_t *active, int64_t iterations, double *bounds) {
+  RETURN_IF_ARENA_FAILS;
+  if (!s->duals) s->duals = ALLOC(&s->arena, Row, s->dual_rows);
+  unsigned before = flush_subnormals();
+  EACH_ACTIVE {
+    Bound last = {-INFINITY, 0};
+    for (int64_t n = 0; n < iterations && !should_stop(0); n++) last = tighten(s, sample, 0, NULL);
+    tighten(s, sample, 0, &(ValueBounds){last.bound - 2 * last.rounding, bounds});
+  }
   restore_subnormals(before);
   return EBM_OK;
 }

@@ -25,8 +25,21 @@ INLINE void add_to_bound(Totals *totals, const Sweeper *s, const Factor *factor,
   totals->sum += minimum, totals->magnitude += fabs(minimum) + fabs(factor->weight) * s->tables[factor->table].range;
 }
 
+/* Raises `bounds`, which are laid out like the unary energies, to `base` plus each value's regret. */
+typedef struct {
+  double base, *bounds;
+} ValueBounds;
+
+/* No step lowers the sum of the minima. So a value whose belief lies some way above the least, by its regret, occurs
+ * only in configurations that lie as far above the bound of any earlier iteration. */
+static NOINLINE void bound_values(const Sweeper *s, int64_t v, Row belief, const ValueBounds *record) {
+  double *bounds = record->bounds + s->graphs.value_starts[s->original[v]], least = row_min(&belief);
+  for (int32_t k = 0; k < s->counts[v]; k++)
+    bounds[k] = belief.at[k] < INF ? fmax(bounds[k], record->base + (belief.at[k] - least) * (1 - 64 * EPSILON)) : INF;
+}
+
+/* `settings` is NULL, or `ValueBounds`. */
 static Totals visit_to_tighten(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
-  (void)settings;
   Totals totals = {0};
   EACH_VISITED(v) {
     int32_t onward = 0, degree = s->edge_starts[v + 1] - s->edge_starts[v];
@@ -42,6 +55,7 @@ static Totals visit_to_tighten(Sweeper *restrict s, const void *settings, int64_
       }
       add_row(&belief, row);
     }
+    if (settings) bound_values(s, v, belief, settings);
     /* The belief is shared equally among the chains through v, of which `onward` go on to variables still to visit. */
     int32_t chains = onward > degree - onward ? onward : degree - onward;
     real share = chains ? (real)1 / chains : 0;
@@ -64,12 +78,12 @@ static Totals visit_to_tighten(Sweeper *restrict s, const void *settings, int64_
   return totals;
 }
 
-/* One forward and one backward sweep. */
-static Bound tighten(Sweeper *s, int64_t sample) {
-  Visit *visit = s->smooth.band ? visit_to_tighten_smooth : visit_to_tighten;
-  sweep_in_waves(s, sample, visit, NULL, FORWARD, s->smooth.band);
-  Totals totals = sweep_in_waves(s, sample, visit, NULL, BACKWARD, s->smooth.band);
-  if (s->smooth.band) add_totals(&totals, s->smooth.bases[sample]);
+/* One forward and one backward sweep. Only the general loops can `record`. */
+static Bound tighten(Sweeper *s, int64_t sample, int is_smooth, const ValueBounds *record) {
+  Visit *visit = is_smooth ? visit_to_tighten_smooth : visit_to_tighten;
+  sweep_in_waves(s, sample, visit, record, FORWARD, is_smooth);
+  Totals totals = sweep_in_waves(s, sample, visit, record, BACKWARD, is_smooth);
+  if (is_smooth) add_totals(&totals, s->smooth.bases[sample]);
   double bound = s->floors[sample] + totals.sum;
   return (Bound){bound, bound < INF ? 4 * EPSILON * totals.magnitude : 0};
 }
