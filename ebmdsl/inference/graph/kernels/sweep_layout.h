@@ -50,7 +50,7 @@ INLINE int list_pair_table(void *state, const Pair *pair) {
  * description. */
 static int64_t describe_tables(Sweeper *s, const int8_t *chosen, int32_t *table_of) {
   const Graphs *graphs = &s->graphs;
-  TableList list = {s, table_of};
+  TableList list = {.s = s, .table_of = table_of};
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
     if (!chosen[sample]) continue;
     if (s->links) for_each_pair(graphs, sample, list_pair_table, &list);
@@ -230,7 +230,8 @@ static void lay_out(Sweeper *s, const int8_t *chosen, Facts *facts) {
   s->factors = ALLOC(arena, Factor, factors);
   if (s->slots == 2 * factors) s->links = ALLOC(arena, int32_t, s->slots);
   else s->edges = ALLOC(arena, Edge, s->slots);
-  Incidence incidence = {ALLOC(&s->set_up, int32_t, n * (1 + graphs->stencil_count)), 1 + graphs->stencil_count};
+  Incidence incidence = {.width = 1 + graphs->stencil_count};
+  incidence.cells = ALLOC(&s->set_up, int32_t, n * incidence.width);
   s->table_count = describe_tables(s, chosen, NULL);
   s->tables = ALLOC(arena, Table, s->table_count);
   if (s->table_count > 1) incidence.table_of = ALLOC(&s->set_up, int32_t, factors);
