@@ -21,22 +21,30 @@ def declare_best(name: str) -> Function:
     return Function(name, sentences=SENTENCES, values=Out(np.float64), heads=Out(np.int64))
 
 
-def declare_sums(name: str) -> Function:
-    """An entry point for soft minima and marginals."""
-    results = {"values": Out(np.float64), "marginals": Out(np.float64, optional=True)}
-    return Function(name, is_void=False, sentences=SENTENCES, beta=DOUBLE, **results)
+# The entry points of sums.h.
+_SCALED_SUMS, _LOG_SUMS = (
+    Function(
+        name,
+        is_void=False,
+        sentences=SENTENCES,
+        beta=DOUBLE,
+        values=Out(np.float64),
+        marginals=Out(np.float64, optional=True),
+    )
+    for name in ("ebm_tree_scaled_sums", "ebm_tree_log_sums")
+)
 
 
 class NativeTreeKernels(TreeKernels):
     """They compute in float64, whatever the model's dtype. Each function is built when it is first called."""
 
-    def __init__(self, source: Callable[[], str], best: Function, scaled_sums: Function, log_sums: Function) -> None:
-        self.library = Library(source, FLOAT64, build, [[best], [scaled_sums], [log_sums]])
-        self._best, self._scaled_sums, self._log_sums = best, scaled_sums, log_sums
+    def __init__(self, source: Callable[[], str], best: Function) -> None:
+        self.library = Library(source, FLOAT64, build, [[best], [_SCALED_SUMS], [_LOG_SUMS]])
+        self._best = best
 
     def assembly_settings(self, head: int, is_multiroot: bool) -> list[int]:
         """What assembly.h needs to call the kernels, where the tree is the variable number `head`. It builds them."""
-        return [head, is_multiroot, *map(self.library.address, (self._best, self._scaled_sums))]
+        return [head, is_multiroot, *map(self.library.address, (self._best, _SCALED_SUMS))]
 
     def packed(self, matrices: Matrices, is_multiroot: bool) -> Packed:
         """The struct `Sentences`."""
@@ -57,10 +65,10 @@ class NativeTreeKernels(TreeKernels):
     def scaled_sums(
         self, matrices: Matrices, is_multiroot: bool, beta: float, wants_marginals: bool
     ) -> tuple[Array, Array | None]:
-        return self._sums(self._scaled_sums, matrices, is_multiroot, beta, wants_marginals)
+        return self._sums(_SCALED_SUMS, matrices, is_multiroot, beta, wants_marginals)
 
     def log_sums(self, matrices: Matrices, is_multiroot: bool, wants_marginals: bool) -> tuple[Array, Array | None]:
-        return self._sums(self._log_sums, matrices, is_multiroot, 1.0, wants_marginals)
+        return self._sums(_LOG_SUMS, matrices, is_multiroot, 1.0, wants_marginals)
 
     def _sums(
         self, function: Function, matrices: Matrices, is_multiroot: bool, beta: float, wants_marginals: bool

@@ -225,23 +225,6 @@ int ebm_eisner_draws(const Sentences *sentences, int64_t count, const uint64_t *
   return free_arena(&arena, EBM_OK);
 }
 
-/* Each sentence's soft minimum, and unless `marginals` is NULL those of its arcs. Both must start as zeros. A sentence
- * that may have underflowed gets the value NaN. */
-int ebm_eisner_scaled_sums(const Sentences *sentences, double beta, double *values, double *marginals) {
-  Arena arena = {0};
-  volatile unsigned before = flush_subnormals();
-  if (setjmp(arena.failure)) return restore_subnormals(before), free_arena(&arena, EBM_NO_MEMORY);
-  sum_trees(SCALED, &arena, sentences, beta, values, marginals);
-  restore_subnormals(before);
-  return free_arena(&arena, EBM_OK);
-}
-
-/* The same in log space, where beta must be 1. Each sentence needs a tree. */
-int ebm_eisner_log_sums(const Sentences *sentences, double beta, double *values, double *marginals) {
-  Arena arena = {0};
-  if (setjmp(arena.failure)) return free_arena(&arena, EBM_NO_MEMORY);
-  sum_trees(LOG_SPACE, &arena, sentences, beta, values, marginals);
-  return free_arena(&arena, EBM_OK);
-}
+#include "../../arc_factored/sums.h"
 
 #endif

@@ -9,12 +9,10 @@ from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.inference.arc_factored.matrices import Matrices
-from ebmdsl.inference.arc_factored.native import SENTENCES, NativeTreeKernels, declare_best, declare_sums
+from ebmdsl.inference.arc_factored.native import SENTENCES, NativeTreeKernels, declare_best
 from ebmdsl.inference.projective_tree.kernels.interface import EisnerKernels
 
 _BEST = declare_best("ebm_eisner_best")
-_SCALED_SUMS = declare_sums("ebm_eisner_scaled_sums")
-_LOG_SUMS = declare_sums("ebm_eisner_log_sums")
 _DRAWS = Function("ebm_eisner_draws", sentences=SENTENCES, count=INT64, seeds=In(np.uint64), heads=Out(np.int64))
 
 
@@ -28,7 +26,7 @@ class NativeEisnerKernels(NativeTreeKernels, EisnerKernels):
     """One sentence in each SIMD lane."""
 
     def __init__(self) -> None:
-        super().__init__(eisner_source, _BEST, _SCALED_SUMS, _LOG_SUMS)
+        super().__init__(eisner_source, _BEST)
 
     def draw(self, matrices: Matrices, is_multiroot: bool, seeds: Array) -> Array:
         heads = np.zeros((seeds.shape[1], len(matrices.energies)), np.int64)

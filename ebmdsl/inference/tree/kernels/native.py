@@ -4,11 +4,9 @@ import functools
 
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.precision import FLOAT64
-from ebmdsl.inference.arc_factored.native import NativeTreeKernels, declare_best, declare_sums
+from ebmdsl.inference.arc_factored.native import NativeTreeKernels, declare_best
 
 _BEST = declare_best("ebm_tree_best")
-_SCALED_SUMS = declare_sums("ebm_tree_scaled_sums")
-_LOG_SUMS = declare_sums("ebm_tree_log_sums")
 
 
 @functools.cache
@@ -19,4 +17,4 @@ def tree_source() -> str:
 
 def native_kernels() -> NativeTreeKernels:
     """The kernels, none of which is built yet."""
-    return NativeTreeKernels(tree_source, _BEST, _SCALED_SUMS, _LOG_SUMS)
+    return NativeTreeKernels(tree_source, _BEST)
