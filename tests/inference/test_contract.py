@@ -1,6 +1,5 @@
 """The contract that every structure meets: each query, over each set, against enumeration, with its gradient."""
 
-import collections
 import functools
 import itertools
 import math
@@ -9,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl.inference.structures import STRUCTURES
 from ebmdsl.program.schema import CONSTRAINTS
 from ebmdsl.runtime.marginal_gradient import add_marginal_gradient
 from ebmdsl.runtime.parameters import Gradient
+from tests.support.contract import BETA, Enumerated, over_all_and_truth, over_each_set, query_loss
 from tests.support.dense import counting_as_dense
 from tests.support.enumeration import assert_gradients, assert_slope, randomise, softmin
 
@@ -36,7 +35,6 @@ SAMPLES = [
     {"x": [0.6, -0.3], "y": {0, 2}, "u": 0},
 ]
 OUTPUTS = [(y, u) for y in range(3) for u in range(2) if (y, u) != (2, 1)]
-BETA = 0.7
 WITH_COST = "min(E - 2 * hamming over all)"
 
 
@@ -138,19 +136,19 @@ factor prior: (z - w[u]) ** 2""",
 }
 
 
-class Subject:
+class Subject(Enumerated):
     """A structure's model with random parameters, and the true answers by enumeration."""
 
     def __init__(self, name, backend):
-        self.case = CASES[name]
+        self.case, self.samples, self.tolerance = CASES[name], SAMPLES, CASES[name].tolerance
         with counting_as_dense(name == "dense"):
             self.model = ebmdsl.compile(source=COMMON + self.case.source, backend=backend, dtype="float64")
         self.params = randomise(self.model)
         assert self.model.engine.plan.name == name.partition(",")[0]
 
-    def by_outputs(self, sample, over, beta):
+    def by_outputs(self, number, over, beta):
         """For each setting of the outputs in the set, the soft minimum over the latents."""
-        found = {}
+        found, sample = {}, SAMPLES[number]
         for y, u in OUTPUTS:
             agrees = not _mistakes(sample, y, u)
             if over == "all" or agrees == (over == "truth"):
@@ -158,32 +156,21 @@ class Subject:
                 found[y, u] = softmin(energies, beta) - math.log(self.case.volume) / beta
         return found
 
-    def values(self, over, beta):
-        return np.array([softmin(list(self.by_outputs(sample, over, beta).values()), beta) for sample in SAMPLES])
-
-    def probabilities(self, sample, over):
-        energies = self.by_outputs(sample, over, BETA)
-        free_energy = softmin(list(energies.values()), BETA)
-        return {outputs: math.exp(BETA * (free_energy - energy)) for outputs, energy in energies.items()}
-
-    def mean_energy(self, sample, over):
-        total = 0
-        for (y, u), probability in self.probabilities(sample, over).items():
+    def mean_energy(self, number, over):
+        total, sample = 0, SAMPLES[number]
+        for (y, u), probability in self.probabilities(number, over).items():
             energies = self.params["A"][y, u] + self.case.energies(y, u, np.array(sample["x"]), self.params["w"])
             total += probability * energies @ np.exp(BETA * (softmin(energies, BETA) - energies))
         return total
 
-    def mean_mistakes(self, sample, over):
-        probabilities = self.probabilities(sample, over).items()
-        return sum(p * _mistakes(sample, y, u) for (y, u), p in probabilities)
+    def mean_mistakes(self, number, over):
+        probabilities = self.probabilities(number, over).items()
+        return sum(p * _mistakes(SAMPLES[number], y, u) for (y, u), p in probabilities)
 
     def assert_loss(self, loss, values):
         """Its mean, and its gradient against finite differences."""
         self.assert_close(self.model.loss_and_grad(SAMPLES, loss)[0], np.mean(values))
         assert_gradients(self.model, SAMPLES, loss)
-
-    def assert_close(self, found, expected):
-        assert_allclose(found, expected, rtol=self.case.tolerance, atol=self.case.tolerance)
 
 
 # Trees and matchings take no single variables, so arc_factored/test_arc_contract.py has a model of their own.
@@ -195,27 +182,23 @@ def subject(request):
     return Subject(*request.param)
 
 
-over_all_and_truth = pytest.mark.parametrize("over", ["all", "truth"])
-
-
-@pytest.mark.parametrize("over", ["all", "truth", "wrong"])
+@over_each_set
 @pytest.mark.parametrize("beta", [math.inf, BETA])
 def test_each_query_of_a_loss_and_its_gradient(subject, over, beta):
-    loss = f"min(E over {over})" if beta == math.inf else f"softmin(E over {over}, beta = {beta})"
-    subject.assert_loss(loss, subject.values(over, beta))
+    subject.assert_loss(query_loss(over, beta), subject.values(over, beta))
 
 
 def test_a_cost_joins_the_energy(subject):
     expected = []
-    for sample in SAMPLES:
-        energies = subject.by_outputs(sample, "all", math.inf).items()
+    for number, sample in enumerate(SAMPLES):
+        energies = subject.by_outputs(number, "all", math.inf).items()
         expected.append(min(e - 2 * _mistakes(sample, y, u) for (y, u), e in energies))
     subject.assert_loss(WITH_COST, expected)
 
 
-@pytest.mark.parametrize("over", ["all", "truth", "wrong"])
+@over_each_set
 def test_a_mean_and_its_gradient(subject, over):
-    expected = [subject.mean_energy(sample, over) - 2 * subject.mean_mistakes(sample, over) for sample in SAMPLES]
+    expected = [subject.mean_energy(n, over) - 2 * subject.mean_mistakes(n, over) for n in range(len(SAMPLES))]
     evaluate = functools.partial(subject.model.loss_and_grad, SAMPLES, f"mean(E - 2 * hamming over {over}, {BETA})")
     value, gradients = evaluate()
     subject.assert_close(value, np.mean(expected))
@@ -238,24 +221,19 @@ def test_the_gradient_of_marginals(subject, over):
 
 
 def test_energy_and_probability(subject):
-    subject.assert_close(subject.model.energy(SAMPLES), subject.values("truth", math.inf))
-    expected = np.exp(BETA * (subject.values("all", BETA) - subject.values("truth", BETA)))
-    subject.assert_close(subject.model.probability(SAMPLES, BETA), expected)
+    subject.assert_energy_and_probability()
 
 
 @over_all_and_truth
 def test_free_energy_and_its_bounds(subject, over):
-    expected = subject.values(over, BETA)
-    subject.assert_close(subject.model.free_energy(SAMPLES, BETA, over == "truth"), expected)
-    bounds = subject.model.free_energy_bounds(SAMPLES, BETA, over == "truth")
-    subject.assert_close(bounds, np.column_stack([expected, expected]))
+    subject.assert_free_energy_and_its_bounds(over)
 
 
 @over_all_and_truth
 def test_marginals(subject, over):
-    for sample, found in zip(SAMPLES, subject.model.marginals(SAMPLES, BETA, over == "truth"), strict=True):
+    for number, found in enumerate(subject.model.marginals(SAMPLES, BETA, over == "truth")):
         joint = np.zeros((3, 2))
-        for outputs, probability in subject.probabilities(sample, over).items():
+        for outputs, probability in subject.probabilities(number, over).items():
             joint[outputs] = probability
         subject.assert_close([*found["y"], *found["u"]], [*joint.sum(1), *joint.sum(0)])
         assert found.exact
@@ -266,8 +244,8 @@ def test_marginals(subject, over):
 def test_the_best_answers(subject, over, latents, beta):
     best = subject.model.predict(SAMPLES, over == "truth", latents)
     lists = subject.model.nbest(SAMPLES, 9, over == "truth", latents)
-    for sample, first, answers in zip(SAMPLES, best, lists, strict=True):
-        energies = subject.by_outputs(sample, over, beta)
+    for number, (first, answers) in enumerate(zip(best, lists, strict=True)):
+        energies = subject.by_outputs(number, over, beta)
         ranked = sorted(energies, key=energies.get)
         assert [(answer["y"], answer["u"]) for answer in (first, *answers)] == [ranked[0], *ranked]
         subject.assert_close([a.energy for a in (first, *answers)], [energies[key] for key in (ranked[0], *ranked)])
@@ -275,12 +253,8 @@ def test_the_best_answers(subject, over, latents, beta):
 
 @over_all_and_truth
 def test_draws(subject, over):
-    sample, count = SAMPLES[1], 400
-    (draws,) = subject.model.sample([sample], count, BETA, clamp=over == "truth")
-    counts, expected = collections.Counter((d["y"], d["u"]) for d in draws), subject.probabilities(sample, over)
-    assert counts.keys() <= expected.keys()
-    for outputs, p in expected.items():
-        assert abs(counts[outputs] - count * p) <= 4 * math.sqrt(count * p * (1 - p)) + 1
+    (draws,) = subject.model.sample(SAMPLES[1:2], 400, BETA, clamp=over == "truth")
+    subject.assert_frequencies(1, over, [(draw["y"], draw["u"]) for draw in draws], deviations=4)
 
 
 def test_forbidden_labels_are_an_error(subject):

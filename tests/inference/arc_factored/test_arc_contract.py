@@ -1,18 +1,17 @@
 """The contract of test_contract.py for trees and matchings, which take no single variables: each query, over each set,
 against a listing of all configurations, with its gradient."""
 
-import collections
 import itertools
 import math
 from unittest import mock
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl.inference.arc_factored.solver import ArcSolver
 from tests.support.arc_listing import TREES, listed
+from tests.support.contract import BETA, Enumerated, over_all_and_truth, over_each_set, query_loss
 from tests.support.enumeration import assert_slope, randomise, softmin
 
 # The latent is declared before the label, and `twice` has two instances for each item, so that neither order matters.
@@ -41,10 +40,10 @@ SAMPLES = [
     {"x": [-0.5, 0.2, 0.9], "slot": [0] * 3, "head": [None, 1, None], "tag": [None, 1, 0]},
     {"x": [0.7], "slot": [0] * 2, "head": [0], "tag": [1]},
 ]
-EVERY, BETA = range(len(SAMPLES)), 0.7
+EVERY = range(len(SAMPLES))
 
 
-class Subject:
+class Subject(Enumerated):
     """A model with random parameters, and the true answers by enumeration."""
 
     def __init__(self, kind, backend):
@@ -80,14 +79,6 @@ class Subject:
             if over == "all" or (self.mistakes(number, outputs) == 0) == (over == "truth")
         }
 
-    def values(self, over, beta):
-        return np.array([softmin(list(self.by_outputs(n, over, beta).values()), beta) for n in range(len(SAMPLES))])
-
-    def probabilities(self, number, over):
-        energies = self.by_outputs(number, over, BETA)
-        free_energy = softmin(list(energies.values()), BETA)
-        return {outputs: math.exp(BETA * (free_energy - energy)) for outputs, energy in energies.items()}
-
     def assert_loss(self, loss, values, numbers=EVERY):
         data = self.model.read([self.samples[n] for n in numbers])
         value, gradients = self.model.loss_and_grad(data, loss)
@@ -95,8 +86,7 @@ class Subject:
         assert_slope(self.model, lambda: self.model.loss_and_grad(data, loss)[0], gradients)
 
 
-def assert_close(found, expected):
-    assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+assert_close = Enumerated().assert_close
 
 
 def outputs_of(answer):
@@ -118,14 +108,12 @@ def subject(request):
     return Subject(*request.param)
 
 
-over_all_and_truth = pytest.mark.parametrize("over", ["all", "truth"])
-
-
-@pytest.mark.parametrize("over", ["all", "truth", "wrong"])
+@over_each_set
 @pytest.mark.parametrize("beta", [math.inf, BETA])
 def test_each_query_of_a_loss_and_its_gradient(subject, over, beta):
-    loss = f"min(E over {over})" if beta == math.inf else f"softmin(E over {over}, beta = {beta})"
-    subject.assert_loss(loss, subject.values(over, beta), subject.with_words if over == "wrong" else EVERY)
+    subject.assert_loss(
+        query_loss(over, beta), subject.values(over, beta), subject.with_words if over == "wrong" else EVERY
+    )
 
 
 def test_costs_join_the_energy(subject):
@@ -144,7 +132,7 @@ def test_costs_join_the_energy(subject):
     subject.assert_loss("softmin(E - 2 * hamming - far over all)", expected)
 
 
-@pytest.mark.parametrize("over", ["all", "truth", "wrong"])
+@over_each_set
 def test_a_mean_and_its_gradient(subject, over):
     numbers, total = subject.with_words if over == "wrong" else EVERY, 0
     for number in numbers:
@@ -159,17 +147,12 @@ def test_a_mean_and_its_gradient(subject, over):
 
 
 def test_energy_and_probability(subject):
-    assert_close(subject.model.energy(subject.samples), subject.values("truth", math.inf))
-    expected = np.exp(BETA * (subject.values("all", BETA) - subject.values("truth", BETA)))
-    assert_close(subject.model.probability(subject.samples, BETA), expected)
+    subject.assert_energy_and_probability()
 
 
 @over_all_and_truth
 def test_free_energy_and_its_bounds(subject, over):
-    expected = subject.values(over, BETA)
-    assert_close(subject.model.free_energy(subject.samples, BETA, over == "truth"), expected)
-    bounds = subject.model.free_energy_bounds(subject.samples, BETA, over == "truth")
-    assert_close(bounds, np.column_stack([expected, expected]))
+    subject.assert_free_energy_and_its_bounds(over)
 
 
 @over_all_and_truth
@@ -205,10 +188,7 @@ def test_the_best_answers(subject, over, latents, beta):
 def test_draws(subject, over):
     count = 400
     for number, draws in enumerate(subject.model.sample(subject.samples, count, BETA, clamp=over == "truth")):
-        counts, expected = collections.Counter(map(outputs_of, draws)), subject.probabilities(number, over)
-        assert counts.keys() <= expected.keys()
-        for outputs, p in expected.items():
-            assert abs(counts[outputs] - count * p) <= 4.5 * math.sqrt(count * p * (1 - p)) + 1
+        subject.assert_frequencies(number, over, list(map(outputs_of, draws)), deviations=4.5)
         first = draws[0]
         assert_close(first.energy, subject.listings[number][outputs_of(first)][latents_of(first)])
 
