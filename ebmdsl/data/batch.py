@@ -217,8 +217,8 @@ class Batch:
         if np.any(wrong) and (found := self._first(wrong, sample, index, extent)):
             place, bad, length = found
             raise DataError(
-                f"{place}{where}: {what} is {bad}, outside an axis of length {length}; indices never wrap, "
-                "so guard the read with 'if' or 'where'"
+                f"{place}{where}: {what} is {bad}, outside an axis of length {length}; it never wraps, "
+                "so rule that case out with 'if' or 'where'"
             )
 
     def check(self, where: str, problem: str, holds: Any, is_read: Any, sample: Any) -> None:

@@ -137,14 +137,18 @@ def _add_variable(results: ResultArrays, vocabulary: Vocabulary, field: Field, v
 def _add_list(results: ResultArrays, vocabulary: Vocabulary, name: str, listed: Listed) -> None:
     """Adds a lattice's path, or the sequence that it emits. An item of several coordinates takes a last axis."""
     items = listed.items.astype(np.int64)
-    columns = [_labels_at(vocabulary, domain, items[:, n]) for n, domain in enumerate(listed.domains)]
-    if len(columns) == 1:
-        results[name], results.indices[name] = columns[0], items[:, 0]
+    if len(listed.domains) == 1:
+        results[name], results.indices[name] = _labels_at(vocabulary, listed.domains[0], items[:, 0]), items[:, 0]
     else:
-        are_numbers = all(column.dtype == np.int64 for column in columns)
-        results[name], results.indices[name] = np.empty(items.shape, np.int64 if are_numbers else object), items
-        for n, column in enumerate(columns):
-            results[name][:, n] = column
+        # Looking each coordinate up in a short table makes no Python object for each.
+        numbers = [
+            np.arange(min(items[:, n].min(initial=0), 0), items[:, n].max(initial=0) + 1) for n in range(items.shape[1])
+        ]
+        tables = [_labels_at(vocabulary, *pair) for pair in zip(listed.domains, numbers, strict=True)]
+        dtype = np.int64 if all(table.dtype == np.int64 for table in tables) else object
+        firsts = ops.firsts(np.array(list(map(len, tables)))) - [each[0] for each in numbers]
+        results[name] = np.concatenate([table.astype(dtype) for table in tables]).take(items + firsts)
+        results.indices[name] = items
     results.shapes[name] = listed.counts.astype(np.int64)[:, None]
 
 
@@ -168,8 +172,8 @@ def marginal_arrays(
     return results
 
 
-def no_results(vocabulary: Vocabulary, are_marginals: bool) -> ResultArrays:
-    """The results for no samples: an empty array for each variable."""
+def no_results(vocabulary: Vocabulary, paths: Mapping[str, int], are_marginals: bool) -> ResultArrays:
+    """The results for no samples: an empty array for each variable, and for each of `Plan.paths`."""
     results, widths = _started(Outcome.unknown(0, np.zeros(0, np.int64))), known_widths(vocabulary)
     for field in variables_of(vocabulary.schema):
         results.shapes[field.name] = np.zeros((0, len(field.outer)), np.int64)
@@ -178,6 +182,15 @@ def no_results(vocabulary: Vocabulary, are_marginals: bool) -> ResultArrays:
             results[field.name] = np.zeros((0, *field.inner, width))
         else:
             _add_variable(results, vocabulary, field, np.zeros((0, *field.inner)))
+    for name, axes in paths.items():
+        if are_marginals:
+            results[name], results.shapes[name] = np.zeros(0), np.zeros((0, axes), np.int64)
+        else:
+            _add_list(results, vocabulary, name, Listed(np.zeros((0, axes)), np.zeros(0), (None,) * axes))
+    for field in vocabulary.schema.with_role("output"):
+        if field.is_sequence and not are_marginals:
+            domain = str(field.values) if field.kind == "label" else None
+            _add_list(results, vocabulary, field.name, Listed(np.zeros((0, 1)), np.zeros(0), (domain,)))
     return results
 
 

@@ -218,7 +218,7 @@ class CompiledModel:
         return found
 
     def _joined(self, blocks: list[ResultArrays], are_marginals: bool) -> ResultArrays:
-        return joined(blocks) if blocks else no_results(self.engine.vocabulary, are_marginals)
+        return joined(blocks) if blocks else no_results(self.engine.vocabulary, self.engine.plan.paths, are_marginals)
 
     def nbest(self, data: Any, k: int, clamp: bool = False, latents: str | None = None) -> list[list[Answer]]:
         """For each sample, up to `k` answers with distinct outputs, best first.

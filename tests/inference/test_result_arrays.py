@@ -121,6 +121,15 @@ def test_shapes_fills_and_no_samples():
     assert no_marginals["h"].shape == (0, 2, 3) and not len(no_marginals.exact)
 
 
+def test_no_samples_of_a_lattice():
+    model = ebmdsl.compile(source=SOURCES["lattice"], backend="numpy")
+    for query in (model.predict, model.marginals):
+        none, some = query([], arrays=True), query(samples_of([2]), arrays=True)
+        assert none.keys() == some.keys() == none.shapes.keys()
+        for name, array in some.items():
+            assert none[name].shape == (0, *array.shape[1:]) and len(none.padded(name)) == 0
+
+
 def test_streams_and_packages_give_arrays(tmp_path, monkeypatch):
     monkeypatch.setattr("ebmdsl.distributed.shards.CHUNK_CHARACTERS", 100)
     model, samples = ebmdsl.compile(source=SOURCES["chain"], backend="numpy"), samples_of([2, 1, 4, 3])

@@ -151,7 +151,8 @@ def _position(index: Argument, axis: Index, label: str) -> Expr:
     if position.op == Op.CONST and (
         position.data < 0 or (axis.extent.op == Op.CONST and position.data >= axis.extent.data)
     ):
-        hint = f"indices start at 0 and never wrap; the last one is {describe_axis(axis)} - 1"
+        last = axis.extent.data - 1 if axis.extent.op == Op.CONST else f"{describe_axis(axis)} - 1"
+        hint = f"the numbers run from 0 to {last}, and never wrap"
         raise fault(f"{label} is {position.data}, which is always out of range", index.span, hint)
     return ex.within(position, axis.extent, where, label)
 
