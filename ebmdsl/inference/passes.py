@@ -12,6 +12,9 @@ from typing import NamedTuple, Protocol
 
 from ebmdsl.backends.interface import Array, Over
 
+# Finding the likeliest outputs is NP-hard, so they are sought among those of this many best derivations.
+RESCORED = 9
+
 
 @dataclass(frozen=True)
 class Extras:
@@ -58,6 +61,7 @@ class Derivations(NamedTuple):
     rules: Array  # [arcs]
     targets: Array  # [arcs, variables + axes]; an end has its source's coordinates
     sets: Array  # [arcs, the most that a rule sets, 2]: an element's row-major place in its sample, and its value
+    # In a lattice that spells a sequence, each arc's label stands in `sets` as its one value, and is negative for none.
 
 
 class Passes(Protocol):

@@ -122,6 +122,33 @@ lattice ring for t in T, s in S from (0, :) to (T-1, :):
   arc (t-2, (s + 1) % S): 2 * jump""",
         _frames,
     ),
+    "skewed": (
+        SPANS
+        + """
+param W[4, 5] = normal(1)
+param move = 0.4
+lattice zigzag for i in T, j in 5 from (:, 0) to (:, 4):
+  node: W[word[i], j]
+  arc (i+1, j-2): move * j
+  arc (i-1, j+1)
+  arc (i-1, j-1): 1
+  arc (i, j-1): move""",
+        _words,
+    ),
+    "spelling": (
+        """
+domain Symbol = {"_", "a", "b"}
+size T
+input a[T] : real[Symbol]
+output text : sequence[Symbol]
+param scale = 1
+lattice frames for t in T, k in Symbol:
+  node: scale * a[t, k]
+  start (0, k) emits k if k != "_"
+  arc (t-1, j) for j in Symbol emits k if k != "_" and k != j
+  end (T-1, k) emits "b" if k != "b" """,
+        _frames,
+    ),
     "folding": (
         SPANS
         + """

@@ -20,20 +20,37 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
+from ebmdsl.compiler.semantics.lattice.rules import Rules
 from ebmdsl.compiler.semantics.precision import may_overflow
+from ebmdsl.compiler.semantics.values import label_count
 from ebmdsl.program.recurrence import FILES
+from ebmdsl.program.schema import Schema
 
 
 def recurrence_of(graph: Graph) -> Recurrence | str:
     """The recurrence of the model's lattice; or why it has none, which completes "because"."""
     if graph.lattice is None:
         return "it has no lattice"
-    if graph.lattice.output:
-        return f"its arcs spell '{graph.lattice.output}'"
+    if graph.lattice.machines:
+        return f"it is composed with the {graph.lattice.machines[0].kind}"
+    if graph.lattice.output and not graph.schema.field(graph.lattice.output).is_sequence:
+        return f"its arcs spell the spans '{graph.lattice.output}'"
     try:
-        return Recurrence(graph.lattice.rules)
+        return Recurrence(_with_labels(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules)
     except NotGeneratedError as reason:
         return str(reason)
+
+
+def _with_labels(lattice: Lattice, schema: Schema) -> Rules:
+    """The rules, with the label that each line emits. None emits the spare value of an `auto` domain."""
+    domain = schema.domain(lattice.emits) if isinstance(lattice.emits, str) else None
+    labels, lines = (arcs.label for arcs in lattice.arcs), []
+    for line in lattice.rules.lines:
+        if line.kind != "node" and ((label := next(labels)).op != Op.CONST or label.data >= 0):
+            is_known = [ex.apply(Op.LESS, label, label_count(domain))] if domain and domain.has_spare else []
+            line = dataclasses.replace(line, conditions=(*line.conditions, *is_known), label=label)
+        lines.append(line)
+    return dataclasses.replace(lattice.rules, lines=tuple(lines))
 
 
 def recurrence_sources(graph: Graph, file: str | None = None) -> dict[str, str]:

@@ -107,7 +107,8 @@ class Equations:
 
             sets = [dataclasses.replace(s, indices=each(s.indices), value=replaced(s.value, known)) for s in line.sets]
             parts = each(line.conditions), replaced(line.energy, known), tuple(map(each, line.sources))
-            yield Line(line.kind, line.span, tuple(fresh.values()), *parts, each(line.target), tuple(sets))
+            label = line.label and replaced(line.label, known)
+            yield Line(line.kind, line.span, tuple(fresh.values()), *parts, each(line.target), tuple(sets), label)
 
     def _entry(self, state: State, line: Line) -> Entry | None:
         """The entry of a state in one of the line's cases; None if it has no item."""
@@ -136,6 +137,8 @@ class Equations:
             *indices, value = (self.operands.inline(x, place) for x in (*assignment.indices, assignment.value))
             energies.append(ex.read(self._choices_of(assignment.output), *indices, value))
             sets.append((row_major(assignment.output.axes, indices), value))
+        if line.label:
+            sets.append((ex.ZERO, self.operands.inline(line.label, place)))
         if line.kind == "end":
             energies.append(ex.read(self.prior, *map(ex.index, line.loops[: len(self._rules.variables)])))
         sources, defined = tuple(entries[: len(line.sources)]), entries[-1]

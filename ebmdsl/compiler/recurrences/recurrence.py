@@ -56,8 +56,8 @@ class Recurrence:
 
     @property
     def most_sets(self) -> int:
-        """The most elements that one arc sets."""
-        return max((len(line.sets) for line in self.rules.lines), default=0)
+        """The most elements that one arc sets. A label counts as one."""
+        return max((len(line.sets) + bool(line.label) for line in self.rules.lines), default=0)
 
     def is_data_in_a_formula(self, operand: Stored) -> bool:
         """Whether the recurrence computes with these numbers from the data, which must then not be rounded."""
@@ -73,6 +73,7 @@ class Recurrence:
         yield from (condition for equation in self.system.equations for condition in equation.item.domain)
         for term in self.terms:
             yield from term.conditions
+            yield from itertools.chain(*(term.arc.sets if term.arc else ()))
             yield from (at for entry in (*term.entries, *(term.arc.sources if term.arc else ())) for at in entry.at)
 
 

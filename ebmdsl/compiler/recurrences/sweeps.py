@@ -19,7 +19,7 @@ from ebmdsl.compiler.recurrences.operands import is_square
 from ebmdsl.compiler.recurrences.system import Term
 from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer, product_of
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics.expr import Expr, Stored
+from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 
 
 def backward(layout: Layout, needs: Needs) -> str:
@@ -52,6 +52,17 @@ class SweepRenderer(TermRenderer):
         if term.arc:
             self.emit(c_comment(str(term.arc.span)))
 
+    @contextlib.contextmanager
+    def outer_loops(self, term: Term) -> Iterator[tuple[list[Expr], Term]]:
+        """Opens all of a term's loops but the last. Gives their masks, and the term with just that loop.
+
+        The last loop gets sums of its own. They stay in registers, unlike those that outlive a poll for Ctrl-C.
+        """
+        last = term.loops[-1:]
+        inner = tuple(condition for condition in term.conditions if not condition.free.isdisjoint(last))
+        with self.scan(term.loops[:-1], [c for c in term.conditions if c not in inner]) as masks:
+            yield masks, Term(last, inner, term.entries, term.energies)
+
     def solve(self, sweep: Sweep, variable: str | None = None) -> None:
         """Computes and stores an item's entries in the current cell. If there is just one, a `variable` may keep it."""
         self.emit(c_comment(f"The {sweep.own.item.name}."))
@@ -59,8 +70,14 @@ class SweepRenderer(TermRenderer):
             total, block = self.variable("value", "sum", "zero_value()"), self.block
             for number, terms in enumerate(_alike(sweep.terms)):
                 self.name_arc(terms[0])
-                with self.scan(terms[0].loops, terms[0].conditions) as masks:
-                    text, is_first = self.only_where(masks, self._sum_of(terms)), self.block is block and not number
+                with self.outer_loops(terms[0]) as (masks, inner):
+                    if inner.loops:
+                        text = self.variable("value", "part", "zero_value()")
+                        with self.scan(inner.loops, inner.conditions) as more:
+                            self.emit(f"{text} = plus({text}, {self.only_where(masks + more, self._sum_of(terms))});")
+                    else:
+                        text = self.only_where(masks, self._sum_of(terms))
+                    is_first = self.block is block and not number
                     self.emit(f"{total} = {text if is_first else f'plus({total}, {text})'};")
             self.check(sweep.energies)
             result, (way, offset) = product_of([total, *self.node(sweep)]), self.place(sweep.own, is_own=True)
@@ -97,7 +114,7 @@ class _Backward(SweepRenderer):
                 self.emit(f"IF_WRONG(set_loose(&{flow}, {total}.taken);)")
                 for term, lane in self.layout.ends:
                     with self.each_turn(term, None if is_serial else lane, skips=True) as value:
-                        self._hand_on(term, flow, value, "take_once" if self.lane else "take")
+                        self._hand_on(term, self._take(term, flow, value, "take_once" if self.lane else "take"))
             self.barrier()
             with self.cells(slice(1, None), -1):
                 for sweep in (sweep for sweep in self.layout.sweeps if sweep.own.item.is_local):
@@ -122,20 +139,42 @@ class _Backward(SweepRenderer):
                 node = self.node(sweep)
                 for terms in _alike(sweep.terms):
                     self.name_arc(terms[0])
-                    with self.scan(terms[0].loops, terms[0].conditions) as masks:
-                        for term in terms:
-                            self._hand_on(term, flow, product_of([self.product(term, masks), *node]))
+                    self._share_among(terms, flow, node)
         self.barrier()
 
-    def _hand_on(self, term: Term, flow: str, value: str, take: str = "take") -> None:
+    def _share_among(self, terms: Sequence[Term], flow: str, node: Sequence[str]) -> None:
+        """What the last loop does not change gets the sum of its shares, once that loop is done."""
+        with self.outer_loops(terms[0]) as (masks, inner):
+            parts = [_split(term, inner.loops) for term in terms]
+            sums = [self.variable("vec", "shares", "splat(0)") if x.entries or x.energies else "" for _, x in parts]
+            with self.scan(inner.loops, inner.conditions) as more:
+                for term, (moving, _), total in zip(terms, parts, sums, strict=True):
+                    share = self._take(term, flow, product_of([self.product(term, masks + more), *node]))
+                    if total:
+                        self.emit(f"{total} += {share};")
+                    # A contraction waits for memory, and many of its shares are 0: in min-sum, all but one.
+                    with self.opened(f"if (has_any({share}))") if len(term.loops) > 1 else contextlib.nullcontext():
+                        self._hand_on(moving, share)
+            for (_, steady), total in zip(parts, sums, strict=True):
+                if total:
+                    with self.opened(f"if (has_any({total}))"):  # its entries exist only if some turn did
+                        self._hand_on(steady, total)
+
+    def _take(self, term: Term, flow: str, value: str, take: str = "take") -> str:
+        """Returns the variable with the term's share, and hands on the loose part of that."""
         share = self.variable("const vec", "share", f"{take}(&{flow}, {value})")
         for number, entry in enumerate(term.entries, 1):
             marginals, (way, offset) = self.storage(entry.item, "marginals"), self.place(entry)
-            self.emit(f"add_{way}({marginals}, {offset}, {share});")
             loose = f"{flow}.taken"
             if later := list(map(self.load, term.entries[number:])):
                 loose = f"split_loose(&{flow}, {self.load(entry)}, {product_of(later)})"
             self.emit(f"IF_WRONG(add_{way}(loose_of(f, {marginals}), {offset}, {loose});)")
+        return share
+
+    def _hand_on(self, term: Term, share: str) -> None:
+        for entry in term.entries:
+            way, offset = self.place(entry)
+            self.emit(f"add_{way}({self.storage(entry.item, 'marginals')}, {offset}, {share});")
         self._add_gradients(term.energies, share)
 
     def _add_gradients(self, energies: Sequence[Expr], share: str) -> None:
@@ -187,6 +226,20 @@ class _Backward(SweepRenderer):
 def _alike(terms: Sequence[Term]) -> list[list[Term]]:
     """The terms, with neighbours together that have the same loops and conditions."""
     return [list(group) for _, group in itertools.groupby(terms, lambda term: (term.loops, {*term.conditions}))]
+
+
+def _split(term: Term, loops: Sequence[Index]) -> tuple[Term, Term]:
+    """The factors of the term that these loops change, and the rest. With no loops, all are among the first."""
+    moving, steady = (
+        Term(
+            (),
+            (),
+            tuple(entry for entry in term.entries if is_steady == (bool(loops) and entry.free.isdisjoint(loops))),
+            tuple(energy for energy in term.energies if is_steady == (bool(loops) and energy.free.isdisjoint(loops))),
+        )
+        for is_steady in (False, True)
+    )
+    return moving, steady
 
 
 def _real_operands(expr: Expr) -> list[Stored]:

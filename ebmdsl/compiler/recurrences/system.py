@@ -76,7 +76,7 @@ class Arc:
     span: Span
     sources: tuple[Entry, ...]
     energies: tuple[Expr, ...]
-    sets: tuple[tuple[Expr, Expr], ...] = ()  # an element, and its value
+    sets: tuple[tuple[Expr, Expr], ...] = ()  # an element, and its value; or 0, and the label that it emits
     stages: tuple["Term", ...] = ()
 
 

@@ -17,10 +17,10 @@ from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 
 @dataclasses.dataclass
 class Needs:
-    """What the code wants prepared for the operands that all samples share."""
+    """What the code wants prepared for its operands."""
 
     weights: set[Stored] = dataclasses.field(default_factory=set)  # each entry as a value of the semiring
-    lane_sums: set[Stored] = dataclasses.field(default_factory=set)  # a gradient that takes whole vectors
+    lane_sums: set[Stored] = dataclasses.field(default_factory=set)  # of a shared one, a gradient in whole vectors
 
 
 class TermRenderer(VectorRenderer):
@@ -67,7 +67,10 @@ class TermRenderer(VectorRenderer):
         return found
 
     def _has_table(self, energy: Expr) -> bool:
-        if energy.op != Op.READ or energy.data.is_per_sample or not energy.free or self.layout.form == "threads":
+        """Whether a read's weights are worth computing in advance: if the samples share it, or a loop repeats it."""
+        if energy.op != Op.READ or not energy.free or self.layout.form == "threads":
+            return False
+        if energy.data.is_per_sample and (energy.data in self.recurrence.optional or not self.is_repeated(energy)):
             return False
         return energy not in self.layout.profiled and self.access(energy).way != "each"
 

@@ -87,6 +87,11 @@ class VectorRenderer(ExpressionRenderer):
         """The depth of the innermost block that binds one of its indices."""
         return super().block_for(expr).depth
 
+    def is_repeated(self, expr: Expr) -> bool:
+        """Whether some index that it does not read is bound further out than one that it does."""
+        outer = (ex.index(index) for index in self.names if isinstance(index, Index) and index not in expr.free)
+        return any(self.level(index) < self.level(expr) for index in outer)
+
     def once(self, expr: Expr, c_type: str, text: Any) -> str:
         """The variable of this type that stands for the expression. `text()` gives its value, if it is new."""
         block = self._home(expr, key := (expr, c_type))

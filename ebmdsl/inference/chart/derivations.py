@@ -30,15 +30,26 @@ def outcomes(space: ChartSpace, found: Derivations, offsets: Array) -> list[Outc
         np.maximum(found.lengths - 1, 0),
     )
     # The arcs of all ranks in turn, without the ends.
-    firsts, lengths = firsts.T.reshape(-1), counts.T.reshape(-1)
-    arcs = progressions(firsts + 1, lengths) if space.most_sources > 1 else progressions(firsts + lengths, lengths, -1)
+    ends, lengths = firsts.T.reshape(-1), counts.T.reshape(-1)
+    arcs = progressions(ends + 1, lengths) if space.most_sources > 1 else progressions(ends + lengths, lengths, -1)
     states = np.empty((len(arcs), len(lattice.axes)), found.targets.dtype)
     for axis, column in enumerate(found.targets.T[len(lattice.variables) :]):  # quicker than taking short rows
         states[:, axis] = column[arcs]
     for rank, of_rank in enumerate(np.split(states, np.cumsum(counts.sum(0))[:-1])):
         results.append(Outcome.exactly(found.energies[:, rank] + offsets, labels[rank]))
         results[-1].lists[lattice.name] = Listed(of_rank, counts[:, rank], lattice.axes)
+        if lattice.output:
+            results[-1].lists[lattice.output] = _spelled(space, found, rank)
     return results
+
+
+def _spelled(space: ChartSpace, found: Derivations, rank: int) -> Listed:
+    """The sequence that each sample's path of this rank emits."""
+    lengths, stops = found.lengths[:, rank], found.lengths.cumsum().reshape(found.lengths.shape)[:, rank]
+    labels = found.sets[:, 0, 1][progressions(stops - 1, lengths, -1)]
+    field, emits = space.batch.vocabulary.schema.field(str(space.lattice.output)), labels >= 0
+    counts = np.bincount(ops.segment_ids(lengths)[emits], minlength=len(lengths))
+    return Listed(labels[emits, None], counts, (str(field.values) if field.kind == "label" else None,))
 
 
 def _labels(space: ChartSpace, found: Derivations) -> Array:

@@ -6,22 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ebmdsl.inference.chart.nbest import RESCORED
 from ebmdsl.inference.chart.space import loop_turns
+from ebmdsl.inference.generated.describe import RecurrenceReport
 from ebmdsl.inference.generated.plan import RecurrencePlan
 from ebmdsl.inference.measure import Measure
 from ebmdsl.inference.probes import Probes
-from ebmdsl.inference.report import Report
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.program.schema import Extent
 
 
-class ChartReport(Report):
+class ChartReport(RecurrenceReport):
     """The report on a chart."""
 
+    sums, hidden = "inside-outside", "derivations"
+    nbest = "two searches by min-sum for each further answer with distinct outputs"
+    sample = "the inside pass, and a walk down for each draw"
+
     def __init__(self, plan: RecurrencePlan, probes: Probes) -> None:
-        super().__init__(plan.program)
-        self._recurrence = plan.describe_recurrence()
+        super().__init__(plan)
         compiled = plan.program.lattice
         assert compiled is not None and compiled.chart is not None
         self._lattice, self._chart, self._probes = compiled, compiled.chart, probes
@@ -42,19 +44,7 @@ class ChartReport(Report):
         for rule in self._chart.rules:
             sources = f", with {rule.sources} sources each" if rule.sources > 1 else ""
             lines.append(f"    {rule.name} gives {_monomial(rule.loops)}{sources}")
-        lines += [
-            *self._measured(),
-            *self._recurrence,
-            f"  predict, energy: {_algorithm(math.inf)}",
-            f"  free_energy, marginals, arcs: {_algorithm(1)}",
-            "  nbest: two passes of min-sum for each further answer with distinct outputs",
-            "  sample: the inside pass, and a walk down for each draw",
-        ]
-        if self.program.schema.with_role("output"):
-            rescoring = f"the {RESCORED} best outputs are scored again; approximate where there may be more"
-            method = rescoring if self._outputs else "the likeliest of the marginals"
-            lines.append(f"  predict, with derivations summed out: {method}")
-        return lines
+        return [*lines, *self._measured(), *self.queries(rescores=bool(self._outputs))]
 
     def _measured(self) -> list[str]:
         """The size of the user's largest sample."""
@@ -67,7 +57,7 @@ class ChartReport(Report):
         return [f"    a sample of the data has up to {states:,} states and {arcs:,.0f} arcs"]
 
     def query(self, query: Query, loss: Loss) -> str:
-        text = _algorithm(query.beta)
+        text = self.algorithm(query.beta)
         if query.over == "truth" and self.program.schema.with_role("output"):
             return f"{text}, over the derivations that agree with the labels"
         if query.over == "wrong":
@@ -82,7 +72,3 @@ def _monomial(lengths: Sequence[Extent]) -> str:
     words = [f"{number:,}"] if number != 1 or not powers else []
     words += [name if power == 1 else f"{name}^{power}" for name, power in powers.items()]
     return ("about " if powers else "") + " ".join(words) + (" arc" if words == ["1"] else " arcs")
-
-
-def _algorithm(beta: float) -> str:
-    return "min-sum (Viterbi)" if beta == math.inf else "inside-outside"

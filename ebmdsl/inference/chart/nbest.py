@@ -19,9 +19,7 @@ from ebmdsl.inference.chart.derivations import no_outcome, picked
 from ebmdsl.inference.chart.solver import ChartSolver
 from ebmdsl.inference.chart.space import ChartSpace, Masks
 from ebmdsl.inference.outcome import Outcome
-
-# Finding the likeliest outputs is NP-hard, so they are sought among those of this many best derivations.
-RESCORED = 9
+from ebmdsl.inference.passes import RESCORED
 
 
 class _Constraint(NamedTuple):

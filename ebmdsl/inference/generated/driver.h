@@ -14,7 +14,8 @@ typedef struct {
   void *const *operands;
   double beta;
   const double *agreed; /* [samples]: the mistakes of the derivations that count */
-  real *kept;           /* the states of as many groups as fit, from the inside pass for the outside one */
+  real *kept;           /* the states of as many groups as fit, from the inside pass for the outside one; or of each
+                           * group in turn, for the way back */
   int64_t kept_size;
   const double *unerring; /* [samples], with EBM_WRONG: the errors of a derivation that is not wrong */
 } Job;
@@ -70,6 +71,22 @@ static void take_sizes(Run *run, i64 first) {
   operand_lengths(f, run->longest);
 }
 
+/* An operand's entries as values of the semiring, if the code reads those. */
+static void take_weights(Frame *f, int n, i64 size, Scratch *scratch) {
+  f->weights[n] = f->operands[n];
+  if (PLANES == 1 || !(operand_kinds[n].flags & HAS_WEIGHTS)) return;
+  if (HAS_SAMPLE_LANES && !(operand_kinds[n].flags & IS_SHARED)) {
+    real *weights = (real *)TAKE(scratch, value, size);
+    for (i64 at = 0; at < size; at++) store_lanes(weights, 0, at, weight_of(read_lanes(f->operands[n], at), f->beta));
+    f->weights[n] = weights;
+    return;
+  }
+  real *weights = padded_zeros(scratch, PLANES * (f->weight_planes[n] = size + PADDING));
+  for (i64 at = 0; at < size; at += LANES)
+    store_run(weights, size + PADDING, at, weight_of(load_first(f->operands[n] + at, size - at), f->beta));
+  f->weights[n] = weights;
+}
+
 static void take_shared_operands(Run *run) {
   Frame *f = &run->frame;
   take_sizes(run, 0);
@@ -78,12 +95,8 @@ static void take_shared_operands(Run *run) {
     if (!(kind.flags & IS_SHARED)) continue;
     const i64 *lengths = lengths_in(run->longest, n), size = entries_of(run, n);
     run->is_refused |= has_refused(run->job->operands[n], size_of(lengths, kind.rank), kind.flags);
-    f->weights[n] = f->operands[n] = moved(&run->lasting, run->job->operands[n], lengths, kind);
-    if (PLANES == 1 || !(kind.flags & HAS_WEIGHTS)) continue;
-    real *weights = padded_zeros(&run->lasting, PLANES * (f->weight_planes[n] = size + PADDING));
-    for (i64 at = 0; at < size; at += LANES)
-      store_run(weights, size + PADDING, at, weight_of(load_first(f->operands[n] + at, size - at), f->beta));
-    f->weights[n] = weights;
+    f->operands[n] = moved(&run->lasting, run->job->operands[n], lengths, kind);
+    take_weights(f, n, size, &run->lasting);
   }
 }
 
@@ -102,6 +115,7 @@ static void take_own_operands(Run *run) {
       f->faults |= all_lanes(has_refused(parts.starts[0], size_of(parts.longest, kind.rank), kind.flags));
       f->operands[n] = moved(&run->scratch, parts.starts[0], parts.longest, kind);
     }
+    take_weights(f, n, size, &run->scratch);
   }
 }
 
@@ -261,6 +275,7 @@ typedef struct {
 #if !EBM_WRONG
 static void traced(Run *run, i64 first, void *const *arguments) {
   const Slots *slots = arguments[0];
+  run->kept_used = 0;
   open_group(run, first, 1);
   solve_group(run);
   for (int lane = 0; lane < run->count; lane++) {

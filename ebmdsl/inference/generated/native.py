@@ -52,6 +52,7 @@ _OUTSIDE = Function(
 _TRACE = Function("ebm_trace", job=_JOB, slots=_SLOTS)
 # The outside pass computes the states again, unless the inside pass has kept them. It keeps up to so many numbers.
 _KEPT_A_STATE, _MOST_KEPT = 16, 1 << 22
+_MANY_STATES = 1 << 20
 
 
 def recurrence_source(generated: str, semiring: str, dtype: np.dtype[Any]) -> str:
@@ -74,14 +75,13 @@ def _pointer_table(totals: tuple[bool, ...], dtype: np.dtype[Any]) -> PointerTab
 
 
 class _Call:
-    """A job, packed for each thread's run of samples."""
+    """A job, packed for each thread's run of samples. Each run gets memory for `kept_size` numbers."""
 
-    def __init__(self, job: Job, keeps: bool = False) -> None:
+    def __init__(self, job: Job, kept_size: int) -> None:
         sizes, (form, runs) = job.sizes, job.sizes.grouping
         self.library = _library(sizes.recurrence, form, job.semiring, job.dtype)
         self._operands = _pointer_table((False,) * len(job.operands), job.dtype).pack(job.operands)
         address = np.frombuffer(self._operands, np.uint8).ctypes.data
-        kept_size = min(_KEPT_A_STATE * (int(sizes.states.sum()) + 4096), _MOST_KEPT) // len(runs) if keeps else 0
         self.runs = [
             self.library.pack(
                 _JOB,
@@ -93,7 +93,7 @@ class _Call:
                 operands=address,
                 beta=job.beta,
                 agreed=job.agreed,
-                kept=np.empty(kept_size, job.dtype) if keeps else None,
+                kept=np.empty(kept_size, job.dtype) if kept_size else None,
                 kept_size=kept_size,
                 unerring=job.unerring,
             )
@@ -111,7 +111,9 @@ class _Call:
 
 def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
     """The inside pass."""
-    call, sizes, values = _Call(job, differentiable), job.sizes, np.empty(len(job.sizes.numbers))
+    sizes, values = job.sizes, np.empty(len(job.sizes.numbers))
+    kept_size = min(_KEPT_A_STATE * (int(sizes.states.sum()) + 4096), _MOST_KEPT) // len(sizes.grouping[1])
+    call = _Call(job, kept_size if differentiable else 0)
     call.run(_INSIDE, [[values]] * len(call.runs))
 
     def outside(weights: Array, wanted: Sequence[bool], wants_states: bool) -> tuple[list[Array | None], Array | None]:
@@ -141,7 +143,10 @@ def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
 
 def trace(job: Job, seeds: Array, starts: Array) -> Traced:
     """The way back."""
-    call, records = _Call(job), np.empty((starts[-1], job.record_width), np.int32)
+    # NumPy asks for huge pages, which for a long sample saves more time than the pass takes. Waves leave gaps.
+    states = int(job.sizes.states.max()) if job.sizes.grouping[0] == "waves" else 0
+    call = _Call(job, states * 9 // 4 if states > _MANY_STATES and job.beta == np.inf else 0)
+    records = np.empty((starts[-1], job.record_width), np.int32)
     found = Traced(np.empty(len(seeds)), np.full(seeds.shape, np.inf), np.zeros(seeds.shape, np.int64), records)
     slots = call.library.pack(_SLOTS, ranks=seeds.shape[1], seeds=seeds, starts=starts, **found._asdict())
     call.run(_TRACE, [[slots]] * len(call.runs))

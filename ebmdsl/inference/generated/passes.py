@@ -47,7 +47,7 @@ class GeneratedPasses:
         )
         if extras.over == "wrong":  # one table holds both counts; mirrors wrong.h
             counted = extras.mistakes.keys() | extras.required.keys()
-            counts = {name: 4 * extras.mistakes.get(name, 0) + extras.required.get(name, 0) for name in counted}
+            counts = {n: np.asarray(4 * extras.mistakes.get(n, 0) + extras.required.get(n, 0)) for n in counted}
             agreed, unerring = extras.met, extras.agreed
         added = [extras.prior, *map(extras.choices.get, names)]
         added = added if self._scale == 1 else [None if table is None else table / self._scale for table in added]

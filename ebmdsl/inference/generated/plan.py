@@ -57,13 +57,25 @@ class RecurrencePlan(Plan):
         """Lines for `check` on what is generated."""
         if self.lattice.recurrence is None or self.options.beam:
             return [f"  It has no generated recurrence, because {self.lattice.why_no_recurrence or 'it has a beam'}."]
-        return [f"  {line}" for line in self.lattice.recurrence.summary]
+        lines = [f"  {line}" for line in self.lattice.recurrence.summary]
+        if spelled := self.lattice.output:
+            lines.append(f"  The arcs are still listed for data that gives '{spelled}', and to search among sequences.")
+        return lines
+
+    def _has_recurrence(self, batch: Batch) -> bool:
+        """False for given sequences: the product with one keeps only the few states that can spell it, if listed."""
+        if self.lattice.recurrence is None or self.options.beam:
+            return False
+        if self.lattice.output is None:
+            return True
+        field = self.program.schema.field(self.lattice.output)  # a sequence that is not given has a negative label
+        return bool((batch.column(field.name) < 0).all() and batch.data.counts(field.shape).all())
 
     def runs_recurrence(self, batch: Batch) -> bool:
-        return batch.is_fused and self.lattice.recurrence is not None and not self.options.beam and batch.count > 0
+        return batch.is_fused and batch.count > 0 and self._has_recurrence(batch)
 
     def inference_work(self, batch: Batch) -> int:
-        if self.lattice.recurrence is None or self.options.beam:
+        if self.lattice.recurrence is None or not self._has_recurrence(batch):
             return 0
         with np.errstate(all="ignore"):
             arcs = float(self.lattice.recurrence.measure(batch)[0][-1].sum())
@@ -116,4 +128,4 @@ class RecurrencePlan(Plan):
 
         evaluated = [(part.at(), multiple) for part, multiple in parts]
         generated = ChartProblem(sizes.space, evaluated, GeneratedPasses(sizes, energy.at(), scale))
-        return GeneratedProblem(generated, listed, is_path=self.lattice.chart is None)
+        return GeneratedProblem(generated, listed, self.lattice)

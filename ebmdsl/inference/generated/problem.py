@@ -1,6 +1,6 @@
 """Queries on a block by its generated recurrence, with the plan's other algorithms for what that does not serve.
 
-Those list the arcs, so they answer `arcs`, and they report faulty energies.
+Those list the arcs, so they answer `arcs` and search among sequences, and they report faulty energies.
 """
 
 import functools
@@ -17,6 +17,7 @@ from ebmdsl.inference.generated.interface import UnservedError
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Evaluated
+from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.program import Query
 
 Result = TypeVar("Result")
@@ -25,11 +26,12 @@ Result = TypeVar("Result")
 class GeneratedProblem(Problem):
     """Asks `generated` first, and makes the `listed` problem only if it is needed. It is its own `Solver`.
 
-    With `is_path`, it is the listed one that words why a sample has no answer.
+    Unless the lattice is a chart, it is the listed one that words why a sample has no answer.
     """
 
-    def __init__(self, generated: Problem, listed: Callable[[], Problem], is_path: bool) -> None:
-        self.layout, self._generated, self._is_path = generated.layout, generated, is_path
+    def __init__(self, generated: Problem, listed: Callable[[], Problem], lattice: Lattice) -> None:
+        self.layout, self._generated, self._is_path = generated.layout, generated, lattice.chart is None
+        self._spells = lattice.output is not None
         self._listed = functools.cache(listed)
         self._listed_outcomes: list[Outcome] = []
 
@@ -89,6 +91,8 @@ class GeneratedProblem(Problem):
         return list(totals.items())
 
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        if self._spells and (count > 1 or latent_beta < math.inf):
+            return self._listed().best(over, count, latent_beta)
         return self._answer(lambda problem: problem.best(over, count, latent_beta))
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:

@@ -4,6 +4,7 @@
  * for all columns j. A row's energies are then a contiguous run for each lane, which transposing makes into vectors.
  * That takes a fraction of the time of a gather for each cell. */
 
+#define STAGED (4 * LANES) /* the columns that are transposed at a time */
 #define MOST_PROFILE_ENTRIES (1 << 19) /* of one lane */
 
 typedef struct {
@@ -13,7 +14,7 @@ typedef struct {
   real *entries;      /* [LANES, values rounded up, length]; null where gathering is cheaper */
   mask picked;        /* the current row's values, and their entries */
   const real *runs[LANES];
-  vec *square; /* [LANES]: the row's vectors for the columns from `first` on */
+  vec *square; /* [STAGED]: the row's vectors for the columns from `first` on */
   i64 first;
 } Profile;
 
@@ -23,7 +24,7 @@ INLINE i64 whole_vectors(i64 count) { return (count + LANES - 1) / LANES * LANES
 FUNCTION Profile open_profile(Frame *f, const real *table, i64 values, i64 rows, i64 columns) {
   const i64 length = whole_vectors(columns);
   Profile profile = {.table = table, .values = values, .length = length};
-  profile.columns = TAKE_ZEROS(f->scratch, mask, length), profile.square = TAKE(f->scratch, vec, LANES);
+  profile.columns = TAKE_ZEROS(f->scratch, mask, length), profile.square = TAKE(f->scratch, vec, STAGED);
   if (values <= 2 * rows && whole_vectors(values) <= MOST_PROFILE_ENTRIES / length)
     profile.entries = TAKE(f->scratch, real, LANES * whole_vectors(values) * length);
   return profile;
@@ -46,18 +47,21 @@ FUNCTION void fill_profile(const Profile profile) {
 
 /* Starts a row, in which each lane has this value. */
 INLINE void select_row(Profile *profile, mask values) {
-  profile->picked = values, profile->first = -LANES;
+  profile->picked = values, profile->first = -STAGED;
   if (!profile->entries) return;
   UNROLL for (int lane = 0; lane < LANES; lane++)
     profile->runs[lane] = profile->entries + (lane * whole_vectors(profile->values) + values[lane]) * profile->length;
 }
 
-/* It transposes a square at a time, so that this overlaps with the cells, each of which waits for the one before. */
+/* It transposes only a few squares at a time, so that they stay in the fastest cache. */
 INLINE vec profile_entry(Profile *profile, i64 column) {
-  if (__builtin_expect((u64)(column - profile->first) >= LANES, 0)) {
-    const i64 first = profile->first = column & -LANES;
-    if (profile->entries) load_transposed(profile->square, profile->runs, first);
-    else for (int n = 0; n < LANES; n++) profile->square[n] = read_each(profile->table, profile->columns[first + n] + profile->picked);
+  if (__builtin_expect((u64)(column - profile->first) >= STAGED, 0)) {
+    const i64 first = profile->first = column & -STAGED, count = int_minimum(STAGED, profile->length - first);
+    if (profile->entries)
+      for (i64 n = 0; n < count; n += LANES) load_transposed(profile->square + n, profile->runs, first + n);
+    else
+      for (i64 n = 0; n < count; n++)
+        profile->square[n] = read_each(profile->table, profile->columns[first + n] + profile->picked);
   }
   return profile->square[column - profile->first];
 }

@@ -4,21 +4,21 @@ A lattice has *steps* if its arcs are the same at each position of its first axi
 *fold* a lattice without steps is to make each state a step. A table *moves* if it has a row for each step.
 """
 
-import math
-
+from ebmdsl.inference.generated.describe import RecurrenceReport
 from ebmdsl.inference.generated.plan import RecurrencePlan
-from ebmdsl.inference.lattice.summed import RESCORED
 from ebmdsl.inference.probes import Probes
-from ebmdsl.inference.report import Report
 from ebmdsl.program.program import Loss, Query
 
 
-class LatticeReport(Report):
+class LatticeReport(RecurrenceReport):
     """The report on a lattice. It needs no sample: the `lattice` statement and the options decide everything."""
 
+    sums, hidden = "forward-backward", "paths"
+    nbest = "min-sum, and a search back from the end for distinct outputs"
+    sample = "the forward pass, and a walk back for each draw"
+
     def __init__(self, plan: RecurrencePlan, probes: Probes) -> None:
-        super().__init__(plan.program)
-        self._recurrence = plan.describe_recurrence()
+        super().__init__(plan)
         checked, compiled = probes.graph.lattice, plan.program.lattice
         assert checked is not None and compiled is not None
         self._lattice, self._beam = checked, plan.options.beam
@@ -43,20 +43,7 @@ class LatticeReport(Report):
             heading = f"Plan: lattice, approximate. At each {first}, states {self._beam:g} above the best are dropped."
         else:
             heading = "Plan: lattice, exact." + (" Without steps, the beam drops nothing." if self._beam else "")
-        lines = [
-            heading,
-            *self._arcs(),
-            *self._recurrence,
-            f"  predict, energy: {_algorithm(math.inf)}",
-            f"  free_energy, marginals, arcs: {_algorithm(1)}",
-            "  nbest: min-sum, and a search back from the end for distinct outputs",
-            "  sample: the forward pass, and a walk back for each draw",
-        ]
-        if self.program.schema.with_role("output"):
-            rescoring = f"the {RESCORED} best outputs are scored again; approximate where there may be more"
-            method = rescoring if self._lattice.output else "the likeliest of the marginals"
-            lines.append(f"  predict, with paths summed out: {method}")
-        return lines
+        return [heading, *self._arcs(), *self.queries(rescores=bool(self._lattice.output))]
 
     def _arcs(self) -> list[str]:
         """How the arcs are listed, and which samples share the list."""
@@ -81,13 +68,9 @@ class LatticeReport(Report):
         return lines
 
     def query(self, query: Query, loss: Loss) -> str:
-        output, text = self._lattice.output, _algorithm(query.beta)
+        output, text = self._lattice.output, self.algorithm(query.beta)
         if query.over == "truth":
             return text + (f", over the paths that spell {output}" if output else ", with the labels held fixed")
         if query.over == "wrong":
             text += ", on pairs (agrees so far, has differed)" if output else ", over the other labels"
         return text + (", within the beam; approximate" if self._prunes else "")
-
-
-def _algorithm(beta: float) -> str:
-    return "min-sum (Viterbi)" if beta == math.inf else "forward-backward"

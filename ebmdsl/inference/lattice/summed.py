@@ -18,9 +18,7 @@ from ebmdsl.inference.lattice import paths
 from ebmdsl.inference.lattice.assembly import Assembly, Labels
 from ebmdsl.inference.lattice.solver import LatticeSolver
 from ebmdsl.inference.outcome import Outcome
-
-# Finding the likeliest sequence is NP-hard, so it is sought among those of this many best paths.
-RESCORED = 9
+from ebmdsl.inference.passes import RESCORED
 
 
 class _Rank(NamedTuple):

@@ -103,10 +103,13 @@ def test_a_chain_and_a_graph_compile_in_float64():
     )
 
 
-@pytest.mark.parametrize(("name", "dtype", "sums", "counts"), [("warp", np.float32, 0, 0), ("rna", np.float64, 1, 1)])
-def test_a_generated_recurrence_compiles(name, dtype, sums, counts):
+@pytest.mark.parametrize(
+    ("name", "dtype", "flags"), [("warp", np.float32, "000"), ("rna", np.float64, "110"), ("rna", np.float32, "001")]
+)
+def test_a_generated_recurrence_compiles(name, dtype, flags):
     recurrence = ebmdsl.compile(ROOT / "models" / f"{name}.ebm").engine.program.lattice.recurrence
-    source = recurrence_source(recurrence, f"#define EBM_SUMS {sums}\n#define EBM_COUNTS {counts}\n", np.dtype(dtype))
+    semiring = "#define EBM_SUMS {}\n#define EBM_COUNTS {}\n#define EBM_WRONG {}\n".format(*flags)
+    source = recurrence_source(recurrence, semiring, np.dtype(dtype))
     built = build(f"{name}.cu", source, "sm_75", *loops.NVRTC_OPTIONS)
     assert "warning" not in built.log and ".entry _Z" not in built.ptx and unbounded_and_heavy(built) == [], built.log
 

@@ -190,8 +190,8 @@ WARPS = {
 
 
 @pytest.mark.parametrize("arcs", WARPS.values(), ids=WARPS)
-def test_least_energies_found_abreast_are_those_of_the_best_paths(arcs, dtype):
-    """Paths are found a sample at a time. The sizes vary, and some samples have no path."""
+def test_least_energies_on_bands_are_those_of_the_best_paths(arcs, dtype):
+    """The sizes vary, and some samples have no path."""
     source = f"""
 size T, S
 input a[T] : real[3]

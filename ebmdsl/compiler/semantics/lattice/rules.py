@@ -29,6 +29,7 @@ class Line:
     sources: tuple[State, ...]  # none for a start or a node, and one for an end
     target: State  # empty for an end or a node
     sets: tuple[Assignment, ...] = ()
+    label: Expr | None = None  # for the way back to report: the label that it emits, or a negative number
 
 
 @dataclass(frozen=True)

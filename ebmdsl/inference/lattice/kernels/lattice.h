@@ -3,10 +3,7 @@
  * sample.h defines a lattice and its layout, passes.h chooses the algorithm for each sample, and traceback.h finds
  * paths.
  *
- * A lattice is an automaton repeated for some steps, and a cell is a state at a step. A band is an automaton whose arcs
- * lie on a few diagonals of its transition matrix. Bands of like shape can run "abreast", as a group with one sample in
- * each SIMD lane. */
-#include "bands_abreast.h"
+ * A lattice is an automaton repeated for some steps, and a cell is a state at a step. */
 #include "passes.h"
 #include "traceback.h"
 
@@ -14,7 +11,6 @@
 typedef struct {
   Passes passes;
   Search search; /* for the n best paths */
-  Abreast group;
   Buffer values, steps; /* the forward values and the `Step`s of the sample under way, if they are not saved */
 } Work;
 
@@ -47,57 +43,8 @@ static Sample in_saved(Sample s, real **values, Step **steps) {
   return s;
 }
 
-/* A sample's sort key: the SIMD vectors that a step's states fill, its steps, and its index in the batch. */
-typedef struct {
-  int64_t vectors, steps, number;
-} Size;
-
-static int larger_first(const void *left, const void *right) {
-  const Size *a = left, *b = right;
-  if (a->vectors != b->vectors) return a->vectors > b->vectors ? -1 : 1;
-  return a->steps != b->steps ? (a->steps > b->steps ? -1 : 1) : a->number < b->number ? -1 : 1;
-}
-
-/* Runs the samples collected so far, one in each SIMD lane; or one by one if they fill too few lanes. */
-static void finish_group(Work *work, double *values, Arena *arena) {
-  Abreast *group = &work->group;
-  if (3 * group->count > LANES) run_abreast(group, values, &work->values, arena, &work->passes.incoming);
-  for (; group->count; group->count--) {
-    Sample s = in_scratch(group->lanes[group->count - 1].sample, work, arena);
-    forward_sample(&s, &work->passes, INFINITY, arena);
-    values[group->lanes[group->count - 1].number] = value_of(&s);
-  }
-}
-
-/* Minima only, with nothing saved. Samples go in order of size, so that those which share a vector's lanes are
- * alike. */
-static void min_of_all(const Lattices *all, double *values, Work *work, Arena *arena) {
-  Size *sizes = ALLOC(arena, Size, all->samples);
-  for (int64_t n = 0; n < all->samples; n++)
-    sizes[n] = (Size){(all->running[all->automaton_of[n]] - 2 + LANES) / LANES, all->steps[n], n};
-  qsort(sizes, (size_t)all->samples, sizeof(Size), larger_first);
-  for (const Size *size = sizes; size < sizes + all->samples; size++) {
-    Sample s = sample_of(all, size->number, INFINITY);
-    const Band *band = band_for(&s, &work->passes, arena);
-    if (suits_abreast(&s, band)) {
-      if (!may_join(&work->group, &s, band)) finish_group(work, values, arena);
-      join(&work->group, &s, size->number, band_for(&s, &work->passes, arena), arena);
-      continue;
-    }
-    s = in_scratch(s, work, arena);
-    forward_sample(&s, &work->passes, INFINITY, arena);
-    values[size->number] = value_of(&s);
-  }
-  finish_group(work, values, arena);
-}
-
 static void forward_all(const Lattices *all, double beta, double beam, real *saved, Step *steps, double *values,
                         uint8_t *methods, Work *work, Arena *arena) {
-  if (!saved && beta == INFINITY && beam == INFINITY) {
-    memset(methods, PLAIN, (size_t)all->samples);
-    min_of_all(all, values, work, arena);
-    return;
-  }
   for (int64_t n = 0; n < all->samples; n++) {
     Sample s =
         saved ? in_saved(sample_of(all, n, beta), &saved, &steps) : in_scratch(sample_of(all, n, beta), work, arena);
