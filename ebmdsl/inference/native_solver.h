@@ -18,6 +18,7 @@ typedef struct {
   int64_t arity, is_shared, instances;
   int64_t entries;                /* of `values` */
   const int64_t *variables;       /* [arity] */
+  const int64_t *lags;            /* [arity]: on a chain, how far each slot's element lies before the last one's */
   const int64_t *samples;         /* [instances] */
   const int64_t *const *elements; /* [arity][instances], row-major within the sample */
   const real *values;             /* [instances, a label for each slot], without the first axis if it is shared */

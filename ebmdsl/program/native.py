@@ -22,6 +22,10 @@ class CFunction:
     source: Callable[[], str]  # which goes after runtime/native/unit.h
     shared: Stage | None  # its `fixed` results are the arrays that read no sample, which the C is given
     shared_kinds: tuple[str, ...]  # for each of those, "bool", "int", "real" or "text"
+    # Its `fixed` results are the arrays that the data alone decides, by operations that C lacks, such as those on text.
+    # Each is followed by the sample of each of its rows.
+    prepared: Stage | None
+    prepared_kinds: tuple[str, ...]
     columns: tuple[str, ...]  # the fields that it reads as arrays
     parameters: tuple[str, ...]  # and the parameters
     products: tuple[Product, ...]

@@ -62,7 +62,31 @@ param b[7]
 factor score: -dot(W[y], x) - b[y]
 loss structured_hinge()
 """
-MODELS = {"linked": LINKED, "features": FEATURES, "mixed": MIXED, "classes": CLASSES}
+# Windows that are shared, weighted and with a gap; operations on text; and features that multiply no parameter alone.
+SECOND_ORDER = """
+size T
+const names = ["w1", "W2"]
+input w[T] : text
+input x[T] : real
+input g[T] : features
+output y[T] : 3
+output z : 2
+param A[3, 3]
+param B[3, 3, 3]
+param C[3, 3]
+param U[3, 4]
+param V[g]
+factor link for t in T: x[t] * A[y[t-1], y[t]]
+factor window for t in T: B[y[t-2], y[t-1], y[t]]
+factor skip for t in T where istitle(w[t]): C[y[t-2], y[t]]
+factor emit for t in T: dot(U[y[t]], [len(w[t]), w[t] in names, lower(w[t]) == "w2", x[t]])
+factor bent for t in T: y[t] * dot(g[t], tanh(V))
+factor alone: U[z, 0]
+cost far for t in T: x[t] * (y[t-3] == y[t])
+loss nll() + 0.1 * hinge() - 0.1 * softmin(E + far over all) + U[0, 0] * sum([isupper(w[t]) for t in T])
+"""
+MODELS = {"linked": LINKED, "features": FEATURES, "mixed": MIXED, "classes": CLASSES, "second order": SECOND_ORDER}
+WITH_VOCABULARY = ("features", "second order")
 
 
 def samples(name, count, random, longest=9):
@@ -81,6 +105,11 @@ def samples(name, count, random, longest=9):
             words = [f"w{min(n, 30)}" for n in random.geometric(0.2, length)]
             valued = [{word: 0.5, f"g{random.integers(9)}": -1.25} for word in words]
             return {"w": words, "g": valued, "y": labels(13, length)}
+        if name == "second order":
+            words = [f"{'wW'[random.integers(2)]}{n}" for n in random.geometric(0.2, length)]
+            valued = [{word: 0.5, "g": -1.25} for word in words]
+            x = random.normal(size=length).astype(np.float32)
+            return {"w": words, "x": x, "g": valued, "y": labels(3, length), "z": int(random.integers(2))}
         if name == "mixed":
             k = random.integers(6, size=length)
             return {"k": k, "x": reals(length), "y": labels(3, length, 2), "z": int(random.integers(4))}
@@ -92,7 +121,7 @@ def samples(name, count, random, longest=9):
 def randomise(model, name, seed=0):
     """Learns the vocabulary and the sparse entries, and gives each parameter random values."""
     random = np.random.default_rng(seed)
-    if name == "features":
+    if name in WITH_VOCABULARY:
         model.fit(samples(name, 40, random), epochs=0)
     for parameter in model.params:
         pattern = model.params.pattern(parameter)

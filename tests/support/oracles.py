@@ -13,11 +13,6 @@ class _Oracle(ctypes.Structure):
     _fields_ = (
         ("evaluate", ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, _COUNT, *[_ADDRESS] * 4)),
         ("refresh", ctypes.CFUNCTYPE(None, _ADDRESS, _ADDRESS, _COUNT)),
-        ("tabulate", ctypes.CFUNCTYPE(ctypes.c_int, _ADDRESS, _COUNT, _ADDRESS)),
-        ("tables", _ADDRESS),
-        ("table_entries", _COUNT),
-        ("solve", ctypes.CFUNCTYPE(ctypes.c_int, *[_ADDRESS] * 4)),
-        ("backward", ctypes.CFUNCTYPE(ctypes.c_int, *[_ADDRESS] * 3)),
     )
 
 
@@ -48,16 +43,6 @@ class Oracle:
         samples, losses, gradient = np.array(samples, np.int64), np.zeros(len(samples)), GradientSum(self.flat)
         arrays = (array.ctypes.data for array in (samples, weights, losses))
         return self._c.evaluate(self._address, len(samples), *arrays, gradient.address), losses, gradient
-
-    def in_three_steps(self, samples, weights):
-        """The energy's tables, their cotangents, the losses and the gradient."""
-        samples, losses, gradient = np.array(samples, np.int64), np.zeros(len(samples)), GradientSum(self.flat)
-        assert not self._c.tabulate(self._address, len(samples), samples.ctypes.data)
-        cotangents = np.empty(self._c.table_entries, self.flat.dtype)
-        tables = np.frombuffer(ctypes.string_at(self._c.tables, cotangents.nbytes), self.flat.dtype)
-        assert not self._c.solve(self._address, weights.ctypes.data, losses.ctypes.data, cotangents.ctypes.data)
-        assert not self._c.backward(self._address, cotangents.ctypes.data, gradient.address)
-        return tables, cotangents, losses, gradient
 
     def refresh(self, runs=None):
         self._c.refresh(self._address, None if runs is None else runs.ctypes.data, 0 if runs is None else len(runs))

@@ -2,18 +2,18 @@
 
 `python.py` writes the other *host*: the code that allocates the arrays and calls the loop *nests* in order. Here the
 stages are not kept apart, since the driver runs all of them on a few samples at a time. What reads neither samples nor
-parameters is *shared*: Python computes it once, and hands it over. `runtime/native/function.h` has the contract.
+parameters is *shared*: Python computes it once, and hands it over. What the data alone decides, by operations that C
+lacks, is *prepared*: Python computes it once for a batch. `runtime/native/function.h` has the contract.
 """
 
 import ast
 import dataclasses
 import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
-from ebmdsl.compiler.ir.fusion import can_fuse, with_loops
+from ebmdsl.compiler.ir.fusion import can_fuse, has_nest, with_loops
 from ebmdsl.compiler.ir.tensor import (
     Axis,
     Call,
@@ -35,8 +35,8 @@ from ebmdsl.program.schema import Schema
 _CONTRACTIONS = (Op.CONTRACT, Op.CONTRACT_COTANGENT)
 # These give the same whether their operands or their results are rounded.
 _EXACT = (Op.RELABEL, Op.ARRANGE, Op.GATHER, Op.NEGATIVE, Op.WHERE)
-# A matrix whose sides are both longer than this is left to BLAS.
-_LONGEST_THIN_SIDE = 64
+# The calls that `_Writer` has C for, besides those that list the rows of an axis.
+_CALLS_IN_C = ("batch.size", "len", "ops.last", "ops.longest", "ops.firsts")
 
 
 class NoCFormError(Exception):
@@ -49,6 +49,7 @@ class WholeFunction(NamedTuple):
     text: str
     nests: list[tuple[str, Tensor]]  # the LOOPS operations that the text calls, each with its name in C
     shared: ArrayFunction  # its `fixed` results are the arrays that Python hands over
+    prepared: ArrayFunction  # likewise; each array is followed by the sample of each of its rows
     columns: tuple[str, ...]
     parameters: tuple[str, ...]
     products: tuple[Product, ...]
@@ -82,6 +83,20 @@ def _shared_tensors(function: ArrayFunction) -> set[Tensor]:
     return shared
 
 
+def _prepared_tensors(function: ArrayFunction, shared: Collection[Tensor]) -> set[Tensor]:
+    """The tensors that Python must compute for a batch, and that can be cut by sample. The C may not need them all."""
+    prepared, uncut, checks = set[Tensor](), set[Tensor](), set(function.checks)
+    for tensor in topological_order(function.roots):
+        if tensor.stage > Stage.BATCH or tensor in shared or tensor in checks:
+            continue
+        has_c_form = has_nest(tensor) or tensor.op in (Op.INPUT, *_CONTRACTIONS) or tensor.calls(*_CALLS_IN_C)
+        has_c_form |= tensor.op == Op.MEMBER and not tensor.args
+        if not has_c_form or not uncut.isdisjoint(tensor.args):
+            is_by_row = tensor.axes[:1] == (tensor.ragged_axis,) and all(a.length in shared for a in tensor.dense_axes)
+            (prepared if is_by_row else uncut).add(tensor)
+    return prepared
+
+
 def _computes_on_data(function: ArrayFunction, is_formula: bool) -> bool:
     """Whether a real column or constant is used before it would be rounded to the model's dtype; see `precision.py`."""
     shared, unrounded = _shared_tensors(function), set[Tensor]()
@@ -89,7 +104,7 @@ def _computes_on_data(function: ArrayFunction, is_formula: bool) -> bool:
         reads_data = not unrounded.isdisjoint(tensor.args)
         if (reads_data and tensor not in shared and tensor.op not in _EXACT) or (is_formula and tensor.op == Op.INPUT):
             return True
-        if tensor.kind == "real" and (reads_data or tensor.op in (Op.INPUT, Op.CALL)):
+        if tensor.kind == "real" and (reads_data or tensor.op in (Op.INPUT, Op.CALL, Op.MAP)):
             unrounded.add(tensor)
     return False
 
@@ -116,11 +131,6 @@ class _Matrices(NamedTuple):
                 return _Matrices(left, right, stack, rows, depth, columns, cotangent)
         raise NoCFormError("a product of arrays that is no matrix product")
 
-    @property
-    def is_large(self) -> bool:
-        sides = [side for side in (self.rows, self.depth, self.columns) if all(a.length.op == Op.CONST for a in side)]
-        return sum(math.prod(axis.length.value for axis in side) > _LONGEST_THIN_SIDE for side in sides) > 1
-
 
 class _Writer:
     """Writes one function. A tensor is a C variable: a number if it is a single integer, and otherwise a pointer."""
@@ -132,8 +142,10 @@ class _Writer:
         shared = _shared_tensors(function)
         checks = [check for check in function.checks if check not in shared]
         fixed = [*function.fixed, *(axis.length for axis in axes)]
-        self._fused = with_loops(dataclasses.replace(function, checks=checks, fixed=fixed), everything=True)
-        self._lengths = dict(zip(axes, self._fused.fixed[len(function.fixed) :], strict=True))
+        self._may_be_prepared = _prepared_tensors(function, shared)
+        function = dataclasses.replace(function, checks=checks, fixed=fixed)
+        self._fused = with_loops(function, everything=True, given=self._may_be_prepared)
+        self._lengths = dict(zip(axes, self._fused.fixed[len(self._original.fixed) :], strict=True))
         self._is_shared = _shared_tensors(self._fused).__contains__
         self._numbers = itertools.count(1)
         self._lines: list[str] = []
@@ -141,6 +153,7 @@ class _Writer:
         self._listed: dict[Tensor, str] = {}  # for the lists of rows that a call makes, the variable with their length
         self._types: dict[str, str] = {}  # of the variables
         self._shared: list[Tensor] = []
+        self._prepared: list[Tensor] = []
         self._nests: list[tuple[str, Tensor]] = []
         self._columns: list[str] = []
         self._parameters: list[str] = []
@@ -178,10 +191,19 @@ class _Writer:
             "\n\n".join(texts),
             self._nests,
             ArrayFunction(function.builder, self._shared, shared_checks),
+            self._preparation(),
             *(tuple(self._columns), tuple(self._parameters), tuple(self._products), tuple(self._inputs)),
             has_backward,
             _computes_on_data(self._original, self._is_formula),
         )
+
+    def _preparation(self) -> ArrayFunction:
+        """The function that gives the prepared arrays, with the checks of sizes that must come first."""
+        b, results = self._original.builder, []
+        for tensor in self._prepared:
+            results += [tensor, b.lift(b.iota(b.samples), tensor.ragged_axis)]
+        limits = ("limits.require_rows", "limits.require_entries")
+        return ArrayFunction(b, results, [check for check in self._original.checks if results and check.calls(*limits)])
 
     # Values.
 
@@ -190,7 +212,7 @@ class _Writer:
         stack = [root]
         while stack:
             tensor = stack[-1]
-            operands = () if self._is_shared(tensor) else tensor.args
+            operands = () if self._is_shared(tensor) or tensor in self._may_be_prepared else tensor.args
             if waiting := [arg for arg in operands if arg not in self._code]:
                 stack += reversed(waiting)
             elif stack.pop() not in self._code:
@@ -220,6 +242,8 @@ class _Writer:
             return self._define(
                 tensor, f"*(const {_element_type(tensor)} *){pointer}" if _is_number(tensor) else pointer
             )
+        if tensor in self._may_be_prepared:
+            return self._read_prepared(tensor)
         args = [self._code[arg] for arg in tensor.args]
         match op:
             case Op.RELABEL:
@@ -248,6 +272,14 @@ class _Writer:
         text = f"frame->{'parameters' if tensor.op == Op.PARAM else 'columns'}[{self._number_of(tensor)}]"
         is_converted = self._is_formula and tensor.kind == "real"
         return f"widened(frame, {text}, {self._size(tensor.axes)})" if is_converted else text
+
+    def _read_prepared(self, tensor: Tensor) -> str:
+        size = f"{self._size(tensor.axes)} * (i64)sizeof({_element_type(tensor)})"
+        number = len(self._prepared)
+        self._prepared.append(tensor)
+        # A condition on real data may round differently here, and so keep other rows than Python's did.
+        self._lines.append(f"if (frame->prepared_bytes[{number}] != {size}) return 1;")
+        return self._define(tensor, f"frame->prepared[{number}]")
 
     def _number_of(self, leaf: Tensor) -> int:
         """The place of a parameter or an input among the model's declarations."""
@@ -310,8 +342,6 @@ class _Writer:
 
     def _operands(self, product: _Matrices) -> str:
         """The two matrices at the place `n` of the stack, and which is a cotangent."""
-        if product.is_large:
-            raise NoCFormError("a large matrix product, which BLAS does")
 
         def step(tensor: Tensor, run: list[Axis]) -> str:
             start = tensor.axes.index(run[0]) if run else len(tensor.axes)

@@ -7,6 +7,7 @@ from ebmdsl.compiler.codegen.c_host import NoCFormError, WholeFunction, write_wh
 from ebmdsl.compiler.codegen.fused import describe
 from ebmdsl.compiler.codegen.module import Function, Module
 from ebmdsl.compiler.codegen.python import write_function
+from ebmdsl.compiler.ir.pieces import with_slicing
 from ebmdsl.compiler.ir.precision import with_rounding
 from ebmdsl.compiler.ir.tensor import topological_order
 from ebmdsl.compiler.loops.blocks import c_comment
@@ -29,6 +30,7 @@ from ebmdsl.program.native import CFunction, Product
 
 read = globals().get("read") or files_beside(__file__)
 '''
+_IN_PYTHON = {"shared": "What reads no sample.", "prepared": "What the data alone decides, and C cannot compute."}
 
 
 def write_native(module: Module) -> dict[str, str]:
@@ -41,17 +43,19 @@ def write_native(module: Module) -> dict[str, str]:
         except NoCFormError as reason:
             texts.append(f"{name} = {str(reason)!a}")
             continue
-        units[file], has_shared = _unit(function, whole), whole.shared.fixed or whole.shared.checks
-        tensors = topological_order(whole.shared.roots)
+        units[file] = _unit(function, whole)
         fields = {
             "shared_kinds": tuple(tensor.kind for tensor in whole.shared.fixed),
-            **{field: getattr(whole, field) for field in WholeFunction._fields[3:]},
-            "reads_text": any(tensor.kind == "text" for tensor in tensors),
+            "prepared_kinds": tuple(tensor.kind for tensor in whole.prepared.fixed[::2]),
+            **{field: getattr(whole, field) for field in WholeFunction._fields[4:]},
+            "reads_text": any(tensor.kind == "text" for tensor in topological_order(whole.shared.roots)),
         }
-        arguments = [f"source=lambda: read({file!r})", f"shared={f'{name}_shared' if has_shared else None}"]
+        arguments = [f"source=lambda: read({file!r})"]
+        for field, purpose in _IN_PYTHON.items():
+            if (part := getattr(whole, field)).roots:
+                texts.append(write_function(f"{name}_{field}", purpose, with_slicing(with_rounding(part))))
+            arguments.append(f"{field}={f'{name}_{field}' if part.roots else None}")
         arguments += [f"{field}={value!a}" for field, value in fields.items()]
-        if has_shared:
-            texts.append(write_function(f"{name}_shared", "What reads no sample.", with_rounding(whole.shared)))
         texts.append(f"{name} = CFunction(\n" + "".join(f"    {argument},\n" for argument in arguments) + ")")
     return {"native.py": "\n\n\n".join(texts) + "\n", **units}
 

@@ -25,7 +25,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.pieces import sliced_runs
@@ -56,15 +56,18 @@ def can_fuse(function: ArrayFunction) -> bool:
     return len(depths) <= _MOST_TENSORS and max(depths.values(), default=0) <= _LONGEST_PATH
 
 
-def with_loops(function: ArrayFunction, everything: bool = False, also: Container[Op] = ()) -> ArrayFunction:
+def with_loops(
+    function: ArrayFunction, everything: bool = False, also: Container[Op] = (), given: Collection[Tensor] = ()
+) -> ArrayFunction:
     """The same function, with a LOOPS operation for each stored tensor that a nest can compute.
 
     NumPy keeps what reads neither samples nor parameters, and arithmetic on single integers. Unless `everything` is
     asked for, it also keeps what it does as well: views, a number for each sample, and indices along a single loop.
-    The operations in `also` get a nest unless they are constant, even those that NumPy or BLAS would keep.
+    The operations in `also` get a nest unless they are constant, even those that NumPy or BLAS would keep. The caller
+    computes the `given` tensors in its own way, so they stay as they are.
     """
     function = dataclasses.replace(function, checks=[_counted(function, check) for check in function.checks])
-    return function.mapped(_Fusion(function, everything, also).stored)
+    return function.mapped(_Fusion(function, everything, also, given).stored)
 
 
 def may_be_stored(function: ArrayFunction) -> list[Tensor]:
@@ -93,7 +96,7 @@ def _counted(function: ArrayFunction, check: Tensor) -> Tensor:
     return b.call("require_none", b.reduce(Op.SUM, failures, failures.axes).called("failures"))
 
 
-def _has_nest(tensor: Tensor) -> bool:
+def has_nest(tensor: Tensor) -> bool:
     """Whether the language of loops has this operation."""
     op, args = tensor.op, tensor.args
     if op == Op.TO_REAL:  # rounding stays apart, so that a nest has one precision
@@ -132,7 +135,7 @@ def _decided_by_reals(function: ArrayFunction) -> set[Tensor]:
     """The booleans and integers of the data whose nests would read real numbers."""
     found: set[Tensor] = set()
     for tensor in topological_order(function.roots):
-        is_candidate = tensor.stage == Stage.BATCH and tensor.kind != "real" and _has_nest(tensor)
+        is_candidate = tensor.stage == Stage.BATCH and tensor.kind != "real" and has_nest(tensor)
         if is_candidate and any(arg.kind == "real" or arg in found for arg in _inlined_operands(tensor)):
             found.add(tensor)
     return found
@@ -141,9 +144,11 @@ def _decided_by_reals(function: ArrayFunction) -> set[Tensor]:
 class _Fusion:
     """Chooses the stored tensors of one function, and rewrites them."""
 
-    def __init__(self, function: ArrayFunction, everything: bool, also: Container[Op] = ()) -> None:
+    def __init__(
+        self, function: ArrayFunction, everything: bool, also: Container[Op] = (), given: Collection[Tensor] = ()
+    ) -> None:
         self._builder, self._everything, self._also = function.builder, everything, also
-        self._copies: dict[Tensor, Tensor] = {}
+        self._given, self._copies = given, {tensor: tensor for tensor in given}
         self._numbers = itertools.count(1)
         self.is_wide = functools.cache(self._find_is_wide)
         self._is_constant = functools.cache(self._find_is_constant)
@@ -156,12 +161,12 @@ class _Fusion:
 
     def _stores_wide_array(self, run: list[Tensor]) -> bool:
         """Whether nests could not compute the run without storing an array that has more axes than its result."""
-        stored = [tensor for tensor in run if not _has_nest(tensor)]
+        stored = [tensor for tensor in run if not has_nest(tensor)]
         stored += [arg for t in run if t.kind == "real" for arg in t.args if arg in self._decided_by_reals]
         return any(len(tensor.axes) > len(run[-1].axes) for tensor in stored)
 
     def _may_fuse(self, tensor: Tensor) -> bool:
-        return _has_nest(tensor) and tensor not in self._sliced
+        return has_nest(tensor) and tensor not in self._sliced and tensor not in self._given
 
     def _choose(self, function: ArrayFunction) -> None:
         """Fills `_chosen`, going from each tensor to its operands."""

@@ -91,8 +91,11 @@ class ChainPlan(DiscretePlan):
         return np.asarray(positions * window_entries(self._usual_sources, max(widths.values())) * batch.dtype.itemsize)
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
-        is_fixed = len(widths) == len(self.program.order)
-        return native_solver(kernels, max(widths.values())) if is_fixed and order_of(sources) == 1 else None
+        if len(widths) < len(self.program.order):
+            return None
+        labels, order = max(widths.values()), order_of(sources)
+        most_entries = int(min(self.options.megabytes * 1e6 / kernels.dtype.itemsize, 2**62))
+        return native_solver(kernels, labels, range(self._order, order + 1), padded_tuples(labels, order), most_entries)
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         return self._block_policy

@@ -1,12 +1,14 @@
 /* Matrix products for generated code, from a single row to a group's worth, and adding to the parameters' gradient.
  *
- * thin.h and mostly_zero.h first pack one operand, which only many rows repay. The loops here take the other cases. */
+ * thin.h, mostly_zero.h and blocked_product.h first pack an operand, which only many rows repay. The loops here take
+ * the other cases. */
 #ifndef EBM_DENSE_PRODUCTS_H
 #define EBM_DENSE_PRODUCTS_H
 
 #include "../../backends/mostly_zero.h"
 #include "../../backends/thin.h"
 #include "../../backends/unpadded.h"
+#include "blocked_product.h"
 #include "groups.h"
 
 #define DOTS_AT_ONCE 5
@@ -117,6 +119,10 @@ static void matrix_product(Scratch *scratch, Matrix a, Matrix b, real *out) {
     multiply_by_dots(a, b, out);
     return;
   }
+  if (suits_blocking(a, b)) {
+    blocked_product(scratch, a, b, out, 0);
+    return;
+  }
   if (!is_row_major(b)) b = copy_of(scratch, b, 0);
   b.row_step = b.columns, b.column_step = 1;
   const int is_gradient = a.rows < b.columns && a.column_step != 1 && is_row_major(transpose_of(a));
@@ -156,7 +162,6 @@ static void add_gradient(Frame *frame, int64_t number, const real *dense) {
   const Session *session = frame->session;
   const Parameter *parameter = session->model.parameters + number;
   GradientSum *gradient = session->gradient;
-  if (!gradient) return; /* a formula's backward pass may run for its queries alone */
   real *sums = gradient->sums + parameter->start;
   if (parameter->key_slot != NO_SLOT) {
     const int64_t *keys = session->patterns[parameter->key_slot];
@@ -191,6 +196,13 @@ static void add_product_gradient(Frame *frame, int64_t number, const Operand *le
     a = transpose_of(b), b = transpose_of(matrix_of(left)), side = LEFT_COTANGENT + RIGHT_COTANGENT - side;
   const Matrix weights = side == LEFT_COTANGENT ? a : b, other = side == LEFT_COTANGENT ? b : transpose_of(a);
   if (is_all_zero(weights.at, weights.rows * weights.columns)) return; /* either way round, it is a whole array */
+  GradientSum *gradient = session->gradient;
+  if (parameter->key_slot == NO_SLOT && suits_blocking(a, b) && !has_few_nonzeros(a, side) &&
+      is_all_finite(other.at, other.rows * other.columns)) {
+    blocked_product(session->scratch, a, b, gradient->sums + parameter->start, 1);
+    list_entries(gradient, parameter, 0, parameter->size);
+    return;
+  }
   if (parameter->key_slot != NO_SLOT || !is_row_major(b) || !is_row_major(other) || !has_few_nonzeros(a, side) ||
       !is_all_finite(other.at, other.rows * other.columns)) {
     real *product = TAKE(session->scratch, real, parameter->dense_size);
@@ -198,7 +210,6 @@ static void add_product_gradient(Frame *frame, int64_t number, const Operand *le
     add_gradient(frame, number, product);
     return;
   }
-  GradientSum *gradient = session->gradient;
   for (int64_t k = 0; k < a.columns; k++)
     for (int64_t i = 0; i < a.rows; i++) {
       const real scale = a.at[i * a.row_step + k * a.column_step];

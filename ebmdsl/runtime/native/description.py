@@ -75,18 +75,22 @@ class Description:
         variables = self._variables()
         sources = sources_of(self._program, self._loss)
         order = [name for name, _ in self._program.order]
-        terms, term_variables, functions, first_product = list[tuple[int, ...]](), list[int](), [], 0
+        terms, term_variables, term_lags = list[tuple[int, ...]](), list[int](), list[int]()
+        functions, first_product = [], 0
+        first_prepared = first_shared + sum(len(function.shared_kinds) for function in self.functions)
         for number, function in enumerate(self.functions):
-            own = [*sources.values()][number].terms if number < len(sources) else ()
-            index_count = sum(1 + len(term.variables) for term in own)
-            functions.append((*addresses[number], len(terms), len(own), index_count, first_shared, first_product))
-            first_shared, first_product = (
-                first_shared + len(function.shared_kinds),
-                first_product + len(function.products),
-            )
-            for term in own:
-                terms.append((len(term.variables), term.shared, term.may_overflow, len(term_variables)))
+            its_terms = [*sources.values()][number].terms if number < len(sources) else ()
+            counts = len(its_terms), sum(1 + len(term.variables) for term in its_terms)
+            prepared = first_prepared, len(function.prepared_kinds)
+            functions.append((*addresses[number], len(terms), *counts, first_shared, first_product, *prepared))
+            first_shared += len(function.shared_kinds)
+            first_product += len(function.products)
+            first_prepared += 2 * len(function.prepared_kinds)
+            for term in its_terms:
+                arity, is_shared = len(term.variables), term.shared and not term.weighted
+                terms.append((arity, is_shared, term.may_overflow, len(term_variables), term.weighted))
                 term_variables += map(order.index, term.variables)
+                term_lags += term.lags or reversed(range(arity))
         asked = self._loss.queries if self._loss else (Query("all", math.inf),)
         problems = list(dict.fromkeys(query.summands for query in asked))
         parts = [(n, [*sources].index(name), scale) for n, summands in enumerate(problems) for name, scale in summands]
@@ -108,6 +112,7 @@ class Description:
             settings=np.array(settings, np.uint64),
             extents=np.array(self._extents, np.int64),
             term_variables=np.array(term_variables, np.int64),
+            term_lags=np.array(term_lags, np.int64),
             fields=_structs(native.FIELD, fields),
             variables=_structs(native.VARIABLE, variables),
             parameters=_structs(native.PARAMETER, self._parameters()),
@@ -181,6 +186,7 @@ class Description:
             [1 if extent in self.sizes else self._vocabulary.extent(extent) for extent in shape]
             for shape in self._program.widest_fused
         ]
+        lengths += [[self.labels] * len(term.variables) for term in self._program.energy.terms if term.weighted]
         width = max([self.labels, *map(math.prod, lengths)])
         dense = sum(math.prod(self._patterns[name].shape) for each in self.functions for name in each.parameters)
         return max(1, max(_GROUP_BYTES // dtype.itemsize, dense) // width)

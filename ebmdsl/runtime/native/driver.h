@@ -26,7 +26,7 @@ static int query_all(Session *session, const Query *query, double *values, int32
     start_group(session, NULL, *done, end);
     int status = tabulate(session, 0);
     if (status || (status = start_queries(session, query, 1))) return status;
-    Problem *problem = problem_of(session, 0, 0);
+    Problem *problem = problem_of(session, 0);
     if (!problem) return EBM_DECLINED;
     if ((status = run_query(session, problem, query, marginals != NULL, values + *done, labels + position, &pass)))
       return status;
@@ -65,7 +65,7 @@ int ebm_losses(const Model *model, void *const *patterns, void *const *data, voi
   return finish(&session, status, losses, done);
 }
 
-/* The functions of oracle.h. Python's path finds out again if memory is short or the user has interrupted. */
+/* The two functions of oracle.h. Python's path finds out again if memory is short or the user has interrupted. */
 
 static int oracle_evaluate(Oracle *self, int64_t count, const int64_t *samples, const double *weights, double *losses,
                            GradientSum *gradient) {
@@ -80,47 +80,6 @@ static void oracle_refresh(Oracle *self, const Run *runs, int64_t run_count) {
   refresh_wide_rows((Session *)self, runs, run_count);
 }
 
-static int oracle_tabulate(Oracle *self, int64_t count, const int64_t *samples) {
-  Session *session = (Session *)self;
-  const int64_t terms = session->model.functions->term_count;
-  if (setjmp(session->failure)) return EBM_NO_MEMORY;
-  start_group(session, samples, 0, count);
-  if (tabulate(session, 0)) return EBM_DECLINED;
-  self->table_entries = 0;
-  for (int64_t n = 0; n < terms; n++) self->table_entries += session->tables[n].entries;
-  real *joined = TAKE(session->scratch, real, self->table_entries);
-  self->tables = joined;
-  for (int64_t n = 0; n < terms; joined += session->tables[n++].entries)
-    memcpy(joined, session->tables[n].values, session->tables[n].entries * sizeof *joined);
-  return should_stop(self->table_entries) ? EBM_DECLINED : EBM_OK;
-}
-
-static int oracle_solve(Oracle *self, const double *weights, double *losses, real *cotangents) {
-  Session *session = (Session *)self;
-  session->gradient = NULL;
-  if (setjmp(session->failure)) return EBM_NO_MEMORY;
-  clear_scratch(session->scratch = &session->for_step);
-  for (int64_t number = 1; number < session->model.function_count - 1; number++)
-    if (tabulate(session, number)) return EBM_DECLINED;
-  if (solve(session, weights, losses)) return EBM_DECLINED;
-  const Table *table = session->tables, *end = table + session->model.functions->term_count;
-  for (real *next = cotangents; table < end; next += table++->entries)
-    if (table->cotangent) memcpy(next, table->cotangent, table->entries * sizeof *next);
-    else memset(next, 0, table->entries * sizeof *next);
-  return should_stop(self->table_entries) ? EBM_DECLINED : EBM_OK;
-}
-
-static int oracle_backward(Oracle *self, const real *cotangents, GradientSum *gradient) {
-  Session *session = (Session *)self;
-  session->gradient = gradient;
-  if (setjmp(session->failure)) return EBM_NO_MEMORY;
-  clear_scratch(session->scratch = &session->for_step);
-  for (int64_t n = 0, first = 0; n < session->model.functions->term_count; first += session->tables[n++].entries)
-    session->tables[n].cotangent = (real *)cotangents + first;
-  tables_backward(session, 0);
-  return should_stop(self->table_entries) ? EBM_DECLINED : EBM_OK;
-}
-
 void ebm_close_oracle(Oracle *oracle) {
   end_session((Session *)oracle, EBM_OK);
   free(oracle);
@@ -131,8 +90,7 @@ int ebm_open_oracle(const Model *model, void *const *patterns, void *const *data
                     void *const *parameters, int64_t count, uint64_t *address) {
   Session *volatile session = malloc(sizeof *session);
   if (!session) return EBM_NO_MEMORY;
-  *session = (Session){.oracle = {.evaluate = oracle_evaluate, .refresh = oracle_refresh, .tabulate = oracle_tabulate,
-                                  .solve = oracle_solve, .backward = oracle_backward},
+  *session = (Session){.oracle = {.evaluate = oracle_evaluate, .refresh = oracle_refresh},
                        .model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
                        .count = count};
   if (setjmp(session->failure)) return ebm_close_oracle(&session->oracle), EBM_NO_MEMORY;

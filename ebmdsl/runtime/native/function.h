@@ -51,12 +51,14 @@ struct Frame {
   const void *const *columns;    /* by field, with the samples end to end */
   const model_real *const *parameters; /* as dense arrays */
   const void *const *shared;     /* what reads no sample, as Python computed it */
+  const void **prepared;         /* what Python computed from the samples, with those end to end */
+  int64_t *prepared_bytes;
   const double *const *queries;  /* for a formula, [count] each */
 
   /* For each term, its instances' samples and then their elements of each variable; and each array's length. */
   const int64_t **indices;
   int64_t *lengths;
-  const void **values; /* each term's table; or the losses, in double */
+  const void **values; /* each term's table, and its weights if it has any; or the losses, in double */
 
   const void *const *cotangents; /* one for each value */
   const double **query_gradients;

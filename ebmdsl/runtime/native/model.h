@@ -2,7 +2,7 @@
  *
  * Arrays that change from call to call come in tables of pointers, and a slot is an index in one of those:
  *   patterns:   which entries the sparse parameters have
- *   data:       each size [samples], the columns, and what the functions share between samples
+ *   data:       each size [samples], the columns, what the functions share between samples, and their prepared arrays
  *   splits:     for each sparse product, its uses as sparse.h wants them; optional
  *   parameters: each one's stored values, and then each product's wide rows or NULL (see sparse.h)
  *   gradients:  the flat vector, each product's wide rows or NULL, and then those of real inputs
@@ -41,12 +41,14 @@ typedef struct {
 
 typedef struct {
   int64_t arity, is_shared, may_overflow, first_variable;
+  int64_t is_weighted; /* its function gives a shared table and then a weight for each instance */
 } Term;
 
 /* A generated unit. `backward` is 0 if it has no gradient to give. */
 typedef struct {
   uint64_t forward, backward;
   int64_t first_term, term_count, index_count, first_shared, first_product;
+  int64_t first_prepared, prepared_count; /* each has two slots in `data`: its bytes, and each sample's first byte */
 } Function;
 
 /* One function's tables, times a number, as a part of a problem. */
@@ -67,7 +69,7 @@ typedef struct {
   int64_t group_rows; /* how many rows of samples fill the cache */
   int64_t labels;     /* the most values that a variable has; a session adds those that sizes give */
   const uint64_t *settings; /* of the solver */
-  const int64_t *extents, *term_variables;
+  const int64_t *extents, *term_variables, *term_lags;
   const Field *fields;
   const Variable *variables;
   const Parameter *parameters;
@@ -92,8 +94,8 @@ typedef struct {
   real **wide_sums; /* by product: the session's own wide rows for a gradient, or NULL until it needs them */
 
   jmp_buf failure;
-  Scratch lasting, for_group, for_step; /* until the session ends, the next group, and an oracle's next step */
-  Scratch *scratch;                     /* the one in use */
+  Scratch lasting, for_group; /* until the session ends, and until the next group */
+  Scratch *scratch;           /* the latter */
 
   /* The group at hand. */
   Group group;

@@ -7,6 +7,7 @@ rows* are a padded copy of the weights of the features that have many.
 
 import ctypes
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from ebmdsl.backends.threads import recycle_freed_memory, run_each
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.features.pending import PendingRows
+from ebmdsl.errors import EbmError
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.program import ENERGY, Loss
@@ -98,10 +100,13 @@ class NativeModel:
             for function, real in zip(described.functions, reals, strict=True)
             for kind in function.shared_kinds
         ]
+        self._preparing = [pair for pair in zip(described.functions, reals, strict=True) if pair[0].prepared]
         columns = {"features": [_INT64, _INT32, _REALS], "real": [_REALS]}
         data = [_INT64] * len(described.sizes) + [k for _, kind in self._columns for k in columns.get(kind, [_INT64])]
         sums = [Out(REAL, optional=True)] * (1 + len(self._products) + len(described.inputs))
-        self._data_table = PointerTable("data", data + list(map(In, self._shared_dtypes)), batch.dtype)
+        data += map(In, self._shared_dtypes)
+        data += [In(np.uint8), _INT64] * sum(len(function.prepared_kinds) for function in described.functions)
+        self._data_table = PointerTable("data", data, batch.dtype)
         self._split_table = PointerTable("splits", _SPLIT * len(self._products), batch.dtype)
         self._parameter_table = PointerTable(
             "parameters", [_REALS] * (len(patterns) + len(self._products)), batch.dtype
@@ -173,7 +178,15 @@ class NativeModel:
                 arrays.append(_contiguous(column, dtype))
             else:
                 arrays.append(_contiguous(column, _INDEX))
-        return None if is_rounded and self._computes_on_data else self._data_table.pack(arrays + shared)
+        arrays += shared
+        if self._preparing:
+            try:
+                prepared, is_any_rounded = self._prepared_arrays(batch)
+            except EbmError:  # the Python path may find another fault first
+                return None
+            arrays += prepared
+            is_rounded |= is_any_rounded
+        return None if is_rounded and self._computes_on_data else self._data_table.pack(arrays)
 
     def _needs_float64(self, batch: Batch) -> bool:
         """The rules for the source and the data. The driver applies the last of them to columns that are not large."""
@@ -197,6 +210,20 @@ class NativeModel:
             ]
             arrays = [np.array(x, dtype, order="C") for x, dtype in zip(found, self._shared_dtypes, strict=True)]
         return arrays, not all(np.array_equal(a, b, equal_nan=True) for a, b in zip(found, arrays, strict=True))
+
+    def _prepared_arrays(self, batch: Batch) -> tuple[list[Array], bool]:
+        """The bytes of each prepared array and each sample's first byte; and whether any had to be rounded."""
+        arrays, is_rounded, bounds = list[Array](), False, np.arange(batch.count + 1)
+        for function, real in self._preparing:
+            assert function.prepared is not None
+            with np.errstate(all="ignore"):
+                results = function.prepared(batch)[0]
+                for kind, values, samples in zip(function.prepared_kinds, results[::2], results[1::2], strict=True):
+                    array = _contiguous(values, _SHARED_TYPES.get(kind, real))
+                    is_rounded |= array.dtype != values.dtype and not np.array_equal(array, values, equal_nan=True)
+                    row_bytes = array.itemsize * math.prod(array.shape[1:])
+                    arrays += array.reshape(-1).view(np.uint8), samples.searchsorted(bounds) * row_bytes
+        return arrays, is_rounded
 
     def splits(self, batch: Batch) -> Pointers | None:
         """The table `splits`, which repays its making if the batch is evaluated again; None if it would be empty."""

@@ -24,7 +24,7 @@ FIELD = _integers("Field", "slot row_bytes first_extent rank real_width gradient
 VARIABLE = _integers("Variable", "field width first_extent rank axis")
 PARAMETER = _integers("Parameter", "start size run_length dense_size key_slot")
 PRODUCT = _integers("Product", "field parameter width step stride wide_count first_slot")
-TERM = _integers("Term", "arity is_shared may_overflow first_variable")
+TERM = _integers("Term", "arity is_shared may_overflow first_variable is_weighted")
 FUNCTION = Struct(
     "Function",
     forward=UINT64,
@@ -34,6 +34,8 @@ FUNCTION = Struct(
     index_count=INT64,
     first_shared=INT64,
     first_product=INT64,
+    first_prepared=INT64,
+    prepared_count=INT64,
 )
 PART = Struct("Part", problem=INT64, function=INT64, scale=DOUBLE)
 QUERY = Struct("Query", problem=INT64, over=INT64, beta=DOUBLE, sharpness=DOUBLE)
@@ -54,6 +56,7 @@ MODEL = Struct(
     settings=In(np.uint64),
     extents=In(np.int64),
     term_variables=In(np.int64),
+    term_lags=In(np.int64),
     fields=In(FIELD),
     variables=In(VARIABLE),
     parameters=In(PARAMETER),

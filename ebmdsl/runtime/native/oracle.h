@@ -46,21 +46,6 @@ struct Oracle {
 
   /* Must follow any change to the parameters, since the oracle keeps padded copies of some. NULL stands for all. */
   void (*refresh)(Oracle *self, const Run *runs, int64_t run_count);
-
-  /* `evaluate` in three steps, for methods that work in the dual. `tabulate` computes the energy's tables for a few
-   * samples, and leaves them end to end in `tables`. Their layout depends only on those samples. */
-  int (*tabulate)(Oracle *self, int64_t count, const int64_t *samples);
-  const real *tables;
-  int64_t table_entries;
-
-  /* Runs the queries on the last tables. Sets `losses`, and `cotangents`, [table_entries], to the gradient of their
-   * weighted sum for `tables`. Under a hinge that is the indicator of the labels less that of the best configuration.
-   * Whatever the formula or a cost contributes through parameters of its own is left out. */
-  int (*solve)(Oracle *self, const double *weights, double *losses, real *cotangents);
-
-  /* Adds the gradient of the dot product of `cotangents` and the last tables. It may be called any number of times after
-   * `tabulate`, with or without `solve`. */
-  int (*backward)(Oracle *self, const real *cotangents, GradientSum *gradient);
 };
 
 #endif

@@ -29,7 +29,7 @@ static int64_t greatest_extent(int64_t extent, const int64_t *const *sizes, int6
 static void start_session(Session *session) {
   const Model *model = &session->model;
   Scratch *scratch = &session->lasting;
-  session->lasting.failure = session->for_group.failure = session->for_step.failure = &session->failure;
+  session->lasting.failure = session->for_group.failure = &session->failure;
   find_starts(session);
   session->variables = TAKE(scratch, Variable, model->variable_count);
   for (int64_t n = 0; n < model->variable_count; n++) {
@@ -56,7 +56,9 @@ static void start_session(Session *session) {
         .shared = (const void *const *)session->data + function->first_shared,
         .indices = TAKE(scratch, const int64_t *, function->index_count),
         .lengths = TAKE(scratch, int64_t, function->index_count),
-        .values = TAKE(scratch, const void *, function->term_count + 1),
+        .values = TAKE(scratch, const void *, 2 * function->term_count + 1),
+        .prepared = TAKE(scratch, const void *, function->prepared_count),
+        .prepared_bytes = TAKE(scratch, int64_t, function->prepared_count),
         .query_gradients = TAKE(scratch, const double *, model->query_count)};
   }
 }
@@ -74,7 +76,7 @@ static int data_needs_float64(const Session *session) {
 
 /* Frees all its memory, and returns `status` so that an entry point can end with this call. */
 static int end_session(Session *session, int status) {
-  free_scratch(&session->lasting), free_scratch(&session->for_group), free_scratch(&session->for_step);
+  free_scratch(&session->lasting), free_scratch(&session->for_group);
   return status;
 }
 
@@ -95,25 +97,54 @@ static void start_group(Session *session, const int64_t *samples, int64_t first,
   }
 }
 
+/* Runs a function's forward pass on the group. Returns whether a check failed. */
+static int run_function(Session *session, int64_t number) {
+  const Function *function = session->model.functions + number;
+  Frame *frame = session->frames + number;
+  frame->count = session->group.count;
+  for (int64_t n = 0; n < function->prepared_count; n++) {
+    void *const *slots = session->data + function->first_prepared + 2 * n;
+    frame->prepared[n] = group_rows(session, slots[0], slots[1], 1);
+    frame->prepared_bytes[n] = rows_in_group(session, slots[1]);
+  }
+  return CALL(function->forward, frame);
+}
+
+/* A product in which 0 wins over inf, as whatever is skipped has no energy and whatever is forbidden no gradient. */
+INLINE real times(real a, real b) { return a == 0 || b == 0 ? 0 : a * b; }
+
+/* A shared table of `width` entries, times each instance's weight. */
+static const real *multiplied_out(Scratch *scratch, const real *shared, const real *weights, int64_t instances,
+                                  int64_t width) {
+  real *table = TAKE(scratch, real, instances * width);
+  for (int64_t n = 0; n < instances; n++)
+    for (int64_t at = 0; at < width; at++) table[n * width + at] = times(weights[n], shared[at]);
+  return table;
+}
+
 /* Computes the tables of the energy or a cost. */
 static int tabulate(Session *session, int64_t number) {
   const Model *model = &session->model;
   const Function *function = model->functions + number;
-  Frame *frame = session->frames + number;
-  frame->count = session->group.count;
-  if (CALL(function->forward, frame)) return EBM_DECLINED;
+  const Frame *frame = session->frames + number;
+  if (run_function(session, number)) return EBM_DECLINED;
   const int64_t **indices = frame->indices;
-  for (int64_t n = 0; n < function->term_count; n++) {
-    const Term *term = model->terms + function->first_term + n;
+  const void **results = frame->values;
+  for (int64_t n = function->first_term; n < function->first_term + function->term_count; n++) {
+    const Term *term = model->terms + n;
     const int64_t *variables = model->term_variables + term->first_variable;
     const int64_t instances = frame->lengths[indices - frame->indices], rows = term->is_shared ? 1 : instances;
     int64_t width = 1;
     for (int64_t slot = 0; slot < term->arity; slot++) width *= session->variables[variables[slot]].width;
-    session->tables[function->first_term + n] = (Table){
+    const real *values = *results++;
+    if (term->is_weighted && rows * width > MOST_ENTRIES) return EBM_DECLINED;
+    if (term->is_weighted) values = multiplied_out(session->scratch, values, *results++, rows, width);
+    session->tables[n] = (Table){
         .arity = term->arity, .is_shared = term->is_shared, .instances = instances, .entries = rows * width,
-        .variables = variables, .samples = indices[0], .elements = indices + 1, .values = frame->values[n]};
-    session->summaries[function->first_term + n] =
-        (TableSummary){.values = frame->values[n], .rows = rows, .width = width, .is_shared = (int)term->is_shared};
+        .variables = variables, .lags = model->term_lags + term->first_variable, .samples = indices[0],
+        .elements = indices + 1, .values = values};
+    session->summaries[n] =
+        (TableSummary){.values = values, .rows = rows, .width = width, .is_shared = (int)term->is_shared};
     indices += 1 + term->arity;
   }
   return EBM_OK;
@@ -139,13 +170,13 @@ static int start_queries(Session *session, const Query *queries, int64_t count) 
 
 /* One of the model's weighted sums of tables; NULL if a scale would turn an inf into no energy, or the solver
  * declines. */
-static Problem *problem_of(Session *session, int64_t number, int wants_all_gradients) {
+static Problem *problem_of(Session *session, int64_t number) {
   const Model *model = &session->model;
   int64_t count = 0;
   Summand *summands = TAKE(session->scratch, Summand, model->term_count);
   for (const Part *part = model->parts; part < model->parts + model->part_count; part++) {
     const Function *function = model->functions + part->function;
-    const int has_gradient = wants_all_gradients ? function->backward != 0 : part->function == 0;
+    const int has_gradient = function->backward != 0;
     if (part->problem != number) continue;
     for (int64_t n = function->first_term; n < function->first_term + function->term_count; n++) {
       if (part->scale <= 0 && session->summaries[n].range.has_inf) return NULL;
@@ -165,8 +196,7 @@ static int run_query(Session *session, Problem *problem, const Query *query, int
   return EBM_OK;
 }
 
-/* Sets the losses from the tables. With `weights`, it also sets the tables' cotangents: those of the energy alone if
- * the session has no gradient. */
+/* Sets the losses from the tables. With `weights`, it also sets the tables' cotangents. */
 static int solve(Session *session, const double *weights, double *losses) {
   const Model *model = &session->model;
   Scratch *scratch = session->scratch;
@@ -175,7 +205,7 @@ static int solve(Session *session, const double *weights, double *losses) {
   if (status) return status;
   Problem **problems = TAKE(scratch, Problem *, model->problem_count);
   for (int64_t n = 0; n < model->problem_count; n++)
-    if (!(problems[n] = problem_of(session, n, session->gradient != NULL))) return EBM_DECLINED;
+    if (!(problems[n] = problem_of(session, n))) return EBM_DECLINED;
   Pass **passes = TAKE(scratch, Pass *, model->query_count);
   double **values = TAKE(scratch, double *, model->query_count);
   for (int64_t n = 0; n < model->query_count; n++) {
@@ -187,8 +217,8 @@ static int solve(Session *session, const double *weights, double *losses) {
   }
   const Function *formula = model->functions + model->function_count - 1;
   Frame *frame = session->frames + model->function_count - 1;
-  frame->count = count, frame->queries = (const double *const *)values;
-  if (CALL(formula->forward, frame)) return EBM_DECLINED;
+  frame->queries = (const double *const *)values;
+  if (run_function(session, model->function_count - 1)) return EBM_DECLINED;
   for (int64_t sample = 0; sample < count; sample++)
     if (!isfinite(losses[sample] = ((const double *)frame->values[0])[sample])) return EBM_DECLINED;
   if (!weights) return EBM_OK;
@@ -205,6 +235,19 @@ static int solve(Session *session, const double *weights, double *losses) {
   return EBM_OK;
 }
 
+/* The derivative of `multiplied_out`. `factors` has the shared table and the weights, and `cotangents` takes theirs. */
+static void factor_cotangents(Scratch *scratch, const Table *table, int64_t width, const void *const *factors,
+                              const void **cotangents) {
+  const real *shared = factors[0], *weights = factors[1];
+  real *of_shared = TAKE_ZEROS(scratch, real, width), *of_weights = TAKE_ZEROS(scratch, real, table->instances);
+  for (int64_t n = 0; table->cotangent && n < table->instances; n++)
+    for (int64_t at = 0; at < width; at++) {
+      of_shared[at] += times(table->cotangent[n * width + at], weights[n]);
+      of_weights[n] += times(table->cotangent[n * width + at], shared[at]);
+    }
+  cotangents[0] = of_shared, cotangents[1] = of_weights;
+}
+
 /* Carries the cotangents of the energy's tables, or a cost's, on to the gradient. */
 static void tables_backward(Session *session, int64_t number) {
   const Function *function = session->model.functions + number;
@@ -213,9 +256,18 @@ static void tables_backward(Session *session, int64_t number) {
   for (int64_t n = 0; n < function->term_count && !is_needed; n++)
     is_needed = tables[n].cotangent && !is_all_zero(tables[n].cotangent, tables[n].entries);
   if (!is_needed || !function->backward) return;
-  const void **cotangents = TAKE(session->scratch, const void *, function->term_count);
-  for (int64_t n = 0; n < function->term_count; n++)
-    cotangents[n] = tables[n].cotangent ? tables[n].cotangent : TAKE_ZEROS(session->scratch, real, tables[n].entries);
+  Scratch *scratch = session->scratch;
+  const void **cotangents = TAKE(scratch, const void *, 2 * function->term_count);
+  for (int64_t n = function->first_term, at = 0; n < function->first_term + function->term_count; n++, at++) {
+    const Table *table = session->tables + n;
+    if (session->model.terms[n].is_weighted) {
+      factor_cotangents(scratch, table, session->summaries[n].width, session->frames[number].values + at,
+                        cotangents + at);
+      at++;
+    } else {
+      cotangents[at] = table->cotangent ? table->cotangent : TAKE_ZEROS(scratch, real, table->entries);
+    }
+  }
   session->frames[number].cotangents = cotangents;
   CALL(function->backward, session->frames + number);
 }

@@ -92,20 +92,24 @@ def test_the_oracle_serves_any_list_of_samples(name):
         assert_allclose(gradient.sums, expected.gradient, **TOLERANCE)
         listed = np.concatenate([np.zeros(0, int), *(start + np.arange(length) for start, length in gradient.runs)])
         assert len(set(listed)) == len(listed) and set(np.flatnonzero(gradient.sums)) <= set(listed)
-        if name != "linked":  # whose formula and cost have parameters of their own
-            _, _, same_losses, same_gradient = oracle.in_three_steps(chosen, weights)
-            assert_allclose(same_losses, losses, **TOLERANCE)
-            assert_allclose(same_gradient.sums, gradient.sums, **TOLERANCE)
         oracle.flat -= 0.1 * gradient.sums
         oracle.refresh(gradient.runs if len(chosen) < 6 else None)
+
+
+def test_large_matrix_products_end_inside_their_blocks():
+    source = "input x : real[67]\noutput y : 3\nnet G = dense(261) >> tanh >> dense(70) >> dense(3)\nfactor f: G(x)[y]"
+    (native, reference), random = both(source + "\nloss nll()"), np.random.default_rng(8)
+    data = {"x": np.float32(random.normal(size=(205, 67))), "y": random.integers(3, size=205)}
+    with mock.patch.object(description, "_GROUP_BYTES", 1 << 20), only_in_c():
+        loss = native.loss_and_grad(data)
+    same_loss(loss, reference.loss_and_grad(data))
 
 
 def test_a_hinge_touches_two_rows_of_the_weights():
     native, data = pair("classes")[0], samples("classes", 9, np.random.default_rng(2))
     wrong = next(n for n, answer in enumerate(native.predict(data)) if answer["y"] != data[n]["y"])
-    tables, cotangents, (loss,), gradient = Oracle(native, data).in_three_steps([wrong], np.ones(1))
+    gradient = Oracle(native, data).evaluate([wrong], np.ones(1))[2]
     assert sorted(gradient.runs[:, 1]) == [7, 40, 40]
-    assert_allclose(cotangents @ tables + 1, loss, **TOLERANCE)
 
 
 def test_a_sample_that_needs_float64_goes_to_python_with_those_after_it():

@@ -342,20 +342,22 @@ def features():
 
 
 def native_calls():
-    """Whole queries and losses in C, and the oracle. These models' labels need no further build of the chain."""
+    """Whole queries and losses in C, the oracle, and large matrix products."""
     with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
         models = {name: compiled(source) for name, source in native_models.MODELS.items()}
     for name, model in models.items():
         samples = native_models.samples(name, 45, random, longest=3)
-        if name == "features":
+        if name in native_models.WITH_VOCABULARY:
             model.fit(samples, epochs=0)
         oracle = Oracle(model, samples)
         for chosen in ([0], [44, 3, 4], range(45)):
             oracle.refresh(oracle.evaluate(chosen, np.ones(len(chosen)))[2].runs)
-            oracle.in_three_steps(chosen, np.ones(len(chosen)))
         for n in range(3):
             model.predict(samples[n : n + 1], latents="min")
         exercise(model, samples, ("loss_and_grad", {"inputs": ["x"] if name == "linked" else []}), "marginals")
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+        wide = compiled("input x : real[67]\noutput y : 3\nnet G = dense(69) >> dense(70)\nfactor f: G(x)[y]")
+    wide.loss_and_grad({"x": random.normal(size=(37, 67)).astype(dtype), "y": random.integers(3, size=37)}, "nll()")
 
 
 def generated_loops():

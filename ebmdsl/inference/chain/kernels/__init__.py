@@ -32,10 +32,19 @@ def chain_kernels(backend: Kernels) -> ChainKernels:
     return ReferenceChainKernels()
 
 
-def native_solver(backend: Kernels, labels: int) -> NativeSolver:
-    """The solver in C for chains of the first order, whose variables have at most `labels` values."""
+def native_solver(backend: Kernels, labels: int, orders: range, tuples: int, most_entries: int) -> NativeSolver:
+    """The solver in C for chains of these `orders`, whose variables have at most `labels` values.
+
+    At a higher order, a message has `tuples` numbers, and samples that would need over `most_entries` are declined.
+    """
     kernels: Any = chain_kernels(backend)
-    return NativeSolver("inference/chain/kernels/assembly.h", lambda: kernels.assembly_settings(labels))
+
+    def settings() -> list[int]:
+        first = kernels.addresses(labels) if 1 in orders else [0] * 4
+        higher = kernels.higher_order_addresses(labels) if orders[-1] > 1 else [0] * 3
+        return [labels, tuples, most_entries, *first, *higher]
+
+    return NativeSolver("inference/chain/kernels/assembly.h", settings)
 
 
 def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:

@@ -1,9 +1,10 @@
-/* Chains in one native call: adding the terms' tables up for the kernels of chain.h, and taking their gradients back.
- * It does what `ChainAssembly` in assembly.py does for the first order, and defines what native_solver.h declares.
+/* Chains in one native call: adding the terms' tables up for the kernels of chain.h or higher_order.h, and taking
+ * their gradients back. It does what `ChainAssembly` in assembly.py does, and defines what native_solver.h declares.
  *
- * Each table goes to one of three stacks, by its arity: constants [samples], unary energies [positions, labels], or
- * links [links, labels, labels]. A link is the table of transition energies into a position from the one before.
- * The kernels are another library, built for the number of labels, and are called through their addresses. */
+ * Each table goes to one of four stacks, by how far back it reads: constants [samples], unary energies [positions,
+ * labels], links [links, labels, labels], or windows. A link is the table of transition energies into a position from
+ * the one before, and a window is a table over a position and the `order` before it.
+ * The kernels are other libraries, built for the number of labels, and are called through their addresses. */
 #ifndef EBM_CHAIN_ASSEMBLY_H
 #define EBM_CHAIN_ASSEMBLY_H
 
@@ -13,14 +14,26 @@
 #define EBM_WIDTH 16 /* any will do, since only the struct `Chains` is used */
 #include "tables.h"
 
-/* The order of the settings; see `assembly_settings` in native.py. */
-enum { LABELS, MESSAGE_BYTES, FORWARD, BACKWARD, WAS_STOPPED };
+/* The order of the settings; see `native_solver` in __init__.py. Kernels that no problem needs have the address 0. */
+enum {
+  LABELS, TUPLES, MOST_TUPLE_ENTRIES,
+  MESSAGE_BYTES, FORWARD, BACKWARD, WAS_STOPPED,
+  HIGHER_FORWARD, HIGHER_BACKWARD, HIGHER_WAS_STOPPED
+};
 typedef int MessageBytes(const Chains *, double, int64_t *);
 typedef int Forward(const Chains *, double, void *, int8_t *, int32_t *, double *);
 typedef int Backward(const Chains *, double, const void *, const int8_t *, const int32_t *, const double *, real *,
                      real *);
+typedef int HigherForward(const HigherOrderChains *, double, int32_t *, double *);
+typedef int HigherBackward(const HigherOrderChains *, double, const int32_t *, const double *, real *, real *, real *);
 typedef int WasStopped(void);
 #define KERNEL(problem, type, setting) ((type *)(uintptr_t)(problem)->settings[setting])
+
+enum { CONSTANTS, UNARY, LINKS, WINDOWS, STACKS };
+
+INLINE int stack_for(const Table *table) {
+  return !table->arity ? CONSTANTS : table->lags[0] > 1 ? WINDOWS : UNARY + (int)table->lags[0];
+}
 
 /* The rows of a stack that a table is added to. */
 typedef struct {
@@ -34,16 +47,17 @@ struct Problem {
   const Layout *layout;
   const Summand *summands;
   int64_t count;
-  Placement *placements;   /* by summand */
-  const Summand *whole[3]; /* by arity: a summand that has its stack's very shape, if one does */
-  Chains chains;
+  Placement *placements;        /* by summand */
+  const Summand *whole[STACKS]; /* a summand that has the stack's very shape, if one does */
+  int64_t rows[STACKS], row_sizes[STACKS];
+  HigherOrderChains batch; /* at the first order, only its `chains` count */
   double *constants;
-  double *constant_gradients; /* these three are NULL until a query adds to them */
-  real *unary_gradient, *link_gradients;
+  double *constant_gradients; /* these are NULL until a query adds to them */
+  real *gradients[STACKS];
 };
 
 struct Pass {
-  Chains chains;
+  HigherOrderChains batch;
   double beta;
   void *messages;
   int8_t *methods;
@@ -73,71 +87,66 @@ static Placement placement_of(Scratch *scratch, const Layout *layout, Table *tab
   return *(Placement *)(table->kept = TAKE(scratch, Placement, 1)) = placement;
 }
 
-/* Gives positions to which the same shared tables apply one link. A position's kind has a bit for each such table. */
-static void share_links(Problem *problem, int32_t *link_at) {
+/* Each of the next three numbers the rows of a stack of links or windows, and returns how many there are. It sets
+ * `row_at` to the row that leads into each position, and turns the placements of the stack's tables from positions into
+ * rows. */
+
+/* Gives positions to which the same shared tables apply one row. A position's kind has a bit for each such table. */
+static int64_t share_rows(Problem *problem, Placement **placements, int64_t count, int32_t *row_at) {
   const int64_t size = problem->layout->size;
   uint64_t *kinds = TAKE_ZEROS(problem->scratch, uint64_t, size), *known = TAKE(problem->scratch, uint64_t, size);
-  for (int64_t n = 0, bit = 0; n < problem->count; bit += problem->summands[n++].table->arity == 2)
-    for (int64_t at = 0; problem->summands[n].table->arity == 2 && at < problem->placements[n].count; at++)
-      kinds[problem->placements[n].rows[at]] |= (uint64_t)1 << bit;
-  int64_t links = 0;
+  for (int64_t n = 0; n < count; n++)
+    for (int64_t at = 0; at < placements[n]->count; at++) kinds[placements[n]->rows[at]] |= (uint64_t)1 << n;
+  int64_t rows = 0;
   for (int64_t at = 0; at < size; at++) {
     if (!kinds[at]) continue;
-    for (link_at[at] = 0; link_at[at] < links && known[link_at[at]] != kinds[at];) link_at[at]++;
-    if (link_at[at] == links) known[links++] = kinds[at];
+    for (row_at[at] = 0; row_at[at] < rows && known[row_at[at]] != kinds[at];) row_at[at]++;
+    if (row_at[at] == rows) known[rows++] = kinds[at];
   }
-  for (int64_t n = 0, bit = 0; n < problem->count; n++) {
-    if (problem->summands[n].table->arity != 2) continue;
-    Placement *placement = problem->placements + n;
-    *placement = (Placement){0, TAKE(problem->scratch, int64_t, links), 1};
-    for (int64_t link = 0; link < links; link++)
-      if (known[link] >> bit & 1) placement->rows[placement->count++] = link;
-    bit++;
+  for (int64_t n = 0; n < count; n++) {
+    *placements[n] = (Placement){0, TAKE(problem->scratch, int64_t, rows), 1};
+    for (int64_t row = 0; row < rows; row++)
+      if (known[row] >> n & 1) placements[n]->rows[placements[n]->count++] = row;
   }
-  problem->chains.link_count = links;
+  return rows;
 }
 
-/* Gives each position that any table leads into a link of its own. */
-static void separate_links(Problem *problem, int32_t *link_at) {
-  for (int64_t n = 0; n < problem->count; n++)
-    for (int64_t at = 0; problem->summands[n].table->arity == 2 && at < problem->placements[n].count; at++)
-      link_at[problem->placements[n].rows[at]] = 0;
+/* Gives each position that any table leads into a row of its own. */
+static int64_t separate_rows(Problem *problem, Placement **placements, int64_t count, int32_t *row_at) {
+  int64_t rows = 0;
+  for (int64_t n = 0; n < count; n++)
+    for (int64_t at = 0; at < placements[n]->count; at++) row_at[placements[n]->rows[at]] = 0;
   for (int64_t at = 0; at < problem->layout->size; at++)
-    if (!link_at[at]) link_at[at] = (int32_t)problem->chains.link_count++;
-  for (int64_t n = 0; n < problem->count; n++) {
-    if (problem->summands[n].table->arity != 2) continue;
-    Placement *placement = problem->placements + n;
-    int64_t *rows = TAKE(problem->scratch, int64_t, placement->count);
-    for (int64_t at = 0; at < placement->count; at++) rows[at] = link_at[placement->rows[at]];
-    placement->rows = rows;
+    if (!row_at[at]) row_at[at] = (int32_t)rows++;
+  for (int64_t n = 0; n < count; n++) {
+    int64_t *numbered = TAKE(problem->scratch, int64_t, placements[n]->count);
+    for (int64_t at = 0; at < placements[n]->count; at++) numbered[at] = row_at[placements[n]->rows[at]];
+    placements[n]->rows = numbered;
   }
+  return rows;
 }
 
-/* With more shared tables, the search in `share_links` could be long. */
-#define MOST_SHARED_LINKS 8
+/* With more shared tables, the search in `share_rows` could be long. */
+#define MOST_SHARED_TABLES 8
 
-/* Numbers the links, and turns the placements of the tables of two variables from positions into links. */
-static void number_links(Problem *problem) {
+static int64_t number_rows(Problem *problem, int stack, const int32_t **result) {
   const int64_t size = problem->layout->size;
-  int32_t *link_at = memset(TAKE(problem->scratch, int32_t, size), NO_TRANSITION, size * sizeof *link_at);
-  Placement *last = NULL;
-  int64_t pairs = 0, can_share = 1;
+  int32_t *row_at = memset(TAKE(problem->scratch, int32_t, size), NO_TRANSITION, size * sizeof *row_at);
+  Placement **placements = TAKE(problem->scratch, Placement *, problem->count);
+  int64_t count = 0, can_share = 1;
   for (int64_t n = 0; n < problem->count; n++)
-    if (problem->summands[n].table->arity == 2 && problem->placements[n].count) {
-      last = problem->placements + n, pairs++;
-      can_share &= problem->summands[n].table->is_shared && last->is_increasing;
+    if (stack_for(problem->summands[n].table) == stack && problem->placements[n].count) {
+      placements[count++] = problem->placements + n;
+      can_share &= problem->summands[n].table->is_shared && problem->placements[n].is_increasing;
     }
-  problem->chains.link_at = link_at;
-  if (pairs == 1 && can_share) { /* the usual case */
-    const Placement positions = *last;
-    UNROLL for (int64_t at = 0; at < positions.count; at++) link_at[positions.rows[at]] = 0;
-    *last = (Placement){1, TAKE_ZEROS(problem->scratch, int64_t, 1), 1};
-    problem->chains.link_count = 1;
-  } else if (pairs && can_share && problem->count <= 64 && pairs <= MOST_SHARED_LINKS) {
-    share_links(problem, link_at);
-  } else if (pairs) {
-    separate_links(problem, link_at);
-  }
+  *result = row_at;
+  if (!count) return 0;
+  if (!can_share || count > MOST_SHARED_TABLES) return separate_rows(problem, placements, count, row_at);
+  if (count > 1) return share_rows(problem, placements, count, row_at);
+  const Placement positions = **placements; /* the usual case */
+  UNROLL for (int64_t at = 0; at < positions.count; at++) row_at[positions.rows[at]] = 0;
+  **placements = (Placement){1, TAKE_ZEROS(problem->scratch, int64_t, 1), 1};
+  return 1;
 }
 
 /* A shared row of up to this many entries is too short for vectors, and is repeated. */
@@ -159,47 +168,70 @@ static void add_by_runs(real *stack, Placement placement, const real *values, in
   }
 }
 
-/* Adds a summand's table to its rows of a stack; or `backward`, those rows to the table. A table covers only a corner
- * of a row if its variables have fewer values than others. */
-static void exchange(const Problem *problem, int64_t number, real *stack, real *values, int backward) {
-  const Table *table = problem->summands[number].table;
-  const Placement placement = problem->placements[number];
-  const Variable *variables = problem->layout->variables;
-  const int64_t labels = problem->chains.labels, row_size = table->arity == 2 ? labels * labels : labels;
-  const real scale = problem->summands[number].scale;
-  int64_t height = table->arity == 2 ? variables[table->variables[0]].width : 1;
-  int64_t width = variables[table->variables[table->arity - 1]].width;
-  if (width == labels) width *= height, height = 1;
-  if (!backward && width == row_size && width <= SHORT_ROW) {
-    add_by_runs(stack, placement, values, table->is_shared != 0, width, scale);
+/* The same part of a row of a stack and of a table's row: the entries for all labels from one lag on. */
+typedef struct {
+  real *in_stack, *in_table;
+  int64_t stack_size, table_size, lag, slot; /* `slot` is the table's first from that lag on */
+} Corner;
+
+/* A table covers only a corner of a row if its variables have fewer values than others. It is repeated along the lags
+ * that it does not read. */
+static void exchange_corner(const Problem *problem, const Summand *summand, Corner corner, int backward) {
+  const Table *table = summand->table;
+  const int64_t labels = problem->batch.chains.labels;
+  if (!corner.lag || corner.table_size == corner.stack_size) {
+    real *to = backward ? corner.in_table : corner.in_stack, *from = backward ? corner.in_stack : corner.in_table;
+    add_scaled(to, from, summand->scale, corner.table_size);
     return;
   }
-  for (int64_t n = 0; n < placement.count; n++, values += table->is_shared ? 0 : height * width)
-    for (int64_t line = 0; line < height; line++) {
-      real *in_stack = stack + placement.rows[n] * row_size + line * labels, *in_table = values + line * width;
-      add_scaled(backward ? in_table : in_stack, backward ? in_stack : in_table, scale, width);
-    }
+  const int is_read = table->lags[corner.slot] == corner.lag--;
+  const int64_t count = is_read ? problem->layout->variables[table->variables[corner.slot++]].width : labels;
+  corner.stack_size /= labels, corner.table_size /= is_read ? count : 1;
+  for (int64_t n = 0; n < count; n++) {
+    exchange_corner(problem, summand, corner, backward);
+    corner.in_stack += corner.stack_size, corner.in_table += is_read * corner.table_size;
+  }
 }
 
-/* The sum of the tables of this arity. One that has the whole stack's shape serves as the start, in place of zeros. */
-static real *stack_of(Problem *problem, int64_t arity, int64_t rows, int must_copy) {
-  const int64_t labels = problem->chains.labels, size = rows * (arity == 2 ? labels * labels : labels);
+/* Adds a summand's table to its rows of a stack; or `backward`, those rows to the table. */
+static void exchange(const Problem *problem, int64_t number, real *stack, real *values, int backward) {
+  const Summand *summand = problem->summands + number;
+  const Table *table = summand->table;
+  const Placement placement = problem->placements[number];
+  const int kind = stack_for(table);
+  const int64_t row_size = problem->row_sizes[kind], reach = kind == WINDOWS ? problem->batch.order : kind - UNARY;
+  int64_t width = 1;
+  for (int64_t slot = 0; slot < table->arity; slot++) width *= problem->layout->variables[table->variables[slot]].width;
+  if (!backward && width == row_size && width <= SHORT_ROW) {
+    add_by_runs(stack, placement, values, table->is_shared != 0, width, summand->scale);
+    return;
+  }
+  for (int64_t n = 0; n < placement.count; n++, values += table->is_shared ? 0 : width) {
+    real *row = stack + placement.rows[n] * row_size;
+    if (width == row_size) add_scaled(backward ? values : row, backward ? row : values, summand->scale, width);
+    else exchange_corner(problem, summand, (Corner){row, values, row_size, width, reach, 0}, backward);
+  }
+}
+
+/* The sum of a stack's tables. One that has the whole stack's shape serves as the start, in place of zeros. */
+static real *stack_of(Problem *problem, int kind, int must_copy) {
+  const int64_t rows = problem->rows[kind], size = rows * problem->row_sizes[kind];
   const Summand *whole = NULL;
   int64_t count = 0;
   for (int64_t n = 0; n < problem->count; n++) {
     const Summand *each = problem->summands + n;
     const Placement *placement = problem->placements + n;
-    if (each->table->arity != arity || !placement->count) continue;
+    if (stack_for(each->table) != kind || !placement->count) continue;
     const int covers_all = placement->count == rows && placement->is_increasing && each->table->entries == size;
     if (!whole && covers_all && each->scale == 1 && (rows == 1 || !each->table->is_shared)) whole = each;
     count++;
   }
-  problem->whole[arity] = whole;
+  problem->whole[kind] = whole;
   if (whole && count == 1 && !must_copy) return (real *)whole->table->values;
   real *stack = TAKE(problem->scratch, real, size);
   if (whole) memcpy(stack, whole->table->values, size * sizeof *stack); else memset(stack, 0, size * sizeof *stack);
   for (int64_t n = 0; n < problem->count; n++)
-    if (problem->summands[n].table->arity == arity && problem->summands + n != whole)
+    if (stack_for(problem->summands[n].table) == kind && problem->summands + n != whole)
       exchange(problem, n, stack, (real *)problem->summands[n].table->values, 0);
   return stack;
 }
@@ -222,80 +254,117 @@ static void add_constants(double *constants, const Table *table, real scale) {
   }
 }
 
+/* Adds up the windows. Returns 0 if they and the longest sample's messages would take too much memory. */
+static int add_windows(Problem *problem) {
+  const Layout *layout = problem->layout;
+  HigherOrderChains *batch = &problem->batch;
+  int64_t longest = 0, *row_size = &problem->row_sizes[WINDOWS];
+  for (int64_t sample = 0; sample < layout->samples; sample++)
+    if (length_of(&batch->chains, sample) > longest) longest = length_of(&batch->chains, sample);
+  *row_size = problem->row_sizes[LINKS];
+  for (int64_t n = 1; n < batch->order; n++) *row_size *= batch->chains.labels;
+  batch->window_count = problem->rows[WINDOWS] = number_rows(problem, WINDOWS, &batch->window_at);
+  const uint64_t entries = longest * problem->settings[TUPLES] + batch->window_count * *row_size;
+  if (entries > problem->settings[MOST_TUPLE_ENTRIES]) return 0;
+  batch->windows = stack_of(problem, WINDOWS, 0);
+  return 1;
+}
+
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
                              int64_t count) {
   Problem *problem = TAKE(scratch, Problem, 1);
   const int64_t labels = (int64_t)settings[LABELS];
   *problem = (Problem){.scratch = scratch, .settings = settings, .layout = layout, .summands = summands, .count = count,
-                       .placements = TAKE(scratch, Placement, count)};
-  problem->chains =
-      (Chains){.samples = layout->samples, .labels = labels, .starts = layout->starts, .given = layout->given};
+                       .placements = TAKE(scratch, Placement, count), .rows[UNARY] = layout->size,
+                       .row_sizes = {[UNARY] = labels, [LINKS] = labels * labels},
+                       .batch.order = settings[FORWARD] ? 1 : 2};
+  Chains *chains = &problem->batch.chains;
+  *chains = (Chains){.samples = layout->samples, .labels = labels, .starts = layout->starts, .given = layout->given};
   for (int64_t n = 0; n < count; n++) {
     const Table *table = summands[n].table;
     problem->placements[n] = placement_of(scratch, layout, summands[n].table);
     if (!table->arity && !problem->constants) problem->constants = TAKE_ZEROS(scratch, double, layout->samples);
     if (!table->arity) add_constants(problem->constants, table, summands[n].scale);
+    else if (table->lags[0] > problem->batch.order) problem->batch.order = table->lags[0];
   }
-  number_links(problem);
   int is_padded = 0;
   for (int64_t number = 0; number < layout->variable_count; number++)
     is_padded |= layout->variables[number].width < labels;
-  real *unary = stack_of(problem, 1, layout->size, is_padded);
+  real *unary = stack_of(problem, UNARY, is_padded);
   if (is_padded) pad_unary(layout, unary, labels);
-  problem->chains.unary = unary;
-  problem->chains.links = stack_of(problem, 2, problem->chains.link_count, 0);
-  return problem;
+  chains->unary = unary;
+  chains->link_count = problem->rows[LINKS] = number_rows(problem, LINKS, &chains->link_at);
+  chains->links = stack_of(problem, LINKS, 0);
+  return problem->batch.order == 1 || add_windows(problem) ? problem : NULL;
+}
+
+/* This and `run_backward` return 0 on failure. */
+static int run_forward(const Problem *problem, Pass *pass, int is_differentiable, double *values, int32_t *labels) {
+  const Chains *chains = &pass->batch.chains;
+  if (pass->batch.order > 1)
+    return !KERNEL(problem, HigherForward, HIGHER_FORWARD)(&pass->batch, pass->beta, labels, values) &&
+           !KERNEL(problem, WasStopped, HIGHER_WAS_STOPPED)();
+  if (is_differentiable && pass->beta < INF) {
+    /* A sum with every label fixed has a single path, whose gradient needs no messages. */
+    int32_t is_open = -(chains->over != OVER_TRUTH);
+    for (int64_t at = 0; at < problem->layout->size && is_open >= 0; at++) is_open |= chains->given[at];
+    int64_t bytes;
+    if (is_open < 0 && KERNEL(problem, MessageBytes, MESSAGE_BYTES)(chains, pass->beta, &bytes) == EBM_OK)
+      pass->messages = TAKE(problem->scratch, char, bytes);
+  }
+  return !KERNEL(problem, Forward, FORWARD)(chains, pass->beta, pass->messages, pass->methods, labels, values) &&
+         !KERNEL(problem, WasStopped, WAS_STOPPED)();
+}
+
+static int run_backward(const Problem *problem, const Pass *pass, const double *weights, real *const *gradients) {
+  if (pass->batch.order > 1)
+    return !KERNEL(problem, HigherBackward, HIGHER_BACKWARD)(&pass->batch, pass->beta, pass->labels, weights,
+                                                             gradients[UNARY], gradients[LINKS], gradients[WINDOWS]) &&
+           !KERNEL(problem, WasStopped, HIGHER_WAS_STOPPED)();
+  return !KERNEL(problem, Backward, BACKWARD)(&pass->batch.chains, pass->beta, pass->messages, pass->methods,
+                                              pass->labels, weights, gradients[UNARY], gradients[LINKS]) &&
+         !KERNEL(problem, WasStopped, WAS_STOPPED)();
 }
 
 static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differentiable, double *values,
                     int32_t *labels) {
   const Layout *layout = problem->layout;
   Pass *pass = TAKE(problem->scratch, Pass, 1);
-  *pass = (Pass){problem->chains, beta, NULL, TAKE(problem->scratch, int8_t, layout->samples), labels, values};
-  pass->chains.over = over == QUERY_ALL ? OVER_ALL : over == QUERY_TRUTH ? OVER_TRUTH : OVER_WRONG;
-  if (is_differentiable && beta < INF) {
-    /* A sum with every label fixed has a single path, whose gradient needs no messages. */
-    int32_t is_open = -(over != QUERY_TRUTH);
-    for (int64_t at = 0; at < layout->size && is_open >= 0; at++) is_open |= layout->given[at];
-    int64_t bytes;
-    if (is_open < 0 && KERNEL(problem, MessageBytes, MESSAGE_BYTES)(&pass->chains, beta, &bytes) == EBM_OK)
-      pass->messages = TAKE(problem->scratch, char, bytes);
-  }
-  if (KERNEL(problem, Forward, FORWARD)(&pass->chains, beta, pass->messages, pass->methods, labels, values) ||
-      KERNEL(problem, WasStopped, WAS_STOPPED)())
-    return NULL;
+  *pass = (Pass){problem->batch, beta, NULL, TAKE(problem->scratch, int8_t, layout->samples), labels, values};
+  pass->batch.chains.over = over == QUERY_ALL ? OVER_ALL : over == QUERY_TRUTH ? OVER_TRUTH : OVER_WRONG;
+  if (!run_forward(problem, pass, is_differentiable, values, labels)) return NULL;
   for (int64_t sample = 0; problem->constants && sample < layout->samples; sample++)
     values[sample] += problem->constants[sample];
   return pass;
 }
 
-static int run_backward(const Problem *problem, const Pass *pass, const double *weights, real *unary, real *links) {
-  return !KERNEL(problem, Backward, BACKWARD)(&pass->chains, pass->beta, pass->messages, pass->methods, pass->labels,
-                                              weights, unary, links) &&
-         !KERNEL(problem, WasStopped, WAS_STOPPED)();
+/* The weights, or ones for NULL, with 0 for the samples that have no finite path. */
+static const double *finite_weights(const Problem *problem, const Pass *pass, const double *weights) {
+  double *finite = TAKE(problem->scratch, double, problem->layout->samples);
+  for (int64_t sample = 0; sample < problem->layout->samples; sample++)
+    finite[sample] = !(pass->values[sample] < INF) ? 0 : weights ? weights[sample] : 1;
+  return finite;
 }
 
 static int reduce_backward(Problem *problem, const Pass *pass, const double *weights) {
   const Layout *layout = problem->layout;
-  const int64_t labels = problem->chains.labels;
-  if (!problem->unary_gradient) {
+  if (!problem->constant_gradients) {
     problem->constant_gradients = TAKE_ZEROS(problem->scratch, double, layout->samples);
-    problem->unary_gradient = TAKE_ZEROS(problem->scratch, real, layout->size * labels);
-    problem->link_gradients = TAKE_ZEROS(problem->scratch, real, problem->chains.link_count * labels * labels);
+    for (int kind = UNARY; kind < STACKS; kind++)
+      problem->gradients[kind] = TAKE_ZEROS(problem->scratch, real, problem->rows[kind] * problem->row_sizes[kind]);
   }
-  double *finite = TAKE(problem->scratch, double, layout->samples);
-  for (int64_t sample = 0; sample < layout->samples; sample++)
-    problem->constant_gradients[sample] += finite[sample] = pass->values[sample] < INF ? weights[sample] : 0;
-  return run_backward(problem, pass, finite, problem->unary_gradient, problem->link_gradients);
+  weights = finite_weights(problem, pass, weights);
+  for (int64_t sample = 0; sample < layout->samples; sample++) problem->constant_gradients[sample] += weights[sample];
+  return run_backward(problem, pass, weights, problem->gradients);
 }
 
 static void add_cotangents(Problem *problem) {
-  for (int64_t n = 0; n < problem->count && problem->unary_gradient; n++) {
+  for (int64_t n = 0; n < problem->count && problem->constant_gradients; n++) {
     const Summand *each = problem->summands + n;
     Table *table = each->table;
-    real *stack = table->arity == 2 ? problem->link_gradients : problem->unary_gradient;
+    real *stack = problem->gradients[stack_for(table)];
     if (!each->has_gradient) continue;
-    if (each == problem->whole[table->arity]) {
+    if (each == problem->whole[stack_for(table)]) {
       if (table->cotangent) add_scaled(table->cotangent, stack, 1, table->entries); else table->cotangent = stack;
       continue;
     }
@@ -308,10 +377,9 @@ static void add_cotangents(Problem *problem) {
 }
 
 static int find_marginals(Problem *problem, const Pass *pass, real *rows) {
-  const int64_t size = problem->layout->size * problem->chains.labels;
-  double *ones = TAKE(problem->scratch, double, problem->layout->samples);
-  for (int64_t sample = 0; sample < problem->layout->samples; sample++) ones[sample] = 1;
-  if (!run_backward(problem, pass, ones, memset(rows, 0, size * sizeof *rows), NULL)) return 0;
+  const int64_t size = problem->layout->size * problem->batch.chains.labels;
+  real *gradients[STACKS] = {[UNARY] = memset(rows, 0, size * sizeof *rows)};
+  if (!run_backward(problem, pass, finite_weights(problem, pass, NULL), gradients)) return 0;
   for (int64_t at = 0; at < size; at += LANES)
     store_first(rows + at, vec_min(load_first(rows + at, size - at), splat(1)), size - at);
   return 1;

@@ -204,6 +204,9 @@ int ebm_higher_order_backward(const HigherOrderChains *chains, double beta, cons
                     .link_gradients = link_gradients, .window_gradients = window_gradients});
 }
 
+/* For a caller in C: whether the last kernel was interrupted, which leaves nonsense in its outputs. */
+int ebm_higher_order_was_stopped(void) { return should_stop(0); }
+
 /* `count` paths a sample: the best ones for beta = inf, else random ones, from `uniforms`.
  * Paths and uniforms are [count, positions]; energies are [count, samples], and start as inf. */
 int ebm_higher_order_paths(const HigherOrderChains *chains, double beta, int64_t count, const double *uniforms,

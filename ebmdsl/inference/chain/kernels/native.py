@@ -73,6 +73,7 @@ _HIGHER_ORDER_BACKWARD = Function(
     link_gradients=Out(REAL, optional=True),
     window_gradients=Out(REAL, optional=True),
 )
+_HIGHER_ORDER_WAS_STOPPED = Function("ebm_higher_order_was_stopped")
 _HIGHER_ORDER_PATHS = Function(
     "ebm_higher_order_paths", is_void=False, **_PATHS.parameters | {"chains": _HIGHER_ORDER_CHAINS}
 )
@@ -156,9 +157,14 @@ class NativeChainKernels(ChainKernels):
         library.call(_HIGHER_ORDER_PATHS if chains.windows else _PATHS, packed, beta, count, uniforms, paths, energies)
         return paths, energies
 
-    def assembly_settings(self, labels: int) -> list[int]:
-        """What assembly.h needs to call the kernels for this many labels. It builds them."""
-        return [labels, *map(self.library(labels).address, (_MESSAGE_BYTES, _FORWARD, _BACKWARD, _WAS_STOPPED))]
+    def addresses(self, labels: int) -> list[int]:
+        """Those of the first order's kernels for this many labels, as assembly.h lists them. It builds them."""
+        return list(map(self.library(labels).address, (_MESSAGE_BYTES, _FORWARD, _BACKWARD, _WAS_STOPPED)))
+
+    def higher_order_addresses(self, labels: int) -> list[int]:
+        """The same for the higher orders."""
+        kernels = _HIGHER_ORDER_FORWARD, _HIGHER_ORDER_BACKWARD, _HIGHER_ORDER_WAS_STOPPED
+        return list(map(self._higher_order_library(labels).address, kernels))
 
     def library(self, labels: int) -> Library:
         """The build of chain.h for this many labels."""

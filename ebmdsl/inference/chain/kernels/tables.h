@@ -35,6 +35,14 @@ typedef struct {
   const int8_t *agreeing; /* NULL; or for `wrong` with labels that are sets, [positions, labels]: those that agree */
 } Chains;
 
+/* Chains of order 2 or more; see tuples.h. */
+typedef struct {
+  Chains chains;
+  int64_t order, window_count;
+  const real *windows;      /* [window_count, a, m, c] */
+  const int32_t *window_at; /* [positions]: the window that ends at a position, or NO_TRANSITION */
+} HigherOrderChains;
+
 INLINE int64_t length_of(const Chains *chains, int64_t sample) {
   return chains->starts[sample + 1] - chains->starts[sample];
 }

@@ -13,13 +13,6 @@
 #include "../../../backends/arena.h"
 #include "tables.h"
 
-typedef struct {
-  Chains chains;
-  int64_t order, window_count;
-  const real *windows;      /* [window_count, a, m, c] */
-  const int32_t *window_at; /* [positions]: the window that ends at a position, or NO_TRANSITION */
-} HigherOrderChains;
-
 /* A window that serves this many positions repays being prepared. */
 #define MIN_USES_TO_PREPARE 4
 /* A gradient is flushed after this many steps. A longer sum would lose digits. */
