@@ -86,7 +86,7 @@ param A[State, State]
 param mu[State, 12]
 param v[State, 12]
 factor start: first[y[0]] + logsumexp(-first)
-factor move for t in T: A[y[t], y[t+1]] + logsumexp(-A[y[t]])
+factor move for t in T - 1: A[y[t], y[t+1]] + logsumexp(-A[y[t]])
 factor emit for t in T: sum((x[t, d] - mu[y[t], d]) ** 2 / exp(v[y[t], d]) + v[y[t], d] + 1.837877066 for d in 12) / 2
 loss free_energy_loss()
 """

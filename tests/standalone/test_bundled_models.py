@@ -25,14 +25,14 @@ TRAINING = {
 }
 SMALLER = {"next_word": {"words": 30}, "hybrid": {"S": 2}, "ocr_net": {"hidden": 9}, "faces": {"side": 21}}
 REFUSED = {
-    "is real": "circle kernel_regression least_squares regressor restoration two_nets",
+    "is real": "circle kalman kernel_regression least_squares regressor restoration two_nets",
     "is no chain": "boltzmann denoise horses parity_code stereo sudoku tree_tagger",
     "is a (tree|matching)": "matching parser",
     "the data decides the states": "reader",
 }
 REASONS = {name: reason for reason, names in REFUSED.items() for name in names.split()}
-SERVED = """binary chunk cky crfsuite ctc digits faces figure19 g2p global_alignment grammar hmm hybrid label_bias
-letters local_alignment multiclass next_word ocr ocr_net rna rnnt scores semi_markov siamese spoken_word
+SERVED = """binary chunk cky crfsuite ctc digits faces figure19 g2p gaussian_hmm global_alignment grammar hmm hybrid
+label_bias letters local_alignment multiclass next_word ocr ocr_net rna rnnt scores semi_markov siamese spoken_word
 vowels warp"""
 
 
