@@ -5,7 +5,8 @@ CuPy answers to most of NumPy's functions, so one piece of code serves both. The
 
 import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from ebmdsl.backends.interface import Array
 
 _SIGN = np.uint64(1 << 63)
 _KEY_OF_INF = np.float64(np.inf).view(np.uint64) ^ _SIGN  # inf, in the keys of `segment_min_on_device`
-_copies: dict[int, Array] = {}  # the device's copies, by the id of the host's array
+_Made = TypeVar("_Made")
+# The device's copies, by the id of the host's array; and what was made there, by the id of its owner and its name.
+_copies: dict[int | tuple[int, str], Any] = {}
 
 
 def is_on_device(array: Any) -> bool:
@@ -60,6 +63,14 @@ def device_copy(constant: Any) -> Any:
     return copy
 
 
+def kept_on_device(owner: object, name: str, make: Callable[[], _Made]) -> _Made:
+    """What `make` builds on the device, cached like a `device_copy` of `owner`. It must not refer to the owner."""
+    if (made := _copies.get(key := (id(owner), name))) is None:
+        made = _copies[key] = make()
+        weakref.finalize(owner, _copies.pop, key, None)
+    return cast(_Made, made)
+
+
 def segment_min_on_device(values: Array, segment_ids: Array, count: int) -> Array:
     """A segmented minimum on a device: for each of `count` segments, the minimum of the rows with its id.
 
@@ -80,5 +91,5 @@ def segment_min_on_device(values: Array, segment_ids: Array, count: int) -> Arra
 
 
 def forget_copies() -> None:
-    """Frees the copies that `device_copy` has cached. They are made again when needed."""
+    """Frees the copies that `device_copy` and `kept_on_device` have cached. They are made again when needed."""
     _copies.clear()

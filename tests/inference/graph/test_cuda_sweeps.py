@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+import ebmdsl
 from ebmdsl import Inference
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.semiring import random_label, uniform_by_byte
@@ -22,6 +23,7 @@ from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Stru
 from ebmdsl.inference.graph.kernels.reference import ReferenceGraphKernels
 from ebmdsl.inference.graph.kernels.reference_moves import _local_energies
 from ebmdsl.inference.graph.kernels.reference_sample import Sample
+from ebmdsl.inference.stencils import Stencil
 from tests.support.random_graphs import model_for, random_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is approximate:ebmdsl.EbmWarning", "ignore:.*are approximate")
@@ -563,3 +565,26 @@ def test_models_get_the_answers_of_the_reference(cuda, inference):
         assert value == pytest.approx(wanted)
         for name, gradient in gradients.items():
             assert_allclose(to_host(gradient), expected[name], atol=1e-7)
+
+
+@pytest.mark.parametrize("method", ["trws", "trw"])
+def test_the_host_never_lists_a_grid(cuda, monkeypatch, method):
+    """The loops come in two orders, one table is shared and one is not, and a sample lacks some stencils."""
+    source = """size H, W
+input x[H, W] : real
+output y[H, W] : 3
+param A[3, 3] = normal(1)
+factor own for i in H, j in W: x[i, j] * y[i, j]
+factor across for j in W, i in H: A[y[i, j], y[i, j + 1]]
+factor down for i in H, j in W: (x[i, j] * y[i, j] - y[i - 1, j]) ** 2
+factor corner for i in H, j in W: 0.1 * A[0, 0] * y[i, j] * y[i + 1, j] * y[i, j + 1]
+"""
+    random, loss = np.random.default_rng(0), "min(E over all)" if method == "trws" else "softmin(E over all)"
+    data, results = [{"x": random.normal(size=shape)} for shape in [(3, 4), (1, 5), (4, 2)]], []
+    for backend in ("c", "cuda"):
+        options = Inference(method, iterations=3, polish=False)
+        model = ebmdsl.compile(source=source, backend=backend, dtype="float64", inference=options)
+        value, gradients = model.loss_and_grad(data, loss)
+        results.append([value, *to_host(gradients["A"]).flat])
+        monkeypatch.setattr(Stencil, "listed", None)
+    assert_allclose(*results, atol=1e-9)

@@ -12,6 +12,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.cuda.runs import once_for_each
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.cuda.factor_lists import factor_lists
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Graphs, Structure
 
 _ITEMS_A_SPAN = 16 * WARP
@@ -62,10 +63,9 @@ def _terms_of(structure: Structure) -> Spans:
 def graph_arguments(graphs: Graphs) -> tuple[Array | None, ...]:
     """The graphs as a kernel's arguments, in the order of the macro GRAPH_PARAMETERS."""
     device, structure = the_device(), graphs.structure
-    starts = (structure.starts, structure.value_starts, structure.factor_starts, structure.slot_starts)
-    wide = (device.fixed(array, np.int64) for array in (*starts, structure.table_at))
-    narrow = (device.fixed(array, np.int32) for array in (structure.counts, structure.scopes))
-    return *wide, *narrow, graphs.energies, graphs.weights
+    starts = (device.fixed(a, np.int64) for a in (structure.starts, structure.value_starts, structure.factor_starts))
+    (slot_starts, scopes, table_at), counts = factor_lists(structure), device.fixed(structure.counts, np.int32)
+    return *starts, slot_starts, table_at, counts, scopes, graphs.energies, graphs.weights
 
 
 def gradient_arguments(gradient: GraphGradient) -> tuple[Any, ...]:

@@ -43,7 +43,7 @@ class PlacedQuestion:
     @staticmethod
     def of(source: str, graphs: Graphs, question: Question, beta: float) -> "PlacedQuestion":
         """Copies the question to the device. `source` is the CUDA to run."""
-        device, factors = the_device(), len(graphs.structure.table_at)
+        device, factors = the_device(), int(graphs.structure.factor_starts[-1])
         fixed, factor_at = device.put(question.fixed, np.int32), device.cupy.empty(factors, np.int64)
         avoided = None if question.avoided is None else device.put(question.avoided, np.int8)
         minimised = None if question.minimised is None else device.put(question.minimised, np.int8)

@@ -11,7 +11,7 @@
 /* Without the 1, the compiler spills registers to fit more blocks. */
 #define SWEEP_KERNEL KERNEL __launch_bounds__(EBM_MOST_THREADS, 1)
 
-/* An edge of the factor graph, seen from its variable; mirrors `Layout.edges`. `position` is the variable's index in
+/* An edge of the factor graph, seen from its variable; `fill_edges` makes it. `position` is the variable's index in
  * the scope. `has_earlier` and `has_later` say whether the scope has a variable that is visited before or after it. */
 struct alignas(16) Edge {
   i32 row;              /* of its message */

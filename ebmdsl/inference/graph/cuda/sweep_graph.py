@@ -11,6 +11,7 @@ import numpy as np
 
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.cuda.sweep_edges import edges_of
 from ebmdsl.inference.graph.cuda.sweep_layout import layout_of
 from ebmdsl.inference.graph.cuda.sweep_source import TABLE_WORDS, setup_source, sweep_source, threads_for
 from ebmdsl.inference.graph.cuda.sweep_stages import Schedule
@@ -27,8 +28,9 @@ class SweptGraphs:
         self.device = device = the_device()
         self.structure, self.dtype, self._weights = graphs.structure, graphs.energies.dtype, graphs.weights
         self.layout = layout = layout_of(graphs.structure, self.dtype)
+        self.edges = edges = edges_of(graphs.structure, self.dtype)
         self._source, self._per_sample = sweep_source(self.dtype, layout.width), dict[str, tuple[bytes, Array]]()
-        self.variables, self.slots = len(layout.counts), len(layout.edges)
+        self.variables, self.slots = len(layout.counts), len(edges.slot_rows)
         self._tables = self._describe_tables(graphs.energies)
         # A padded row for each variable, of its unary energies less their minimum; `floors` has those minima.
         self.unary = device.cupy.empty(self.variables * layout.width, self.dtype)
@@ -36,9 +38,11 @@ class SweptGraphs:
         self._graph = (  # the arguments for GRAPH_PARAMETERS of sweep_graph.cuh, before `edges` and `appearances`
             np.int64(self.variables),
             np.int64(self.slots),
-            *(device.fixed(array, np.int32) for array in (layout.counts, layout.edge_starts)),
-            device.fixed(self.structure.slot_starts, np.int64),
-            *(device.fixed(array, np.int32) for array in (layout.slot_variables, layout.slot_rows)),
+            device.fixed(layout.counts, np.int32),
+            edges.starts,
+            edges.lists.slot_starts,
+            edges.slot_variables,
+            edges.slot_rows,
             self._tables,
             graphs.energies,
             graphs.weights,
@@ -52,20 +56,20 @@ class SweptGraphs:
 
     def _describe_tables(self, energies: Array) -> Array:
         """A `Table` of sweep_tables.cuh for each distinct table: its range, and its form, such as Potts or parity."""
-        shapes = self.layout.table_shapes
-        tables: Array = self.device.cupy.empty((len(shapes), TABLE_WORDS), np.int64)
-        arguments = (np.int64(len(shapes)), self.device.fixed(shapes, np.int64), energies, tables)
+        factors, fixed = self.edges.table_factors, self.device.fixed
+        tables: Array = self.device.cupy.empty((len(factors), TABLE_WORDS), np.int64)
+        graphs = (*self.edges.lists, fixed(self.structure.counts, np.int32), energies)
+        arguments = (np.int64(len(factors)), fixed(factors, np.int64), *graphs, tables)
         # A block takes a table, with a thread for every 8 entries of one of average size.
-        threads = threads_for(int(shapes[:, 1].sum()) // max(len(shapes), 1) // 8)
-        blocks = min(len(shapes), _MOST_TABLE_BLOCKS)
+        threads = threads_for(int(self.edges.table_sizes.sum()) // max(len(factors), 1) // 8)
+        blocks = min(len(factors), _MOST_TABLE_BLOCKS)
         self.device.launch(setup_source(self.dtype), "describe_tables", blocks, threads, *arguments)
         return tables
 
     def facts(self) -> Facts:
         """Each sample's `Facts`, by which a method is chosen and scaled, measured on the device."""
-        numbers = self.device.fixed(self.layout.table_numbers, np.int32)
         with_inf, nonconstant, log_ranges, minima = self._by_sample(
-            "measure_factors", self.structure.factor_starts, 4, numbers, self._tables, self._weights
+            "measure_factors", self.structure.factor_starts, 4, self.edges.table_numbers, self._tables, self._weights
         ).T
         floors = minima + self.totals(self.floors.astype(np.float64).reshape(-1, 1))[:, 0]
         scales = np.exp(log_ranges / np.maximum(nonconstant, 1))
@@ -85,7 +89,7 @@ class SweptGraphs:
         return np.asarray(sums.get().sum(1))
 
     def sweep(self, name: str, schedule: Schedule, *arguments: Any, edges: Array | None = None) -> None:
-        """Launches the kernel `name` on the graphs and these arguments. `edges` replaces those of the layout."""
+        """Launches the kernel `name` on the graphs and these arguments. `edges` replaces `Edges.by_stage`."""
         lists = (
             self.device.fixed(array, np.int32) for array in (schedule.tasks, schedule.stage_starts, schedule.order)
         )
@@ -98,11 +102,7 @@ class SweptGraphs:
         self.device.launch_each(self._source, name, count, *self._graph_arguments(), *arguments, threads=threads)
 
     def _graph_arguments(self, edges: Array | None = None) -> tuple[Any, ...]:
-        return (
-            *self._graph,
-            self.device.fixed(self.layout.edges if edges is None else edges, np.int32),
-            self.appearances,
-        )
+        return *self._graph, self.edges.by_stage if edges is None else edges, self.appearances
 
     def per_sample(self, role: str, values: Array, dtype: Any) -> Array:
         """`values` [samples] on the device. They are copied only if they differ from the last under the name `role`."""

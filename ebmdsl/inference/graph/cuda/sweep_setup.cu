@@ -1,19 +1,14 @@
 /* The kernels of approximate inference that do not depend on the number of labels. They order the variables
- * (sweep_order.cuh), find each table's form from its values (sweep_tables.cuh), and reduce over each sample.
+ * (sweep_order.cuh), list their edges (sweep_edges.cuh), find each table's form from its values (sweep_tables.cuh), and
+ * reduce over each sample.
  *
  * A form is a pattern that allows quicker messages. A BANDED or LINEAR table rises with the distance between its two
  * labels, and is constant from the distance `band` on. A PARITY table depends only on the parity of its labels. */
-#include "sweep_order.cuh"
+#include "sweep_edges.cuh"
 
 #define EPSILON (EBM_DOUBLE ? 0x1p-52 : 0x1p-23)
 /* Up to this many distances, shifting whole rows costs no more than a distance transform. */
 #define WIDEST_BAND 2
-
-/* A table's offset in the energies, its entries, its number of axes, the length of the last, and whether all have
- * length 2. Mirrors `Layout.table_shapes`. */
-struct TableShape {
-  i64 at, size, arity, columns, is_binary;
-};
 
 INLINE int parity_of(i64 x) { return (__popc((unsigned)x) + __popc((unsigned)(x >> 32))) & 1; }
 
@@ -45,14 +40,19 @@ static __device__ void find_pair_form(const real *values, Table &table) {
   table.form = table.band > WIDEST_BAND && is_linear(values, table.band) ? LINEAR : BANDED;
 }
 
-/* Fills in a `Table` for each `TableShape`, with a block for each. */
-KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *tables) {
+/* Fills in the `Table` of each of these factors, with a block for each. */
+KERNEL describe_tables(i64 count, const i64 *factors, const i64 *slot_starts, const i32 *scopes, const i64 *table_at,
+                       const i32 *counts, const real *energies, i64 *tables) {
   for (i64 number = blockIdx.x; number < count; number += gridDim.x) {
-    TableShape shape = ((const TableShape *)shapes)[number];
-    const real *values = energies + shape.at;
+    const i64 factor = factors[number], first = slot_starts[factor], arity = slot_starts[factor + 1] - first;
+    const real *values = energies + table_at[factor];
+    i64 size = 1;
+    i32 columns = 0;
+    int has_inf = 0, is_parity = arity > 2;
+    for (i64 slot = first; slot < first + arity; slot++)
+      size *= columns = counts[scopes[slot]], is_parity &= columns == 2;
     real minimum = INF, maximum = -INF;
-    int has_inf = 0, is_parity = shape.is_binary && shape.arity > 2;
-    IN_BLOCK(at, 0, shape.size) {
+    IN_BLOCK(at, 0, size) {
       minimum = min_of(minimum, values[at]);
       if (values[at] < INF) maximum = max_of(maximum, values[at]);
       else has_inf = 1;
@@ -60,9 +60,9 @@ KERNEL describe_tables(i64 count, const i64 *shapes, const real *energies, i64 *
     }
     minimum = (real)block_min(minimum), maximum = -(real)block_min(-maximum);
     Table table =
-        {shape.at, shape.size, maximum > minimum ? maximum - minimum : 0, minimum < INF ? maximum : 0, DENSE, 0,
-         __syncthreads_or(has_inf) != 0, (i32)shape.columns};
-    if (shape.arity == 2) find_pair_form(values, table);
+        {table_at[factor], size, maximum > minimum ? maximum - minimum : 0, minimum < INF ? maximum : 0, DENSE, 0,
+         __syncthreads_or(has_inf) != 0, columns};
+    if (arity == 2) find_pair_form(values, table);
     else if (__syncthreads_and(is_parity)) table.form = PARITY;
     if (!threadIdx.x) ((Table *)tables)[number] = table;
   }

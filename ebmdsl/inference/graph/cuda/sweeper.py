@@ -70,7 +70,7 @@ class CudaSweeper(Sweeper):
 
     def reweight(self) -> None:
         swept = self._swept
-        swept.appearances = swept.device.put(swept.layout.appearances, self._real)
+        swept.appearances = swept.edges.appearances(swept.dtype)
 
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         swept, active = self._swept, active & self._chosen
@@ -97,7 +97,7 @@ class CudaSweeper(Sweeper):
         changes = self._zeros(len(active), np.uint64)
         # The bound needs the order that the appearance probabilities come from.
         arguments = (self._states(active), _BACKWARD, *settings, *rows, *rows, changes)
-        swept.sweep("propagate", swept.layout.by_level, *arguments, edges=swept.layout.edges_by_level)
+        swept.sweep("propagate", swept.layout.by_level, *arguments, edges=swept.edges.by_level)
         self._has_stale_spares = self._has_stale_spares | (active & self._chosen)
 
     def bethe(self, active: Array, beta: float) -> Array:
@@ -120,16 +120,15 @@ class CudaSweeper(Sweeper):
         )
         if not gradient.has_tables:
             return
-        factors, numbers = len(layout.table_numbers), device.fixed(layout.table_numbers, np.int32)
+        factors, numbers = len(swept.edges.table_numbers), swept.edges.table_numbers
         # For each factor: the least energy in its belief, and the weighted marginal of an entry with that energy.
         minima, scales = device.cupy.empty(factors, self._real), device.cupy.empty(factors, np.float64)
         state = (self._real(beta), self._messages, self._beliefs, minima, scales)
         arguments = (np.int64(factors), numbers, device.fixed(swept.structure.segment_ids, np.int64), sample_weights)
         swept.launch_each("weigh_factors", factors * layout.team, *arguments, *state, gradient.weights)
-        bundles = layout.bundles
-        lists = (device.fixed(array, np.int64) for array in (bundles.starts, bundles.item_starts, bundles.factors))
-        count, items = np.int64(len(bundles.starts) - 1), int(bundles.item_starts[-1])
-        swept.launch_each("add_table_masses", items, count, *lists, numbers, *state, gradient.energies)
+        bundles = swept.edges.bundles
+        lists = (np.int64(len(bundles.starts) - 1), bundles.starts, bundles.item_starts, bundles.factors)
+        swept.launch_each("add_table_masses", bundles.items, *lists, numbers, *state, gradient.energies)
 
     def beliefs(self, active: Array) -> Array:
         swept, energies = self._swept, self._zeros(int(self._graphs.structure.value_starts[-1]))

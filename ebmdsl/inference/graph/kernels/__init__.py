@@ -31,9 +31,11 @@ def graph_kernels(backend: Kernels) -> GraphKernels:
 def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:
     """By file name, the CUDA (for "cuda") or else the C that serves variables of at most `labels` values."""
     if backend == "cuda":
-        from ebmdsl.inference.graph.cuda import elimination, sweeper
+        from ebmdsl.inference.graph.cuda import elimination, factor_lists, sweeper
 
-        return elimination.sources(dtype, labels) | sweeper.sources(dtype, labels)
+        return (
+            elimination.sources(dtype, labels) | sweeper.sources(dtype, labels) | {"factors.cu": factor_lists.source()}
+        )
     from ebmdsl.inference.graph.kernels.native import elimination_source, sweeps_source
 
     return {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}
