@@ -26,9 +26,8 @@ from ebmdsl.data.span_tags import Scheme, Span
 from ebmdsl.errors import DataError, NumericError
 from ebmdsl.learn.edit_distance import sequence_metrics, sequence_sums
 from ebmdsl.learn.per_label import LabelCounts
-from ebmdsl.learn.predictions import NO_ANSWER, predict_block
+from ebmdsl.learn.predictions import NO_ANSWER, predict_shard
 from ebmdsl.program.schema import Field
-from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Cases, Census, OnceEach, Prepared, added
@@ -162,24 +161,20 @@ class ShardScorer:
         if not prepared.blocks:
             return MetricSums()
         outputs = prepared.outputs
-        parts = each_block(
-            lambda block: predict_block(block, self.point, outputs, self.latent_beta), prepared.blocks, threads
-        )
-        joined = map(np.concatenate, zip(*(part.arrays for part in parts), strict=True))
-        arrays = dict(zip((field for field in outputs if not field.is_sequence), joined, strict=True))
+        found = predict_shard(prepared, self.point, self.latent_beta, threads)
+        arrays = dict(zip((field for field in outputs if not field.is_sequence), found.arrays, strict=True))
         discrete = {field: predictions for field, predictions in arrays.items() if field.kind != "real"}
-        sequences = [sequence for part in parts for sequence in part.sequences]
         as_given, prepared = prepared, _without_sets(prepared, discrete)
 
         def sums_of(field: Field, other_outputs: Mapping[Field, Array]) -> dict[str, float]:
             if field.is_sequence:
-                return sequence_sums(prepared, field, sequences, other_outputs)
+                return sequence_sums(prepared, field, found.sequences, other_outputs)
             if field.kind == "real":
                 return _real_sums(prepared, field, arrays[field])
             return _span_sums(prepared, field, arrays[field]) or _mark_sums(prepared, field, arrays[field])
 
         by_output = {field: sums_of(field, discrete) for field in outputs}
-        sums: dict[str, float] = {"approximate": sum(part.exactness.approximate for part in parts)}
+        sums: dict[str, float] = {"approximate": int(found.is_approximate.sum())}
         sums |= _label_sums(prepared, discrete) if discrete or not outputs else {}
         sums = functools.reduce(added, by_output.values(), sums) | _attachment_sums(prepared, discrete)
         output_sums: dict[tuple[str, str], float] = {}
@@ -189,9 +184,7 @@ class ShardScorer:
                 alone = alone | (_label_sums(prepared, {field: discrete[field]}) if field in discrete else {})
                 output_sums |= {(field.name, name): value for name, value in alone.items()}
         label_counts = _by_label(prepared, discrete) if self.per_label else {}
-        totals = MetricSums(
-            as_given.census, sums, output_sums, label_counts, pathless=sum((p.pathless for p in parts), Cases())
-        )
+        totals = MetricSums(as_given.census, sums, output_sums, label_counts, pathless=found.pathless)
         return totals + _losses(as_given, self.point, self.objective) if self.objective else totals
 
 

@@ -291,6 +291,7 @@ class Program:
     # The shapes of the widest values that one instance needs; they bound the size of a block.
     widest: tuple[tuple[Extent, ...], ...]
     widest_fused: tuple[tuple[Extent, ...], ...] = ()  # the same where generated loops run, which store fewer
+    widest_before_points: tuple[tuple[Extent, ...], ...] = ()  # those, left out above, that serve all points at once
     loops: tuple[tuple[Extent, ...], ...] = ()  # and so do these: for each term, the lengths of its nested loops
     # The shapes of the parameters that each block reads whole. It has to be large enough to repay that.
     parameter_shapes: tuple[tuple[Extent, ...], ...] = ()

@@ -8,7 +8,7 @@ values, where importance sampling draws only so many; otherwise it is inf.
 import dataclasses
 import itertools
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -90,14 +90,16 @@ def _is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
 
 def _sizing(plan: Plan, batch: Batch) -> _Sizing | None:
     program, sizes, policy = plan.program, batch.data.sizes, _policy(plan, batch, math.inf)
-    extents = [extent for shape in program.widest_fused + program.widest for extent in shape]
+    extents = [
+        extent for shape in program.widest_fused + program.widest + program.widest_before_points for extent in shape
+    ]
     if any(extent in sizes for extent in (*extents, *(field.values for field in program.schema.discrete))):
         return None
     if plan.table_bytes(batch) is not None:
         return None
     if batch.is_on_device or policy.threads_share_a_block or plan.workspace_bytes(batch) is not None:
         return None
-    return _Sizing(policy, _row_bytes(program, batch, math.inf) * policy.points, _row_shapes(program, batch))
+    return _Sizing(policy, _row_bytes(program, batch, math.inf, policy.points), _row_shapes(program, batch))
 
 
 def _policy(plan: Plan, batch: Batch, most_values: float) -> BlockPolicy:
@@ -107,7 +109,7 @@ def _policy(plan: Plan, batch: Batch, most_values: float) -> BlockPolicy:
 
 def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_values: float) -> list[Block]:
     # Cumulative bytes by sample. A plan for real variables holds its tables at `policy.points` values at once.
-    ends = np.cumsum(_table_bytes(plan, batch, most_values)) * policy.points
+    ends = np.cumsum(_table_bytes(plan, batch, most_values, policy.points))
     if (workspace := plan.workspace_bytes(batch)) is not None:
         ends = ends + np.cumsum(workspace)
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
@@ -128,15 +130,15 @@ def _parameter_bytes(program: Program, batch: Batch) -> int:
     )
 
 
-def _table_bytes(plan: Plan, batch: Batch, most_values: float) -> Array:
+def _table_bytes(plan: Plan, batch: Batch, most_values: float, points: int = 1) -> Array:
     """For each sample, an estimate of its largest array: the most rows that it has, times the bytes of the widest."""
     if (planned := plan.table_bytes(batch)) is not None:
-        return planned
+        return planned * points
     program = plan.program
-    sizes, widest = batch.data.sizes, _row_bytes(program, batch, most_values)
+    sizes, widest = batch.data.sizes, _row_bytes(program, batch, most_values, points)
     pairwise, found = _pairwise_inputs(program, batch), np.full(batch.count, widest)
     for shape in _row_shapes(program, batch):
-        row_bytes = _row_bytes(program, batch, most_values, sizes) if shape in pairwise else widest
+        row_bytes = _row_bytes(program, batch, most_values, points, sizes) if shape in pairwise else widest
         found = np.maximum(found, batch.data.counts(shape) * row_bytes)
     return found
 
@@ -161,8 +163,8 @@ def _row_shapes(program: Program, batch: Batch) -> list[tuple[Extent, ...]]:
     return list(dict.fromkeys(shapes))
 
 
-def _row_bytes(program: Program, batch: Batch, most_values: float, counted: Container[Extent] = ()) -> int:
-    """The size of the widest row, less its `counted` axes. `program.widest` has the shapes that a row may have."""
+def _row_bytes(program: Program, batch: Batch, most_values: float, points: int, counted: Container[Extent] = ()) -> int:
+    """The size of the widest row at so many points, less its `counted` axes. `program.widest` has a row's shapes."""
     sizes = batch.data.sizes
 
     def extent(name: int | str) -> int:
@@ -170,6 +172,9 @@ def _row_bytes(program: Program, batch: Batch, most_values: float, counted: Cont
             return batch.vocabulary.extent(name)
         return 1 if name in counted else sizes[str(name)].item(sizes[str(name)].argmax())
 
-    shapes = program.widest_fused if batch.is_fused else program.widest
-    widths = (math.prod(int(min(extent(name), most_values)) for name in shape) for shape in shapes)
-    return padded_width(max(widths, default=1), batch.dtype) * batch.dtype.itemsize
+    def widest(shapes: Iterable[tuple[Extent, ...]]) -> int:
+        widths = (math.prod(int(min(extent(name), most_values)) for name in shape) for shape in shapes)
+        return padded_width(max(widths, default=1), batch.dtype) * batch.dtype.itemsize
+
+    at_a_point = widest(program.widest_fused if batch.is_fused else program.widest)
+    return max(points * at_a_point, widest(program.widest_before_points))

@@ -260,7 +260,7 @@ class Engine:
         over: Over = "truth" if clamp else "all"
         prepared = self.prepare(dataset, uses_labels=clamp and warns_of_unknown)
         blocks, values = prepared.blocks, self.parameter_values()
-        if copies and not (clamp or self.program.energy.reads_data) and (distinct := prepared.distinct(self.threads)):
+        if copies and not clamp and (distinct := prepared.distinct(self.threads)):
             return self._run_once_for_each(
                 *distinct, lambda block: query(block.quick_energy(values, beta), over), subject, copies
             )

@@ -127,9 +127,9 @@ class Prepared:
     def distinct(self, threads: int) -> tuple[list[Block], Array] | None:
         """Blocks with one sample of each combination of sizes, and each sample's index among those.
 
-        It is None unless that leaves at most half of the samples.
+        It is None if the energy reads inputs, or if that would leave over half of the samples.
         """
-        if self._distinct is None and self.blocks:
+        if self._distinct is None and self.blocks and not self.blocks[0].program.energy.reads_data:
             firsts, rows = self.batch.data.equal_sizes()
             if 2 * len(firsts) <= len(rows):
                 self._distinct = split_into_blocks(self.blocks[0].plan, self.batch[firsts], threads), rows

@@ -162,3 +162,13 @@ def test_forbidden_labels_are_an_error_that_names_the_sample(change):
 def test_outputs_whose_elements_cannot_change_alone_are_refused(model, reason):
     with pytest.raises(ModelError, match=f"pseudo-likelihood changes one element.*{reason}"):
         ebmdsl.compile(MODELS / f"{model}.ebm").check("pseudo_likelihood()")
+
+
+def test_check_suggests_a_loss_with_no_partition_function_only_where_that_is_out_of_reach():
+    grid = "output y[{0}, {0}] : 4\nparam w\nfactor f for i in {0}, j in {0}: w * (y[i, j] == y[i-1, j]) * y[i, j-1]\n"
+    assert "pseudo_likelihood()" not in ebmdsl.compile(source=grid.format(3) + "loss nll()").plan
+    assert "The loss pseudo_likelihood() does not" in ebmdsl.compile(source=grid.format(30) + "loss nll()").plan
+    plan = ebmdsl.compile(source=grid.format(30) + "loss pseudo_likelihood()").plan
+    assert "softmin(E over flips, beta = 1): a softmax" in plan and "out of reach" not in plan
+    real = "output y : real[{}]\nparam a\nfactor f: exp(a) * sqnorm(y) ** 2\nloss nll()"
+    assert ["score_matching(noise)" in ebmdsl.compile(source=real.format(n)).plan for n in (2, 8)] == [False, True]

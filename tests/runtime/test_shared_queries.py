@@ -96,6 +96,15 @@ def test_a_size_with_no_configuration_names_its_first_sample():
         model.loss_and_grad(CHAINS)
 
 
+def test_evaluate_predicts_each_size_once(monkeypatch):
+    randomise(model := ebmdsl.compile(source=CHAIN, backend="numpy"))
+    pairs = [pair for s in CHAINS for pair in zip(s["y"], model.predict([s])[0]["y"], strict=True) if None not in pair]
+    counts, energy = [], Block.energy
+    monkeypatch.setattr(Block, "energy", lambda self, *args: counts.append(self.batch.count) or energy(self, *args))
+    assert model.evaluate(CHAINS)["accuracy"] == pytest.approx(np.mean([a == b for a, b in pairs]))
+    assert counts == [3]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_queries_solve_each_size_once_and_give_each_sample_its_own_copy(case, monkeypatch):
     source, samples, distinct = CASES[case]

@@ -90,7 +90,8 @@ def lower_program(graph: Graph, recognition: Recognition, candidates: int) -> Mo
         entries = tuple((text, len(parts)) for text, parts in features.entries)
         templates.append(records.Templates(features.name, entries, written))
     sizing: dict[str, Any] = {
-        name: tuple(getattr(assembler, name)) for name in ("widest", "widest_fused", "parameter_shapes", "loops")
+        name: tuple(getattr(assembler, name))
+        for name in ("widest", "widest_fused", "widest_before_points", "parameter_shapes", "loops")
     }
     program = dataclasses.replace(program, operations=assembler.operations)
     assembler.define("PROGRAM", dataclasses.replace(program, templates=tuple(templates), **sizing))
@@ -108,6 +109,7 @@ class _Assembler:
         # name of a size or a vocabulary. `widest` has the shape, for one instance, of each array that may be large.
         self.widest: dict[tuple[int | str, ...], None] = {}
         self.widest_fused: dict[tuple[int | str, ...], None] = {}  # those that generated loops still store
+        self.widest_before_points: dict[tuple[int | str, ...], None] = {}
         self.parameter_shapes: dict[tuple[int | str, ...], None] = {}  # of those that are read whole
         self.loops: dict[tuple[int | str, ...], None] = {}  # for each term, the lengths of its nested loops
 
@@ -227,8 +229,11 @@ class _Assembler:
             (self.widest, tensors, function.values),
             (self.widest_fused, may_be_stored(once_fused), once_fused.values),
         )
+        stage = Stage.POINTS if function.points else Stage.PARAMETERS
+        earlier = [t for t in tensors if t.ragged_axis and Stage.BATCH < t.stage < stage]
+        self.widest_before_points |= dict.fromkeys(_shape(t.dense_axes) for t in earlier)
         for shapes, arrays, tables in forms:
-            per_row = [t for t in arrays if t.ragged_axis and t.stage > Stage.BATCH]
+            per_row = [t for t in arrays if t.ragged_axis and t.stage >= stage]
             found = [t.dense_axes for t in (*per_row, *tables) if t.ragged_axis]
             found += [(axis,) for table in tables for axis in table.dense_axes]
             shapes.update(dict.fromkeys(map(_shape, found)))
