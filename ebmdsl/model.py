@@ -18,7 +18,7 @@ import numpy as np
 from ebmdsl import files, pickles
 from ebmdsl.compiler.compilation import Compilation
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.data.formats.by_suffix import FORMATS, suffix_of
+from ebmdsl.data.formats.by_suffix import FORMATS, NETWORK_SUFFIXES, suffix_of
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.distributed import one_pass
 from ebmdsl.distributed.shards import Shards, expand, files_behind, for_training, names_files
@@ -472,11 +472,12 @@ class Model(CompiledModel):
         return write_library(self.engine, folder)
 
     def export(self, data: Any, path: files.PathLike, sample: int = 0, clamp: bool = False) -> dict[str, Any]:
-        """Write one sample's graph as a UAI file; with `clamp`, its labels go to PATH.evid.
+        """Write one sample's graph as a UAI file, or as a .bif file if it is a Bayesian network.
 
-        Returns the `shift`, from which the logarithm of a weight in the file is taken to give the energy, and the
-        range of numbers of each of the `variables`.
+        With `clamp`, its labels go to PATH.evid. For UAI it returns the range of numbers of each of the `variables`,
+        and the `shift`, from which the logarithm of a weight in the file is taken to give the energy.
         """
+        from ebmdsl.explain.bayesian import write_bif
         from ebmdsl.inference.graph.export import write_uai
 
         files.require_writable(path, files_behind(data))
@@ -484,7 +485,9 @@ class Model(CompiledModel):
         with np.errstate(all="ignore"):
             factors = block.energy(self.engine.parameter_values()).factor_tables
             if factors is None:
-                raise UsageError(f"a UAI file holds only a graph of discrete variables, which {self.name} is not")
+                raise UsageError(f"such a file holds only a graph of discrete variables, which {self.name} is not")
+            if suffix_of(path) == ".bif":
+                return write_bif(factors, self.name, path, clamp)
             return write_uai(factors, path, clamp)
 
     def render(
@@ -546,7 +549,7 @@ def read_source(path: files.PathLike) -> Source:
     """The text of an `.ebm` file."""
     if files.looks_trained(files.read_bytes(path)):
         raise UsageError(f"{path} is a trained model; open it with ebmdsl.load")
-    if (suffix := suffix_of(path)) in (".bif", ".uai"):
+    if (suffix := suffix_of(path)) in NETWORK_SUFFIXES:
         remedy = f"query it with ebmdsl solve, or make a model of it: ebmdsl import {path} -o NAME.ebm"
         raise UsageError(f"{path} is a network's file, not a model; {remedy}")
     if suffix in FORMATS and suffix != ".txt":

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 import numbers
 import os
@@ -15,8 +16,8 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.interface import Array, Kernels
-from ebmdsl.data.formats import bif, uai
-from ebmdsl.data.formats.by_suffix import suffix_of
+from ebmdsl.data.formats import uai
+from ebmdsl.data.formats.by_suffix import read_network
 from ebmdsl.data.formats.factors import FactorList
 from ebmdsl.data.formats.numbers import PLAIN
 from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
@@ -38,6 +39,7 @@ _MEGABYTES = 1536
 # A plan is used once, so the search for it must cost less than it saves. It first gets so many steps, and after
 # simplifying so many for each step of the elimination.
 _BRIEF_EFFORT, _EFFORT_A_STEP = 1e6, 1 / 16
+_MOST_SETTINGS = 4096  # each takes two solutions
 _OTHER_TASK_NAMES = {"MPE": "MAP"}
 
 
@@ -48,7 +50,7 @@ class Solution:
     `log10` is the logarithm of the total weight for PR and MAR, and of the answer's weight for MAP and MMAP; the
     true value lies within `bounds`. `exact` says whether the answer is proven, `converged` whether an iterative
     method settled, and `method` names what ran. MAR fills `marginals`, and MAP and MMAP fill `assignment`, both by
-    variable.
+    variable. With `joint`, that has an axis for each variable of the query.
     """
 
     task: str
@@ -59,6 +61,7 @@ class Solution:
     method: str
     marginals: Mapping[Any, Array] = dataclasses.field(default_factory=dict)
     assignment: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
+    joint: Array | None = None
 
 
 @methods_report_full_memory
@@ -69,6 +72,7 @@ class Network:
     """
 
     def __init__(self, graph: FactorList, name: str, backend: str, dtype: Any, threads: int | None = None) -> None:
+        self._graph, self._options = graph, (name, backend, dtype, threads)
         self._name, self._backend, self._counts = name, backend, np.array(graph.counts, np.int64)
         self._dtypes = [real_type(choice) for choice in (("float64", "float32") if dtype is None else [dtype])]
         states: Iterable[Sequence[Any]] = graph.states or map(range, graph.counts)
@@ -101,21 +105,33 @@ class Network:
         query: Iterable[Any] | files.PathLike | None = None,
         time_limit: float | None = None,
         inference: str | Inference = "auto",
+        *,
+        joint: bool = False,
     ) -> Solution:
         """Solve "PR" (the partition function), "MAR" (marginals), "MAP" or "MPE" (the best assignment), or "MMAP".
 
-        `evidence` maps variables to states, and `query` lists those that MMAP maximises; either may be a file.
+        `evidence` maps variables to states, or for soft evidence to a likelihood for each state, as a list or a dict.
+        `query` lists the variables that MMAP maximises, or that MAR reports; with `joint`, MAR also gives their joint
+        posterior. The evidence and the query may be files.
         `time_limit` is in seconds. For all tasks but PR, evidence of weight 0 raises ImpossibleError.
         """
         given_name, options = str(task).upper(), Inference.of(inference)
         name = _OTHER_TASK_NAMES.get(given_name, given_name)
         if name not in TASKS:
             raise UsageError(unknown_choice("task", task, [*TASKS, *_OTHER_TASK_NAMES]))
-        if (name == "MMAP") != (query is not None):
-            raise UsageError("MMAP needs a query: the variables to maximise over. The other tasks take none")
+        if name != "MAR" and (name == "MMAP") != (query is not None):
+            raise UsageError("MMAP needs a query: the variables to maximise over. PR and MAP take none")
+        if joint and (name != "MAR" or not query):
+            raise UsageError("a joint posterior needs the task MAR, and a query that lists its variables")
         if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
             raise UsageError(f"the time limit is a positive number of seconds; not {time_limit!r}")
         asked = self._query(query)
+        if isinstance(evidence, Mapping) and any(map(_is_soft, evidence.values())):
+            hard = {variable: state for variable, state in evidence.items() if not _is_soft(state)}
+            named = None if query is None else [self._variable_names[v] for v in asked]
+            return self._with_likelihoods(evidence).solve(task, hard, named, time_limit, options, joint=joint)
+        if joint:
+            return self._joint(self._fixed(evidence), asked, time_limit, options)
         is_asked = np.isin(np.arange(len(self._counts)), asked) if name == "MMAP" else None
         options = dataclasses.replace(options, memory=options.memory or _MEGABYTES)
         with np.errstate(all="ignore"):
@@ -126,7 +142,7 @@ class Network:
                 problem = "no configuration of positive weight was found, though there may be one"
             raise ImpossibleError(f"{self._name}: {problem}")
         names, starts = list(self.variables), self._wiring.structure.value_starts.tolist()
-        listed = range(len(names)) if name == "MAP" else asked
+        listed = range(len(names)) if query is None else asked
         value, low, high = (
             -(float(e) + self._offset) / math.log(10) + 0.0 for e in (outcome.values[0], upper, outcome.bounds[0])
         )
@@ -137,9 +153,40 @@ class Network:
             bool(outcome.exact[0]),
             bool(outcome.converged[0]),
             "exact inference" if outcome.exact[0] else " and ".join(sorted(outcome.approximations)),
-            {} if marginals is None else {n: marginals[starts[v] : starts[v + 1]] for v, n in enumerate(names)},
-            {names[v]: self.variables[names[v]][outcome.labels[v]] for v in listed},
+            {} if marginals is None else {names[v]: marginals[starts[v] : starts[v + 1]] for v in listed},
+            {names[v]: self.variables[names[v]][outcome.labels[v]] for v in listed if name.endswith("MAP")},
         )
+
+    def _with_likelihoods(self, evidence: Mapping[Any, Any]) -> "Network":
+        """The network with one more factor for each piece of soft evidence."""
+        scopes, tables = list(self._graph.scopes), list(self._graph.tables)
+        for variable, given in evidence.items():
+            if _is_soft(given):
+                states = self.variables[self._variable_names[number := self._number(variable)]]
+                scopes.append([number])
+                tables.append(_soft_energies(variable, given, states))
+        return Network(dataclasses.replace(self._graph, scopes=scopes, tables=tables), *self._options)
+
+    def _joint(self, observed: Array, asked: list[int], time_limit: float | None, options: Inference) -> Solution:
+        """The joint posterior, from the last variable's marginal under each setting of the others."""
+        names = [self._variable_names[v] for v in asked]
+        hard = {name: self.variables[name][at] for name, at in zip(self.variables, observed, strict=True) if at >= 0}
+        choices = [range(self._counts[v]) if observed[v] < 0 else [observed[v]] for v in asked[:-1]]
+        if (count := math.prod(map(len, choices))) > _MOST_SETTINGS:
+            raise UsageError(
+                f"a joint posterior takes at most {_MOST_SETTINGS:,} settings of all but its last variable"
+            )
+        seconds = time_limit and time_limit / (2 * count + 1)
+        parts, table = [self.solve("MAR", hard, names, seconds, options)], np.zeros(self._counts[asked])
+        for setting in itertools.product(*choices):
+            held = hard | {name: self.variables[name][at] for name, at in zip(names, setting, strict=False)}
+            parts.append(self.solve("PR", held, None, seconds, options))
+            if parts[-1].log10 > -math.inf:
+                parts.append(self.solve("MAR", held, names[-1:], seconds, options))
+                table[setting] = 10 ** (parts[-1].log10 - parts[0].log10) * parts[-1].marginals[names[-1]]
+        roughest = min(parts, key=lambda part: (part.exact, part.converged))
+        flags = {"exact": roughest.exact, "converged": roughest.converged, "method": roughest.method}
+        return dataclasses.replace(parts[0], joint=table / table.sum(), **flags)  # type: ignore[arg-type]
 
     def _number(self, variable: Any) -> int:
         return _index_of("variable", variable, self._variable_names)
@@ -221,6 +268,26 @@ class Network:
         return dataclasses.replace(tasks[-1 if plan and plan.buckets else 0], deadline=deadline)
 
 
+def _is_soft(evidence: Any) -> bool:
+    return isinstance(evidence, Mapping | list | tuple) or np.ndim(evidence) > 0
+
+
+def _soft_energies(variable: Any, likelihoods: Any, states: Sequence[Any]) -> Array:
+    """Minus the logarithm of each state's likelihood."""
+    if isinstance(likelihoods, Mapping):
+        by_place = {_index_of(f"state of {variable}", state, states): value for state, value in likelihoods.items()}
+        likelihoods = [by_place[place] for place in sorted(by_place)]
+    try:
+        values = np.array(likelihoods, np.float64)
+    except (TypeError, ValueError):
+        values = np.array(np.nan)
+    if values.shape != (len(states),) or not (np.isfinite(values).all() and values.min() >= 0 and values.any()):
+        wanted = f"a number of 0 or more for each of its {len(states)} states, and not all 0"
+        raise UsageError(f"soft evidence on {variable} is {wanted}; not {likelihoods!r:.60}")
+    with np.errstate(divide="ignore"):
+        return -np.log(values)
+
+
 def _index_of(what: str, wanted: Any, known: Sequence[Any]) -> int:
     """Where a variable or a state is among the `known` ones, which are names or a range of numbers.
 
@@ -257,11 +324,4 @@ def load_network(
 
     `table_order` says how a UAI file lists its tables' entries: "standard", "pgmpy" or "pyagrum".
     """
-    is_bif = suffix_of(files.as_path(path)) == ".bif"
-    if not is_bif and suffix_of(path) in (".ebm", ".safetensors"):
-        raise UsageError(f"{path} is an ebmdsl model, not a UAI or BIF file; use predict, or export it")
-    if table_order not in (None, *uai.TABLE_ORDERS):
-        raise UsageError(unknown_choice("table order", table_order, uai.TABLE_ORDERS))
-    if is_bif and table_order:
-        raise UsageError(f"{path}: the table order applies to UAI files, not to BIF")
-    return Network(bif.read(path) if is_bif else uai.read(path, table_order), str(path), backend, dtype, threads)
+    return Network(read_network(path, table_order), str(path), backend, dtype, threads)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import keyword
 import os
 import sys
 import warnings
@@ -15,10 +16,10 @@ import ebmdsl
 from ebmdsl.cli.signature import as_command
 from ebmdsl.errors import EbmError, EbmWarning, ModelError, UsageError
 
-# The command NAME is the function NAME in the module cli/NAME.py.
+# The command NAME is the function NAME in the module cli/NAME.py; a keyword of Python gets an underscore.
 COMMANDS = (
     *("demo", "new", "check", "compile", "render", "train", "compare", "plot"),
-    *("predict", "eval", "export", "explain", "inspect", "solve", "lsp", "doctor"),
+    *("predict", "eval", "import", "export", "explain", "inspect", "solve", "lsp", "doctor"),
 )
 
 
@@ -31,7 +32,8 @@ class _LazyCommands(Mapping[str, click.Command]):
         # Objects made by imports live until exit, so garbage collection would only waste time on them.
         gc.disable()
         try:
-            return as_command(name, getattr(importlib.import_module(f"ebmdsl.cli.{name}"), name))
+            function = f"{name}_" if keyword.iskeyword(name) else name
+            return as_command(name, getattr(importlib.import_module(f"ebmdsl.cli.{function}"), function))
         finally:
             gc.freeze()
             gc.enable()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 from ebmdsl.cli.signature import Argument, Option, flag, one_of
+from ebmdsl.data.formats.reading import TABLE_ORDERS
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.options import METHODS, SCHEDULES, Inference
 from ebmdsl.model import Model
@@ -53,6 +54,8 @@ def _inference(
 
 # The group of all the options in the signature of `_inference`. The command gets them as one `Inference`.
 Method = Annotated[Inference, _inference]
+NetworkFile = Annotated[Path, Argument("FILE", "A .uai or .bif file.")]
+TableOrder = Annotated[str | None, one_of(TABLE_ORDERS, "The order of the entries in a UAI file's tables.")]
 
 
 def pairs(option: str, items: Sequence[str] | None) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import ebmdsl
 from ebmdsl.cli import options
-from ebmdsl.errors import Source, fault
+from ebmdsl.errors import Source, fault, warn
 from ebmdsl.files import is_trained, read_bytes
 from ebmdsl.inference.options import Inference
 from ebmdsl.model import Model, read_source
@@ -38,11 +38,14 @@ class Setup(NamedTuple):
         return model
 
     def open_ready(self, path: Path, inference: Inference | str = "auto") -> Model:
-        """Like `open`, but refuse an .ebm file that still has parameters to learn."""
+        """Like `open`, but refuse an .ebm file that has a parameter whose entries it does not list."""
         model = self.open(path, inference)
-        if len(model.params) and not is_trained(path):
+        if is_trained(path) or not len(model.params):
+            return model
+        if not all(each.is_written_out for each in model.engine.program.schema.parameters):
             hint = f"ebmdsl train {path} --data FILE -o {path.stem}.safetensors"
             raise fault(f"{path} has parameters to learn; train it, and name the trained file", None, hint)
+        warn(f"{path} is not trained, so its parameters have the values that it lists")
         return model
 
     def source_and_constants(self, path: Path) -> tuple[Source, dict[str, Any]]:

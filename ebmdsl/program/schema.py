@@ -122,6 +122,11 @@ class Parameter:
     sparse: bool = False  # it stores only the entries that the training data reads
     net: str | None = None  # the name of the `net` that declares it, if one does
 
+    @property
+    def is_written_out(self) -> bool:
+        """Whether the source lists its entries, as an imported network's does, and so gives more than a start."""
+        return self.start == "constant" and isinstance(self.arguments[0], list)
+
 
 @dataclass(frozen=True)
 class Schema:

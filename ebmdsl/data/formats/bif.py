@@ -1,5 +1,6 @@
 """Bayesian networks in the interchange format BIF."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.formats.factors import FactorList, energies_of
-from ebmdsl.errors import DataError, unknown_choice
+from ebmdsl.errors import DataError, UsageError, unknown_choice
 
 _QUOTED = r'"[^"\n]*"'
 _COMMENT = re.compile(rf"({_QUOTED})|//.*|/\*(?s:.*?)(?:\*/|\Z)")
@@ -22,6 +23,7 @@ _BETWEEN_COMMAS = re.compile(rf"(?:{_QUOTED}|[(\[][^()\[\]]*[)\]]|[^,|])++")
 _WORD = re.compile(rf"{_QUOTED}|[^\s,|]+")
 _TYPE = re.compile(r"\s*discrete\s*\[\s*([0-9]{1,18})\s*\]\s*", re.IGNORECASE)
 _NUMBER = re.compile(r"[^\s,]+")
+_PLAIN_NAME = re.compile(r"(?:(?!//|/\*)[^\s,|;{}()\[\]])+")  # one that needs no quotes
 _MAX_ENTRIES = 1 << 26  # of one table; all together may have four times as many
 
 
@@ -34,6 +36,30 @@ class _Statement(NamedTuple):
 def read(path: files.PathLike) -> FactorList:
     """The network's variables and conditional probability tables. Raises a DataError that names the line of a fault."""
     return _Reader(path).network()
+
+
+def write(network: FactorList, name: str, digits: int) -> str:
+    """The text of a Bayesian network that has names, with probabilities of so many significant digits."""
+    names, states = list(map(_written, network.names)), [list(map(_written, each)) for each in network.states]
+    lines = [f"network {_written(name)} {{", "}"]
+    for variable, values in zip(names, states, strict=True):
+        lines += [f"variable {variable} {{", f"  type discrete [ {len(values)} ] {{ {', '.join(values)} }};", "}"]
+    for factor, child in enumerate(network.children):
+        parents, table = network.conditional(factor)
+        given = f" | {', '.join(names[parent] for parent in parents)}" if parents else ""
+        lines.append(f"probability ( {names[child]}{given} ) {{")
+        settings = itertools.product(*(states[parent] for parent in parents))
+        for setting, row in zip(settings, np.exp(-table).reshape(-1, table.shape[-1]), strict=True):
+            start = f"({', '.join(setting)})" if parents else "table"
+            lines.append(f"  {start} {', '.join(f'{probability:.{digits}g}' for probability in row)};")
+        lines.append("}")
+    return "\n".join([*lines, ""])
+
+
+def _written(name: str) -> str:
+    if '"' in name or not name.isprintable():
+        raise UsageError(f"BIF has no way to write the name {name!r:.40}")
+    return name if _PLAIN_NAME.fullmatch(name) else f'"{name}"'
 
 
 def _without_comments(text: str) -> str:
@@ -119,7 +145,7 @@ class _Reader:
         numbers = {name: number for number, name in enumerate(self._states)}
         scopes = [[numbers[name] for name in scope] for scope, _ in self._tables.values()]
         states, tables = list(self._states.values()), [table for _, table in self._tables.values()]
-        return FactorList(list(map(len, states)), scopes, tables, list(numbers), states)
+        return FactorList(list(map(len, states)), scopes, tables, list(numbers), states, [scope[0] for scope in scopes])
 
     def _statement(self, kind: str, end: str) -> _Statement:
         start = self._at

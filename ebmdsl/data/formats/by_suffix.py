@@ -1,8 +1,10 @@
-"""Reading a data file, or a constant's file, in the format that its name shows.
+"""Reading a data file, or the file of a constant or a network, in the format that its name shows.
 
 A data file is read as *chunks*, each some consecutive samples. A `Reading` holds the user's options, and a `Packer`
 checks samples against the model.
 """
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -11,16 +13,20 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ebmdsl import files
 from ebmdsl.backends.threads import recycle_freed_memory
 from ebmdsl.data.formats.chunk import FileChunk, Start
-from ebmdsl.data.formats.reading import Reading
+from ebmdsl.data.formats.reading import TABLE_ORDERS, Reading
 from ebmdsl.data.packing import Packer
-from ebmdsl.errors import DataError
+from ebmdsl.errors import DataError, UsageError, unknown_choice
 from ebmdsl.program.schema import Schema
 
+if TYPE_CHECKING:
+    from ebmdsl.data.formats.factors import FactorList
+
+NETWORK_SUFFIXES = (".bif", ".uai")
 FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -72,6 +78,20 @@ def _reader(format: str) -> Callable[[Start, int | None], Iterator[FileChunk]]:
 
         return functools.partial(table.read_chunks, TABLE_DELIMITERS[format])
     return importlib.import_module(f"ebmdsl.data.formats.{format}").read_chunks  # type: ignore[no-any-return]
+
+
+def read_network(path: files.PathLike, table_order: str | None = None) -> FactorList:
+    """Reads a .bif file, or else a UAI file whose tables are in `table_order`, which is one of `TABLE_ORDERS`."""
+    from ebmdsl.data.formats import bif, uai
+
+    is_bif = suffix_of(files.as_path(path)) == ".bif"
+    if suffix_of(path) in (".ebm", ".safetensors"):
+        raise UsageError(f"{path} is an ebmdsl model, not a UAI or BIF file; use predict, or export it")
+    if table_order not in (None, *TABLE_ORDERS):
+        raise UsageError(unknown_choice("table order", table_order, TABLE_ORDERS))
+    if is_bif and table_order:
+        raise UsageError(f"{path}: the table order applies to UAI files, not to BIF")
+    return bif.read(path) if is_bif else uai.read(path, table_order)
 
 
 def read_constant(path: files.PathLike, table_kind: str | None = None) -> Any:

@@ -1,6 +1,7 @@
 """What a UAI or BIF file holds, and reading the numbers in one."""
 
 import decimal
+import graphlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import DataError
 
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d{1,15})?", re.ASCII)
+_ROUNDING = 0.011  # of the sum of a row of probabilities
 _SMALLEST_NORMAL = float(np.finfo(np.float64).tiny)
 
 
@@ -27,6 +29,33 @@ class FactorList:
     tables: Sequence[Array]  # energies, with an axis for each variable of the scope
     names: Sequence[str] = ()  # of the variables, where the format has them
     states: Sequence[Sequence[str]] = ()  # likewise, the names of each variable's values
+    children: Sequence[int] = ()  # where the file calls its tables conditional, the variable that each is about
+
+    def conditional(self, factor: int) -> tuple[list[int], Array]:
+        """A conditional table's parents, and its energies with the child's axis last."""
+        scope, table, child = list(self.scopes[factor]), self.tables[factor], self.children[factor]
+        if child not in scope:  # it has one value
+            return scope, table[..., None]
+        return [v for v in scope if v != child], np.moveaxis(table, scope.index(child), -1)
+
+    @property
+    def is_bayesian(self) -> bool:
+        """Whether each variable has one conditional table, whose rows add up to 1, and the arcs form no cycle."""
+        if not self.children or sorted(self.children) != list(range(len(self.counts))):
+            return False
+        conditionals = list(map(self.conditional, range(len(self.children))))
+        try:
+            graphlib.TopologicalSorter({c: p for c, (p, _) in zip(self.children, conditionals, strict=True)}).prepare()
+        except graphlib.CycleError:
+            return False
+        is_distinct = all(len(set(scope)) == len(scope) for scope in self.scopes)
+        return is_distinct and all(adds_up(table, -1) for _, table in conditionals)
+
+
+def adds_up(energies: Array, axis: int) -> bool:
+    """Whether these are the energies of probabilities that add up to 1 along the axis, but for rounding."""
+    with np.errstate(over="ignore"):
+        return bool((abs(np.exp(-energies).sum(axis) - 1) <= _ROUNDING).all())
 
 
 def energies_of(words: Sequence[str], where: Callable[[int], str]) -> Array:

@@ -23,6 +23,9 @@ OPTIONS = {
 TOTALS = ("drop", "keep")
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
+# In which order a UAI file's tables list their entries: the format's, or that of a tool which departs from it.
+TABLE_ORDERS = ("standard", "pgmpy", "pyagrum")
+
 
 @dataclass(frozen=True)
 class Reading:

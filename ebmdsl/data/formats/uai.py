@@ -8,16 +8,13 @@ import numpy as np
 
 from ebmdsl import files
 from ebmdsl.backends.interface import Array
-from ebmdsl.data.formats.factors import FactorList, energies_of
+from ebmdsl.data.formats.factors import FactorList, adds_up, energies_of
 from ebmdsl.errors import DataError, warn
 
 MAX_VALUES = 1 << 24
 # exp(-energy) leaves the range of a float beyond this.
 LARGEST_PLAIN_ENERGY = 700
-# In which order a file's tables list their entries: the format's, or that of a tool which departs from it.
-TABLE_ORDERS = ("standard", "pgmpy", "pyagrum")
 _SETTLE_ORDER = "say which is right, with --table-order {} or --table-order standard"
-_ROUNDING = 0.011  # of the sum of a row of probabilities
 # pyAgrum's comments: a variable's name, three spaces after each scope of a BAYES file; and one in a MARKOV file.
 _PYAGRUM_SCOPE = re.compile(r"^(?:\d+ ){2,}  # \S", re.MULTILINE)
 _PYAGRUM_COUNT = "# nbr Nodes"
@@ -59,7 +56,7 @@ class _Words:
 def read(path: files.PathLike, order: str | None = None) -> FactorList:
     """Reads a MARKOV or BAYES model, and renormalises no table. Raises a DataError that names the line of a fault.
 
-    `order` is one of `TABLE_ORDERS`. By default it is inferred from the file, where that shows it.
+    `order` is one of `reading.TABLE_ORDERS`. By default it is inferred from the file, where that shows it.
     """
     text = _Words(path)
     if (kind := text.take(1, "its first word")[0]).upper() not in ("MARKOV", "BAYES"):
@@ -84,9 +81,10 @@ def read(path: files.PathLike, order: str | None = None) -> FactorList:
         order = _pyagrum_order(text, scopes, is_bayes, starts)
     elif order is None and is_bayes and all(scopes):
         order = _order_by_sums(text, [counts[scope[-1]] for scope in scopes], entries, starts)
+    children = [scope[-1] for scope in scopes] if is_bayes and all(scopes) else []
     scopes = [[v for v in _slowest_first(scope, is_bayes, order) if counts[v] > 1] for scope in scopes]
     tables = [flat.reshape([counts[v] for v in scope]) for flat, scope in zip(entries, scopes, strict=True)]
-    return FactorList(counts, scopes, tables)
+    return FactorList(counts, scopes, tables, children=children)
 
 
 def _slowest_first(scope: list[int], is_bayes: bool, order: str | None) -> list[int]:
@@ -116,11 +114,6 @@ def _order_by_sums(text: _Words, states: Sequence[int], entries: Sequence[Array]
 
     `states` has the number of states of each table's child. A table that has absorbed evidence adds up in no order.
     """
-
-    def adds_up(energies: Array, axis: int) -> bool:
-        with np.errstate(over="ignore"):
-            return bool((abs(np.exp(-energies).sum(axis) - 1) <= _ROUNDING).all())
-
     tables = list(zip(entries, states, strict=True))
     odd = next((n for n, (flat, count) in enumerate(tables) if not adds_up(flat.reshape(-1, count), 1)), None)
     if odd is None or not all(adds_up(flat.reshape(count, -1), 0) for flat, count in tables):

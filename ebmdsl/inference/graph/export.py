@@ -10,7 +10,6 @@ import numpy as np
 
 from ebmdsl import files
 from ebmdsl.data.formats import uai
-from ebmdsl.data.formats.by_suffix import suffix_of
 from ebmdsl.data.formats.factors import FactorList
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.inference.graph.solver import GraphSolver
@@ -25,8 +24,6 @@ def write_uai(energy: FactorTables, path: files.PathLike, clamp: bool) -> dict[s
     the constant which the file leaves out: a configuration's energy is the shift minus the log of the product of the
     file's tables.
     """
-    if suffix_of(files.as_path(path)) == ".bif":
-        raise UsageError(f"{path}: export writes UAI, not BIF; name a .uai file")
     if clamp and energy.layout.has_sets:
         raise UsageError(f"{path}: a file of evidence cannot hold a label that is a set")
     solver, layout = GraphSolver.of(energy), energy.layout
