@@ -22,7 +22,7 @@ from ebmdsl.learn.settings import Settings, TrainingTask
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 
 # By default there are up to so many, on data of up to so many samples.
-_USUAL_STARTS, _MOST_SAMPLES = 5, 10_000
+_USUAL_STARTS, _MOST_SAMPLES = 8, 10_000
 # A trial of L-BFGS takes so many iterations, and one of any other method this share of its epochs.
 _TRIAL_ITERATIONS, _TRIAL_SHARE = 30, 0.2
 _SAME = 1e-4  # objectives that differ by this share are taken for one minimum
