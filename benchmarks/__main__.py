@@ -31,6 +31,7 @@ MODULES = {
     "vowels": "edges",
     **dict.fromkeys(("digits", "siamese", "faces", "ocr_net"), "nets"),
     **dict.fromkeys(("parabola", "regression", "circle", "boltzmann", "restoration"), "continuous"),
+    **dict.fromkeys(("smoother", "kalman", "hmm_training"), "gaussians"),
     **dict.fromkeys(("ctc", "warp"), "lattices"),
     "alignments": "alignments",
     **dict.fromkeys(("cky", "grammar", "folding"), "charts"),

@@ -45,6 +45,15 @@ loss nll() + sigmoid(softmin(E over truth) - softmin(E over wrong)) + hinge()
 """
 HIGHER_ORDER = CHAIN.replace(" where x[t, 0] < 1", "") + "forbid jump for t in T: y[t] == y[t-1] + 2\n"
 WINDOWS = ["factor skip for t in T: A[y[t-2], y[t]]", "factor skip for t in T: A[y[t-2], y[t]] * x[t, 1]"]
+GAUSSIAN = """
+size T
+input x[T] : real
+output y[T] : real
+param a
+factor seen for t in T: {} * (y[t] - x[t]) ** 2
+factor bend for t in T: exp(a) * (y[t+1] - 2 * y[t] + y[t-1]) ** 2
+loss nll()
+"""
 LINEAR = """
 input x : real[3]
 input f : features
@@ -408,6 +417,20 @@ def trees():
             exercise(compiled(TREE.format(kind)), samples, *queries)
 
 
+def gaussian_chains():
+    """Samples that share a matrix and some that do not, with none, some or all of their elements given."""
+    samples = [
+        {"x": random.normal(size=n), "y": [None, 0.5, None][:n] + [None] * (n - 3)} for n in (0, 1, 2, 9, *[4] * 6)
+    ]
+    samples += [{"x": [1.0], "y": [2.0]}, {"x": [-9.0, 1.0], "y": [None, None]}]
+    queries = "predict", ("marginals", {"clamp": True}), ("sample", {"n": 3}), "covariance", "loss_and_grad"
+    for weight in ("1", "(x[t] + 5)"):  # the second is negative in the last sample
+        model = compiled(GAUSSIAN.format(weight))
+        exercise(model, samples[:-1], *queries)
+        with contextlib.suppress(ebmdsl.NumericError):
+            model.marginals(samples)
+
+
 def wild_indices():
     model, arcs = compiled(INDEXING), compiled(ARCS)
     assert math.isfinite(model.free_energy([{"k": [1, 7, 0]}])[0] + arcs.free_energy([{"N": 2, "ends": [[0, 1]]}])[0])
@@ -445,6 +468,7 @@ if __name__ == "__main__":
     windows()
     lattices()
     trees()
+    gaussian_chains()
     recurrences()
     features()
     generated_loops()
