@@ -115,6 +115,10 @@ class BackendError(EbmError):
     """A back end that is missing or failed to build."""
 
 
+class UnbuiltError(BackendError):
+    """The C compiler has failed on generated code. The user has had a warning, and the caller is to do without it."""
+
+
 class OutOfMemoryError(EbmError, MemoryError):
     """Work that needs more memory than the machine will give."""
 

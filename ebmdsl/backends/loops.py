@@ -4,6 +4,7 @@ A *unit* is the source of one generated function's nests, and is built once for 
 numbers, and fills one new array. It runs in float64 if any of its real arrays is.
 """
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,9 +17,10 @@ from ebmdsl.backends.c_calls import INT64, REAL, Function, In, Library, Out
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.backends.threads import run_each
+from ebmdsl.errors import BackendError, UnbuiltError, warn
 
 # Integers wrap, as in NumPy, and a product is rounded before it is added; loops.h says why.
-C_FLAGS = ("-fwrapv", "-ffp-contract=off")
+_C_FLAGS = ("-fwrapv", "-ffp-contract=off")
 _FLOAT64 = np.dtype(np.float64)
 _DTYPES = {"bool": np.dtype(np.bool_), "int": np.dtype(np.int64), "real": REAL}
 # With fewer turns than this, starting a thread takes longer than the nest.
@@ -36,15 +38,33 @@ class Operand(NamedTuple):
     shape: tuple[Length, ...]
 
 
+_failures: dict[str, str] = {}  # by source, so that the compiler is not tried again
+
+
+def build_generated(source: str) -> ctypes.CDLL:
+    """The loaded library for a model's generated C. Raises UnbuiltError, after one warning, if it does not build."""
+    if source not in _failures:
+        try:
+            return build(source, _C_FLAGS)
+        except BackendError as error:
+            _failures[source] = str(error)
+            warn(f"going on more slowly without some of the model's generated code, because {error}")
+    raise UnbuiltError(_failures[source])
+
+
 def _resolved(lengths: Sequence[Length], numbers: Mapping[str, int]) -> tuple[int, ...]:
     return tuple([n if isinstance(n, int) else numbers[n] for n in lengths])
 
 
 class Unit:
-    """The nests of one function. `read` gives their source for a language, "c" or "cu"."""
+    """The nests of one function. `read` gives their source for a language, "c" or "cu".
 
-    def __init__(self, read: Callable[[str], str]) -> None:
-        self._read = read
+    `later` is the type of those that need more than the data: "real" for the model's dtype, "float64", or None if
+    there are none.
+    """
+
+    def __init__(self, read: Callable[[str], str], later: str | None = None) -> None:
+        self._read, self._later = read, later
         self.source = functools.cache(self._source)
         self.library = functools.cache(self._library)
 
@@ -53,7 +73,12 @@ class Unit:
         return f"{specialised(dtype, header)}\n{self._read(language)}"
 
     def _library(self, dtype: np.dtype[Any]) -> Library:
-        return Library(lambda: self.source("c", dtype), dtype, functools.partial(build, flags=C_FLAGS))
+        return Library(lambda: self.source("c", dtype), dtype, build_generated)
+
+    def prepare(self, dtype: np.dtype[Any]) -> None:
+        """Builds the C that will run once there are parameters, while the caller can still turn to NumPy instead."""
+        if self._later:
+            build_generated(self.source("c", dtype if self._later == "real" else _FLOAT64))
 
 
 class Loops:

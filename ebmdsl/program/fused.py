@@ -3,6 +3,7 @@
 The NumPy form is always there. The fused one costs a build, so it is generated only when a batch asks for it.
 """
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ebmdsl import files
-from ebmdsl.errors import FileError
+from ebmdsl.errors import FileError, UnbuiltError
 from ebmdsl.program.program import Stage
 
 _loading = threading.Lock()
@@ -76,11 +77,12 @@ class Fused:
 
         @functools.wraps(reference)
         def stage(batch: Any) -> Any:
-            if batch.is_fused and (fused := self.names("cu" if batch.is_on_device else "c").get(reference.__name__)):
-                try:
+            names = self.names("cu" if batch.is_on_device else "c") if batch.is_fused else {}
+            if fused := names.get(reference.__name__):
+                with contextlib.suppress(CheckFailedError, UnbuiltError):
+                    if not batch.is_on_device:
+                        names[f"{reference.__name__.upper()}_UNIT"].prepare(batch.dtype)
                     return fused(batch)
-                except CheckFailedError:
-                    pass
             return reference(batch)
 
         return stage

@@ -38,6 +38,7 @@ class Block:
         self._stages: dict[Stage, tuple[list[Instances], Evaluate]] = {}
         self._layout: Layout | None = None
         self._native: dict[NativeModel | None, NativeBlock | None] = {}
+        self.is_for_training = False  # so a query may make what only repays its cost in later evaluations
         self.takes_turns = False  # whether it evicts all other blocks from the GPU before it runs
 
     def forget(self) -> None:
@@ -138,7 +139,8 @@ class Block:
         if model is not None and model not in self._native:
             data = model.data(self.batch) if self.batch.count else None
             # A loss is likely to be evaluated again, and a query is not.
-            splits = model.splits(self.batch) if data is not None and loss else None
+            is_repeated = loss or self.is_for_training
+            splits = model.splits(self.batch) if data is not None and is_repeated else None
             self._native[model] = None if data is None else NativeBlock(model, data, splits)
         return self._native.get(model)
 

@@ -38,7 +38,7 @@ class ShortPath:
         if (call := self._call(dataset, params, None)) is None:
             return None
         model, batch, data, point = call
-        values, labels, _ = model.query(batch, data, point, "all", math.inf, False)
+        values, labels, _ = model.query(batch, data, None, point, "all", math.inf, False)
         if math.isnan(values[-1]):
             return None
         return Layout(batch, self._plan.program.order), Outcome.exactly(values, labels)

@@ -1,5 +1,7 @@
 """Factors that tie many variables together, or pick one by another, against enumeration."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -99,3 +101,19 @@ def test_limits_name_their_cause(rule, inference, message):
     model = ebmdsl.compile(source=f"size T\noutput y[T] : 2\nfactor f: {rule}", inference=inference)
     with pytest.raises(ebmdsl.PlanError, match=message):
         model.predict([{"T": 2000}])
+
+
+@pytest.mark.parametrize(
+    ("body", "warns"),
+    [
+        ("sum(w * (y[t] == y[t + d]) for d in 3 if t + d < T)", False),
+        ("sum(w * (y[t] == y[t + d]) if t + d < T else 0 for d in 3)", False),
+        ("sum(sum(w * (y[t] == y[t + d + e]) if t + d + e < T else 0 for d in 3) for e in 1)", False),
+        ("sum(w * (y[t] == y[t + d]) for d in 3)", True),
+    ],
+)
+def test_a_sum_warns_of_its_edges_unless_a_guard_keeps_it_in_range(body, warns):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = ebmdsl.compile(source=f"size T\noutput y[T] : 2\nparam w = 1\nfactor f for t in T: {body}")
+    assert any("at the edges" in str(warning.message) for warning in caught) == warns
+    assert model.energy([{"y": [0] * 4}])[0] == (6 if warns else 9)

@@ -59,7 +59,9 @@ def write_fused(module: Module) -> str:
     texts = [_HEADER.strip()]
     for name, purpose, body, _ in module.functions:
         unit = f"{name.upper()}_UNIT"
-        lines = [f"{unit} = Unit(lambda language: read(f'{name}.{{language}}'))"]
+        runs_later = any(tensor.stage > Stage.BATCH for tensor in loops_of(body))
+        later = ("float64" if body.queries else "real") if runs_later else None
+        lines = [f"{unit} = Unit(lambda language: read(f'{name}.{{language}}'), later={later!r})"]
         lines += [_declaration(name, unit, tensor.get(Nest)) for tensor in loops_of(body)]
         texts += ["\n".join(lines), write_function(name, purpose, with_slicing(with_moves(body)))]
     return "\n\n\n".join(texts) + "\n"

@@ -3,10 +3,11 @@
 That changes no value. NORMALISED is the negative log-softmax along the last axis.
 """
 
-from ebmdsl.compiler.ir.lower import Context, Lowering, has_checks
+from ebmdsl.compiler.ir.lower import Context, Lowering
 from ebmdsl.compiler.ir.tensor import Tensor
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.overflow import has_checks
 
 
 class FusedLowering(Lowering):

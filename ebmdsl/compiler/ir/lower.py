@@ -162,7 +162,7 @@ class Lowering:
             test = self.lower(expr.args[0], context)
             tests = (test, b.apply(Op.LOGICAL_NOT, test))
             branches = [
-                self.lower(branch, self.guarded(context, holds) if has_checks(branch) else context)
+                self.lower(branch, self.guarded(context, holds) if overflow.has_checks(branch) else context)
                 for branch, holds in zip(expr.args[1:], tests, strict=True)
             ]
             return b.where(test, *branches)
@@ -346,7 +346,7 @@ class Lowering:
             # Without checks, which belong to the instance, the outermost ragged axis that has its indices will do.
             needed = [context.bound[axis].ragged_axis for axis in expr.free] + [count.ragged_axis]
             needed += [t.ragged_axis for key, t in context.bound.items() if isinstance(key, Expr)]
-            parent = context.ragged_axis if has_checks(body) else deepest(needed)
+            parent = context.ragged_axis if overflow.has_checks(body) else deepest(needed)
             assert parent is not None
             ragged_axis, number = b.expand(parent, count, expr.data.name)
             rows = self.lower(body, context.binding({expr.data: number}, ragged_axis))
@@ -453,11 +453,6 @@ class Lowering:
                 entries = b.make(Op.ENTRIES, (), [axis], "real", Name(name)).called(name)
                 return b.reduce(Op.SUM, self.lower(body, context.binding({read: entries})), [axis])
         return None
-
-
-def has_checks(expr: Expr) -> bool:
-    """Whether lowering it adds checks, which must know the guards around it."""
-    return expr.depends_on("check") or overflow.has_risk(expr)
 
 
 def _is_plain_sum(expr: Expr) -> bool:

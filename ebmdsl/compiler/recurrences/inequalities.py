@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ebmdsl.compiler.operations import COMPARISONS, Op
+from ebmdsl.compiler.semantics import affine
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import Form, implies, is_possible, linear, range_conditions
 from ebmdsl.compiler.semantics.expr import Expr, Index
@@ -58,13 +59,8 @@ def multiple_of(position: Expr, index: Index) -> int | None:
 
 
 def slack(condition: Expr) -> Expr | None:
-    """An integer that is at least 0 exactly where the condition holds; None if it is no inequality."""
-    is_negated = condition.op == Op.LOGICAL_NOT
-    comparison = condition.args[0] if is_negated else condition
-    if comparison.op not in (Op.LESS, Op.LESS_EQUAL) or comparison.args[0].kind != "int":
-        return None
-    lesser, greater = comparison.args[::-1] if is_negated else comparison.args
-    return minus(minus(greater, lesser), ex.const(int((comparison.op == Op.LESS) != is_negated)))
+    """`affine.slack`, simplified."""
+    return None if (value := affine.slack(condition)) is None else simplified(value)
 
 
 def _at_least_zero(value: Expr) -> Expr:

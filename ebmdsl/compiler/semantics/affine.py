@@ -57,6 +57,17 @@ def difference(a: Expr, b: Expr) -> int | None:
     return form.get(ex.ONE, 0) if set(form) <= {ex.ONE} else None
 
 
+def slack(condition: Expr) -> Expr | None:
+    """An integer that is at least 0 exactly where the condition holds; None if it is no inequality."""
+    is_negated = condition.op == Op.LOGICAL_NOT
+    comparison = condition.args[0] if is_negated else condition
+    if comparison.op not in (Op.LESS, Op.LESS_EQUAL) or comparison.args[0].kind != "int":
+        return None
+    lesser, greater = comparison.args[::-1] if is_negated else comparison.args
+    is_strict = (comparison.op == Op.LESS) != is_negated
+    return ex.apply(Op.SUBTRACT, ex.apply(Op.SUBTRACT, greater, lesser), ex.const(int(is_strict)))
+
+
 def neighbour_step(first: Expr, second: Expr) -> tuple[int, int] | None:
     """The axis along which two elements of one variable are neighbours, and +1 if the second is later."""
     if first.data is not second.data:

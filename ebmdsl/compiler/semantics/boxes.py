@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import overflow
-from ebmdsl.compiler.semantics.affine import Form, difference, implies, linear
+from ebmdsl.compiler.semantics.affine import Form, difference, implies, linear, slack
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop, Step
 
@@ -41,9 +41,9 @@ def with_ranges(steps: Sequence[Step]) -> list[Range | Expr]:
     for step in steps:
         if isinstance(step, Loop):
             result.append(Range(step.index, ex.ZERO, step.extent))
-            can_move &= not _may_fail(step.extent)
+            can_move &= not overflow.has_checks(step.extent)
             continue
-        can_move &= not _may_fail(step)
+        can_move &= not overflow.has_checks(step)
         kept = [part for part in _conjuncts(step) if not (can_move and _narrow(result, part))]
         result += [ex.all_of(kept)] if kept else []
     return result
@@ -58,32 +58,17 @@ def box_of(steps: Sequence[Step]) -> list[Range] | None:
     return ranges if is_box else None
 
 
-def _may_fail(expr: Expr) -> bool:
-    return expr.depends_on("check") or overflow.has_risk(expr)
-
-
 def _conjuncts(condition: Expr) -> list[Expr]:
     if condition.op == Op.IF and condition.args[2] is ex.FALSE:
         return _conjuncts(condition.args[0]) + _conjuncts(condition.args[1])
     return [condition]
 
 
-def _slack(condition: Expr) -> Form | None:
-    """A linear form that is at least 0 exactly where the condition holds; None if there is none."""
-    is_negated = condition.op == Op.LOGICAL_NOT
-    comparison = condition.args[0] if is_negated else condition
-    if comparison.op not in (Op.LESS, Op.LESS_EQUAL) or comparison.args[0].kind != "int":
-        return None
-    lesser, greater = comparison.args[::-1] if is_negated else comparison.args
-    is_strict = (comparison.op == Op.LESS) != is_negated
-    form = linear(ex.apply(Op.SUBTRACT, ex.apply(Op.SUBTRACT, greater, lesser), ex.const(int(is_strict))))
-    is_plain = all(atom.op in _BOUND_ATOMS and abs(multiple) < _LARGEST_MULTIPLE for atom, multiple in form.items())
-    return form if is_plain else None
-
-
 def _narrow(steps: list[Range | Expr], condition: Expr) -> bool:
     """Narrows the innermost range whose index the condition reads, if the condition bounds it. Says whether it did."""
-    form = _slack(condition) or {}
+    form = {} if (value := slack(condition)) is None else linear(value)
+    if not all(atom.op in _BOUND_ATOMS and abs(multiple) < _LARGEST_MULTIPLE for atom, multiple in form.items()):
+        return False
     for place, step in reversed(list(enumerate(steps))):
         if isinstance(step, Range) and (multiple := form.pop(ex.index(step.index), 0)):
             if multiple == 1:

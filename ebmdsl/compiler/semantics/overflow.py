@@ -39,6 +39,11 @@ def condition(expr: Expr) -> Expr | None:
     return ex.apply(Op.LESS, ex.apply(Op.ABS, estimate), ex.const(_LARGEST_TESTED))
 
 
+def has_checks(expr: Expr) -> bool:
+    """Whether evaluating it may report an error: for a read out of range, a failed condition or an overflow."""
+    return expr.depends_on("check") or has_risk(expr)
+
+
 def has_risk(expr: Expr) -> bool:
     """Whether any of its operations has a `condition`."""
     if expr not in _has_risk:

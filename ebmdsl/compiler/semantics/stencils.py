@@ -82,7 +82,7 @@ def _by_wrap(term: Term) -> Iterator[Term]:
 def _cases_of(remainder: Expr, steps: Sequence[Step]) -> list[tuple[list[Expr], Expr]]:
     """The conditions for each possible quotient, with the remainder's value there; none if it may be beyond -1 to 1."""
     position, length = remainder.args
-    if remainder.kind != "int" or _may_fail(position) or _may_fail(length):
+    if remainder.kind != "int" or overflow.has_checks(position) or overflow.has_checks(length):
         return []
     raised, lowered = ex.apply(Op.ADD, position, length), ex.apply(Op.SUBTRACT, position, length)
     beyond = [ex.apply(Op.LESS, raised, ex.ZERO), ex.apply(Op.LESS_EQUAL, length, lowered)]
@@ -114,7 +114,7 @@ def stencil_of(term: Term) -> Stencil | None:
         not box
         or not term.scope
         or term.totals
-        or any(_may_fail(part) for each in box for part in (each.start, each.stop))
+        or any(overflow.has_checks(part) for each in box for part in (each.start, each.stop))
     ):
         return None
     reads = [_affine_read(read, box) for read in term.scope]
@@ -125,11 +125,7 @@ def stencil_of(term: Term) -> Stencil | None:
 def _affine_read(read: Expr, box: Sequence[Range]) -> list[Expr] | None:
     starts, forms = {ex.index(each.index): each.start for each in box}, [linear(position) for position in read.args]
     others = [atom for form in forms for atom in form.keys() - starts.keys()]
-    if any(map(_may_fail, read.args)) or any(atom.free or not atom.is_structural for atom in others):
+    if any(map(overflow.has_checks, read.args)) or any(atom.free or not atom.is_structural for atom in others):
         return None
     steps = [ex.rebuild(read, tuple(ex.const(form.get(index, 0)) for form in forms)) for index in starts]
     return [ex.rewrite(read, starts.get), *steps]
-
-
-def _may_fail(expr: Expr) -> bool:
-    return expr.depends_on("check") or overflow.has_risk(expr)

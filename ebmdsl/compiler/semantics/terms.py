@@ -48,7 +48,7 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
 
     def needs(expr: Expr) -> list[Expr]:
         # A read that only a comprehension's own index can push out of range is an error, not an edge.
-        found = _requirements(expr, lambda read: not read.free or not read.free.isdisjoint(rule.loops))
+        found = _requirements(expr, lambda read: not read.free or not read.free.isdisjoint(rule.loops), known)
         return [condition for condition in found if condition.free <= {*rule.loops} and not implies(known, condition)]
 
     # Conditions that read no data go first: they may protect the reads of the others.
@@ -91,20 +91,24 @@ def _is_guard(expr: Expr) -> bool:
     return expr.op == Op.IF and expr.args[0].is_fixed
 
 
-def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
-    """What must hold for reads to be in range, and to be of labels that are given. `counts` picks the reads."""
+def _requirements(expr: Expr, counts: Callable[[Expr], bool], known: Sequence[Expr] = ()) -> list[Expr]:
+    """What must hold for reads to be in range, and to be of labels that are given. `counts` picks the reads.
+
+    A reduction needs no condition that follows from its range and what is `known`.
+    """
 
     @functools.cache
-    def visit(part: Expr) -> list[Expr]:
+    def visit(part: Expr, known: tuple[Expr, ...]) -> list[Expr]:
         if not part.depends_on(*_LABELS):
             return []
-        found = [visit(arg) for arg in part.args]
+        inside = (*known, *_inside(Loop(part.data, part.args[0]))) if part.op in REDUCTIONS else known
+        found = [visit(arg, inside if slot else known) for slot, arg in enumerate(part.args)]
         if _is_guard(part):
             common = [condition for condition in found[1] if condition in found[2]]
             then, otherwise = (ex.all_of([c for c in branch if c not in common]) for branch in found[1:])
             found = [found[0], common, [ex.choose(part.args[0], then, otherwise)]]
         elif part.op in REDUCTIONS:
-            each = ex.all_of([condition for condition in found[1] if part.data in condition.free])
+            each = ex.all_of([c for c in found[1] if part.data in c.free and not implies(inside, c)])
             every = ex.cast(ex.reduce(Op.MIN, part.data, each, part.args[0]), "bool")
             found = [found[0], [c for c in found[1] if part.data not in c.free], [] if each is ex.TRUE else [every]]
         elif _reads_label(part) and counts(part):
@@ -113,7 +117,7 @@ def _requirements(expr: Expr, counts: Callable[[Expr], bool]) -> list[Expr]:
                 found.append([is_given(part)])
         return [c for c in dict.fromkeys(c for conditions in found for c in conditions) if c is not ex.TRUE]
 
-    return visit(expr)
+    return visit(expr, tuple(known))
 
 
 def _reads_label(expr: Expr) -> bool:

@@ -1,5 +1,6 @@
 """Running a generated recurrence in C; `RecurrenceKernels` documents the functions."""
 
+import ctypes
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.build import build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, POINTERS, REAL, Function, In, Library, Out, PointerTable, Struct
 from ebmdsl.backends.c_source import with_headers
 from ebmdsl.backends.interface import Array
-from ebmdsl.backends.loops import C_FLAGS
+from ebmdsl.backends.loops import build_generated
 from ebmdsl.backends.threads import run_each
-from ebmdsl.inference.generated.interface import Job, Outside, Traced
+from ebmdsl.errors import UnbuiltError
+from ebmdsl.inference.generated.interface import Job, Outside, Traced, UnservedError
 from ebmdsl.program.recurrence import FILES, Recurrence
 
 _JOB = Struct(
@@ -60,10 +61,17 @@ def recurrence_source(generated: str, semiring: str, dtype: np.dtype[Any]) -> st
     return semiring + with_headers(dtype, f'{generated}\n#include "driver.h"\n', "inference/generated")
 
 
+def _build(source: str) -> ctypes.CDLL:
+    try:
+        return build_generated(source)
+    except UnbuiltError:
+        raise UnservedError from None
+
+
 @functools.lru_cache(256)
 def _library(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[Any]) -> Library:
     source = functools.cache(lambda: recurrence_source(recurrence.read(FILES[form]), semiring, dtype))
-    return Library(source, dtype, functools.partial(build, flags=C_FLAGS), [[_TRACE], [_OUTSIDE]])
+    return Library(source, dtype, _build, [[_TRACE], [_OUTSIDE]])
 
 
 @functools.cache
@@ -114,6 +122,8 @@ def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
     sizes, values = job.sizes, np.empty(len(job.sizes.numbers))
     kept_size = min(_KEPT_A_STATE * (int(sizes.states.sum()) + 4096), _MOST_KEPT) // len(sizes.grouping[1])
     call = _Call(job, kept_size if differentiable else 0)
+    if differentiable:  # a failure to build it must come now, while the listed arcs can still take over
+        call.library.address(_OUTSIDE)
     call.run(_INSIDE, [[values]] * len(call.runs))
 
     def outside(weights: Array, wanted: Sequence[bool], wants_states: bool) -> tuple[list[Array | None], Array | None]:

@@ -23,7 +23,7 @@ from ebmdsl.backends.threads import recycle_freed_memory, run_each
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.features.pending import PendingRows
-from ebmdsl.errors import EbmError
+from ebmdsl.errors import EbmError, UnbuiltError
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.program import ENERGY, Loss
@@ -114,15 +114,21 @@ class NativeModel:
         self._gradient_table = PointerTable("gradients", sums, batch.dtype)
 
     @functools.cached_property
-    def packed(self) -> Packed:
-        """The struct `Model`. The driver, the solver's kernels and the generated functions are built side by side."""
+    def packed(self) -> Packed | None:
+        """The struct `Model`; None if the generated functions do not build, so that every call declines.
+
+        They, the driver and the solver's kernels are built side by side.
+        """
         recycle_freed_memory()
         functions = self._description.functions
         builds: list[Callable[[], Any]] = [lambda: self.library.load(native.RUN_QUERY)]
         for function, real in zip(functions, self._function_dtypes, strict=True):
             builds.append(functools.partial(native.unit_library, function, real, self._dtype))
         builds.append(self._solver.settings)
-        _, *units, settings = run_each(lambda build: build(), builds, available_cores())
+        try:
+            _, *units, settings = run_each(lambda build: build(), builds, available_cores())
+        except UnbuiltError:
+            return None
         addresses = [
             (_address(unit.ebm_forward), _address(unit.ebm_backward) if function.has_backward else 0)
             for function, unit in zip(functions, units, strict=True)
@@ -276,7 +282,14 @@ class NativeModel:
         return last, wide_rows
 
     def query(
-        self, batch: Batch, data: Pointers, point: ParameterValues, over: Over, beta: float, with_marginals: bool
+        self,
+        batch: Batch,
+        data: Pointers,
+        splits: Pointers | None,
+        point: ParameterValues,
+        over: Over,
+        beta: float,
+        with_marginals: bool,
     ) -> tuple[Array, Array, Array | None]:
         """Each sample's soft minimum; for beta = inf the best labels, by position; and the marginals if asked for."""
         dataset, size = batch.data, 0
@@ -289,7 +302,9 @@ class NativeModel:
         if with_marginals:
             widest = max([self._description.labels, *(ops.longest(dataset.sizes[name]) for name in self._value_sizes)])
             marginals = np.empty((size, widest), self._dtype)
-        tables = self.packed, self._fixed_patterns, data, self._parameters_for(batch, point)[0]
+        if self.packed is None:
+            return np.full(count, np.nan), labels, marginals
+        tables = self.packed, self._fixed_patterns, data, splits, self._parameters_for(batch, point)[0]
         lookups = b""
         for column in dataset.columns.values():
             if type(column) is PendingRows and column.is_pending:
@@ -308,6 +323,8 @@ class NativeModel:
         weights: Array | None,
     ) -> Array:
         """Each sample's loss. The gradients of those that are not NaN, times the `weights`, are added to `gradient`."""
+        if self.packed is None:
+            return np.full(batch.count, np.nan)
         (parameters, wide_rows), sums, losses = self._parameters_for(batch, point), None, np.empty(batch.count)
         if gradient is not None:
             arrays: list[Array | None] = [gradient.sums]

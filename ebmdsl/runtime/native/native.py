@@ -9,7 +9,7 @@ import numpy as np
 from ebmdsl.backends.build import build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, POINTERS, REAL, UINT64, Function, In, Library, Out, Struct, handle
 from ebmdsl.backends.c_source import specialised
-from ebmdsl.backends.loops import C_FLAGS
+from ebmdsl.backends.loops import build_generated
 from ebmdsl.program.native import CFunction
 
 NO_SLOT = -1
@@ -72,6 +72,7 @@ RUN_QUERY = Function(
     model=MODEL,
     patterns=POINTERS,
     data=POINTERS,
+    splits=POINTERS,
     parameters=POINTERS,
     lookups=handle("const char"),  # as bytes
     lookup_bytes=INT64,
@@ -121,7 +122,7 @@ def driver_source(dtype: np.dtype[Any], header: str) -> str:
 def unit_library(function: CFunction, real: np.dtype[Any], model: np.dtype[Any]) -> ctypes.CDLL:
     """The build of a generated function that computes in `real`, for a model of the dtype `model`."""
     start = specialised(real, "runtime/native/unit.h")
-    return build(f"#define EBM_MODEL_DOUBLE {int(model == np.float64)}\n{start}\n{function.source()}", C_FLAGS)
+    return build_generated(f"#define EBM_MODEL_DOUBLE {int(model == np.float64)}\n{start}\n{function.source()}")
 
 
 @functools.cache

@@ -39,4 +39,6 @@ def open_oracle(plan: Plan, batch: Batch, loss: Loss, point: ParameterValues, fl
         return None
     model = native_model(plan, batch, loss, point)
     data = None if model is None else model.data(batch)
-    return None if model is None or data is None else NativeOracle(model, batch, data, point.split(flat))
+    if model is None or data is None or model.packed is None:
+        return None
+    return NativeOracle(model, batch, data, point.split(flat))

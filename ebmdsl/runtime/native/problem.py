@@ -42,10 +42,11 @@ class NativeProblem(Problem, Solver):
         return self
 
     def _natively(self, over: Over, beta: float, differentiable: bool) -> Outcome | None:
-        model, data, _ = self._block
+        model, data, splits = self._block
         if over not in model.sets:
             return None
-        values, labels, marginals = model.query(self.layout.batch, data, self._point, over, beta, differentiable)
+        batch = self.layout.batch
+        values, labels, marginals = model.query(batch, data, splits, self._point, over, beta, differentiable)
         if math.isnan(values[-1]):
             return None
         outcome = Outcome.exactly(values, labels)

@@ -11,12 +11,22 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.backends import loops
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.native import description
 from tests.support.native_models import MODELS, randomise, samples
 from tests.support.oracles import Oracle
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
+LATTICE = """
+size T
+input x[T] : real
+param w = 1
+lattice hops for t in T from (0) to (T-1):
+  arc (t-1): tanh(w * x[t])
+  arc (t-2): w
+loss free_energy_loss()
+"""
 each_model = pytest.mark.parametrize("name", MODELS)
 
 
@@ -146,6 +156,22 @@ def test_faults_are_reported_as_without_it(name, spoil):
             model.loss_and_grad(data)
         messages.append((caught.type, str(caught.value)))
     assert messages[0] == messages[1]
+
+
+@pytest.mark.filterwarnings("ignore:.*pulls energies down")
+@pytest.mark.parametrize("name", ["mixed", "lattice"])
+def test_numpy_takes_over_if_generated_code_does_not_build(name, monkeypatch):
+    monkeypatch.setattr(loops, "build", mock.Mock(side_effect=ebmdsl.BackendError("the C compiler failed")))
+    monkeypatch.setattr(loops, "_failures", {})
+    source = MODELS.get(name, LATTICE)
+    data = samples("mixed", 9, np.random.default_rng(9)) if name in MODELS else [{"x": [1, 2, 3, 4]}] * 3
+    native, reference = (randomise(model, name) for model in both(source))
+    with pytest.warns(ebmdsl.EbmWarning, match="without some of the model's generated code, because the C compiler"):
+        same_loss(native.loss_and_grad(data), reference.loss_and_grad(data))
+        assert native.predict(data, latents="min") == reference.predict(data, latents="min")
+        ends = [model.fit(data, optimizer="sgd", learning_rate=0.1, epochs=2)[-1] for model in (native, reference)]
+    assert ends[0]["objective"] == pytest.approx(ends[1]["objective"], rel=1e-4)
+    assert loops.build.call_count == len(loops._failures)
 
 
 def test_a_few_new_samples_need_no_blocks():
