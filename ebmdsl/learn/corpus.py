@@ -10,9 +10,10 @@ An `Objective` is a loss with its regularizer, and `point` holds the parameters'
 which are batches of samples that are solved together.
 """
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from ebmdsl.data.dataset import Dataset
 from ebmdsl.data.digest import digest_of_samples
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn.metrics import MetricSums, ShardScorer, require_labelled
+from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.blocking import step_blocks, table_bytes
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
@@ -58,7 +60,10 @@ class Samples(ABC):
 
 
 def mean_objective(parts: Sequence[Samples], objective: Objective, point: ParameterValues) -> float:
-    """The weighted mean loss over all these samples, plus the regularizer."""
+    """The weighted mean loss over all these samples, plus the regularizer.
+
+    A loss that adds noise gets the same noise at every call, or that would hide the differences between points.
+    """
     sums = [reply for part in parts for reply in part.run_job(functools.partial(_loss_and_weight, objective, point))]
     loss, weight = np.sum(sums, axis=0)
     with np.errstate(all="ignore"):
@@ -192,9 +197,23 @@ def _loss_and_weight(
 ) -> tuple[float, float]:
     loss = weight = 0.0
     for shard in shards:
-        loss += float(_weighted_losses(objective, point, shard, threads).sum())
+        with _first_draws(shard.blocks if objective.loss.adds_noise else ()):
+            loss += float(_weighted_losses(objective, point, shard, threads).sum())
         weight += float(shard.batch.data.weight_of_each.sum())
     return loss, weight
+
+
+@contextlib.contextmanager
+def _first_draws(blocks: Sequence[Block]) -> Iterator[None]:
+    """Meanwhile the blocks draw from the start of their random numbers. Afterwards they go on from where they were."""
+    states = [(block, block.random_state) for block in blocks]
+    for block in blocks:
+        del block.random_state
+    try:
+        yield
+    finally:
+        for block, state in states:
+            block.random_state = state
 
 
 def _score_shards(scorer: ShardScorer, shards: Iterable[Prepared], threads: int) -> MetricSums:

@@ -230,6 +230,8 @@ class Trainer:
         if end > -_DIVERGED and (last["optimizer"] not in _STOCHASTIC or self._objective.loss.takes_samples):
             return False
         start = self._first_objective
+        if self._objective.loss.adds_noise:  # the record's figure had other noise
+            end = mean_objective([self._data], self._objective, self._point)
         if end < -_DIVERGED * (1 + abs(start)):
             advice = "it seems to have no least value. Check the signs in the loss and the regularizer"
             warn(f"the objective fell from {start:.3g} to {end:.3g}: {advice}")

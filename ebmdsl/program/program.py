@@ -232,6 +232,11 @@ class Loss:
         """Whether a query is a mean over Markov chain samples, as in contrastive divergence."""
         return any(query.over == "samples" for query in self.queries)
 
+    @property
+    def adds_noise(self) -> bool:
+        """Whether a query is at noisy labels, as in score matching."""
+        return any(query.over == "noisy" for query in self.queries)
+
     @functools.cached_property
     def takes_means(self) -> bool:
         """Whether a query is an exact mean over a set."""
@@ -256,7 +261,7 @@ class Loss:
     @property
     def is_random(self) -> bool:
         """Whether its value depends on random draws."""
-        return self.takes_samples or bool(self.drawn) or any(query.draws for query in self.queries)
+        return self.takes_samples or bool(self.drawn) or self.adds_noise
 
 
 def no_gradient(loss: str) -> str:

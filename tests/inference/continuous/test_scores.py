@@ -116,3 +116,12 @@ def test_training_recovers_a_full_covariance_plus_that_of_the_noise():
     model.fit({"y": y}, loss=f"score_matching({noise})")
     expected = np.cov(y.T) + noise**2 * np.eye(3)
     assert np.linalg.norm(model.covariance([{}])[0] - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_the_noise_does_not_mislead_the_choice_of_a_learning_rate():
+    random = np.random.default_rng(0)
+    x = random.normal(size=200)
+    source = "input x : real\noutput y : real\nparam w\nparam b\nparam a\nfactor f: exp(a) * (y - w * x - b) ** 2 / 2"
+    model = ebmdsl.compile(source=source)
+    model.fit({"x": x, "y": 1000 * (x + random.normal(0, 0.4, 200))}, loss="score_matching(300)")
+    assert_allclose([model.params["w"], np.exp(-model.params["a"] / 2)], [1000, 500], rtol=0.15)
