@@ -10,6 +10,7 @@ from benchmarks.report import Row, require, side_by_side
 
 MODELS = Path(__file__).parents[1] / "models"
 BATCH, FRAMES, SYMBOLS, LABELS = 64, 200, 30, 40
+LONG = 2000
 WARP_ON_ARCS = """
 size T, S
 input a[T] : real[13]
@@ -104,3 +105,10 @@ def warp(data, threads):
     require(share > 0.99, f"only {share} of the paths are equal")
     times = side_by_side(their_paths, our_paths, rounds=2)
     yield Row("Time warping, with reading and the paths", "dtaidistance", *times, f"{share:.2%} of the paths are equal")
+    a, b = np.array_split(np.concatenate(doubles)[: 2 * LONG], 2)
+    pair = model.read([{"a": a.astype(np.float32), "b": b.astype(np.float32)}])
+    their_path = functools.partial(dtw.warping_path_fast, a, b, use_ndim=True)
+    our_path = functools.partial(model.predict, pair, arrays=True)
+    require(np.array_equal(their_path(), our_path()["alignment"]), "the long paths differ")
+    work = f"Time warping, the path of one pair of {LONG:,} frames"
+    yield Row(work, "dtaidistance", *side_by_side(their_path, our_path, rounds=2), "equal")

@@ -57,6 +57,13 @@ def test_every_pass_agrees_with_the_listed_arcs(generated, name, form):
     compare(*both(source_of(name)), samples_of(name, LENGTHS[form]))
 
 
+@pytest.mark.parametrize("rows", [0, 40])
+def test_query_profiles_with_long_rows_and_with_too_few_to_repay_one(generated, rows):
+    (model, reference), random = both(source_of("global")), np.random.default_rng(0)
+    data = [{"a": random.integers(4, size=rows), "b": random.integers(4, size=n)} for n in range(61, 72)]
+    assert_allclose(model.energy(data), reference.energy(data), atol=1e-4)
+
+
 def compare_wrong(model, reference, data):
     loss = "min(softmin(E over wrong), 50) + 2 * min(min(E over wrong), 50)"
     (value, gradient), (expected, slopes) = (each.loss_and_grad(data, loss) for each in (model, reference))

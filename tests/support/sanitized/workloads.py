@@ -320,9 +320,6 @@ def lattices():
     exercise(
         compiled(warp), samples, "predict", ("loss_and_grad", {"loss": "softmin(E over all)", "inputs": ["a", "b"]})
     )
-    lengths = random.integers([3, 1], [12, 20], (40, 2))
-    samples = [{"a": random.normal(size=(t, 13)), "b": random.normal(size=(s, 13))} for t, s in lengths]
-    exercise(compiled(warp), samples, "energy")
 
 
 def recurrences():
@@ -331,6 +328,8 @@ def recurrences():
         for name, lengths in (("local", [9, 1, 7, 8, 9, 6, 9, 8, 9]), ("folding", [19, 1]), ("warping", [10])):
             model = compiled(f"{RECURRENCES[name][0]}\nloss free_energy_loss()")
             exercise(model, samples_of(name, lengths), "loss_and_grad", *["predict"] * (name == "local"))
+        model = compiled(f"{RECURRENCES['labelled'][0]}\nloss hinge()")
+        exercise(model, samples_of("labelled", [4, 2, 5, 5, 3]), "loss_and_grad")
 
 
 def features():
