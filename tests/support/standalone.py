@@ -289,7 +289,7 @@ def random_case(kind, seed):
         chain_of(model.compilation.graph)
     except NotServedError:
         return None
-    samples = [{"T": len(sample["x"]), "N": 0} | sample for sample in made.samples]
+    samples = [{"T": len(sample["x"]), "N": len(sample["v"])} | sample for sample in made.samples]
     if model.engine.program.schema.is_open:
         with warnings.catch_warnings(action="ignore"):
             model.fit([samples[0] | {"s": 0}], loss="0 * s", optimizer="sgd", epochs=0)
