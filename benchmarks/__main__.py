@@ -10,6 +10,7 @@ MODULES = {
     "ocr": "crfsuite",
     "perceptron": "crfsuite",
     **dict.fromkeys(("tagging", "sentence"), "tagging"),
+    "standalone": "standalone",
     "losses": "losses",
     "linear": "losses",
     "svm": "losses",

@@ -16,18 +16,18 @@ from ebmdsl.backends.c_source import with_entry_points, with_includes
 from ebmdsl.compiler import driver
 from ebmdsl.compiler.loops.blocks import c_comment
 from ebmdsl.compiler.semantics.graph import Graph
-from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.data.text import MARKS, MAX_JOINED_CHARACTERS
 from ebmdsl.errors import Diagnostic, FileError, PlanError
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.trained_file import shipped
 from ebmdsl.standalone.c_text import c_array
-from ebmdsl.standalone.chain import Chain, chain_of, describe_chain
+from ebmdsl.standalone.chain import ChainSolver
 from ebmdsl.standalone.example import example_parts
 from ebmdsl.standalone.interface import Interface
-from ebmdsl.standalone.lattice import describe_lattice
+from ebmdsl.standalone.lattice import LatticeSolver
 from ebmdsl.standalone.program import NotServedError, Program
 from ebmdsl.standalone.sample import describe_sample
+from ebmdsl.standalone.solver import Solver
 from ebmdsl.standalone.unicode import NEED_TABLES, unicode_tables
 from ebmdsl.standalone.weights import MAGIC, stamp_of
 
@@ -77,23 +77,20 @@ def library_files(engine: Engine) -> dict[str, bytes]:
 
 
 def _files(engine: Engine, graph: Graph) -> dict[str, bytes]:
-    structure = _structure_of(graph)
+    solver: Solver = LatticeSolver.of(graph) or ChainSolver.of(graph)
     engine.vocabulary.require_learned()
     program = Program(engine)
-    interface = Interface(program, graph)
-    program.constants["LATENT_BETA"] = _latent_beta(program, graph)
+    interface = Interface(program, graph, solver)
+    program.constants["LATENT_BETA"] = _latent_beta(program, solver)
     describe_sample(program, interface, graph)
-    if isinstance(structure, Lattice):
-        solver, for_spans = describe_lattice(program, structure)
-    else:
-        solver, for_spans = describe_chain(program, graph, structure)
+    headers = solver.describe(program)
     tagging = interface.tagging
     program.constants["TAGGED"] = program.variable_number(tagging.field.name) if tagging else "(-1)"
     program.add(*([c_array("Tag TAGS[]", interface.tag_records())] if tagging else []))
     before = [*_includes("weights.h", "arrays.h", "description.h"), *_includes("templates.h") * bool(graph.features)]
     before += _includes("text.h") if program.text_operations else []
     before += [unicode_tables(), *_includes("letters.h")] if program.text_operations & NEED_TABLES else []
-    after = _includes(solver, *([for_spans] if tagging else []), "entries.h")
+    after = _includes(headers.graph, *([headers.spans] if tagging else []), "entries.h")
     body = "\n\n".join([*before, "/* What is generated for this model. */", program.finish(), *after]) + "\n"
     body = with_entry_points(with_includes(body, _FOLDER, ["backends/interrupts.h"]), lambda name: False)
     return _filled(program, interface, body)
@@ -103,25 +100,13 @@ def _includes(*names: str) -> list[str]:
     return [f'#include "{name}"' for name in names]
 
 
-def _structure_of(graph: Graph) -> Chain | Lattice:
-    """The model's chain or lattice. Raises NotServedError if it has neither."""
-    schema = graph.schema
-    if schema.continuous:
-        raise NotServedError(f"its {schema.continuous[0]} is real")
-    if schema.constrained:
-        raise NotServedError(f"its {schema.constrained} is a {str(schema.constrained.constraint).replace('_', ' ')}")
-    return graph.lattice or chain_of(graph)
-
-
-def _latent_beta(program: Program, graph: Graph) -> str:
+def _latent_beta(program: Program, solver: Solver) -> str:
     """The C for the beta at which answers sum the latents out, as the model's own `predict` does."""
     if (beta := program.engine.latent_beta()) == math.inf:
         return "INF"
     outputs, remedy = program.schema.with_role("output"), "compile it with --latents min"
-    hidden = [term.scope for term in graph.terms if any(read.data.role == "latent" for read in term.scope)]
-    tied = {read.data.name for scope in hidden for read in scope}
-    if arrays := [field.name for field in outputs if field.shape and (graph.lattice or field.name in tied)]:
-        raise NotServedError(f"it sums out what is hidden to choose the array '{arrays[0]}'; {remedy}")
+    if searched := solver.searched_outputs:
+        raise NotServedError(f"summing out what is hidden would need a search for the best '{searched[0]}'; {remedy}")
     counts = [program.value_count(field) for field in outputs if not field.shape]
     if math.prod(count for count in counts if isinstance(count, int)) > _MOST_SUMMED_SETTINGS:
         problem = f"it sums its latents out, and its single outputs have over {_MOST_SUMMED_SETTINGS:,} joint values"

@@ -12,6 +12,7 @@ from ebmdsl.program.schema import Extent, Field
 from ebmdsl.runtime.entities import taggings
 from ebmdsl.standalone.c_text import Members, braced, c_array, c_name, c_string
 from ebmdsl.standalone.program import Program
+from ebmdsl.standalone.solver import Solver
 
 # A library's header must not hide one of these from a program that has its folder among those to search.
 _HEADERS = "assert complex ctype errno fenv float limits locale math memory signal stdio stdlib string time"
@@ -41,17 +42,16 @@ class Interface:
     A member's key is that name, and whether it holds that thing's length. The key of a struct's own member is "".
     """
 
-    def __init__(self, program: Program, graph: Graph) -> None:
+    def __init__(self, program: Program, graph: Graph, solver: Solver) -> None:
         self._program, name = program, c_name(graph.name)
         self.name = f"{name}_ebm" if name.lower() in _HEADERS.split() else name
         self.structs: dict[str, dict[tuple[str, bool], Member]] = {"input": {}, "answer": {}, "probabilities": {}}
         self._names = {struct: Members() for struct in self.structs}
         self._offsets: dict[str, str] = {}
-        self.path = graph.lattice and graph.lattice.name
+        self.path = solver.path
         self.path_axes = [axis.name for axis in graph.path_indices]
         found = taggings(program.engine)
-        is_served = len(found) == 1 and (found[0].is_well_formed or not graph.lattice)
-        self.tagging = found[0] if is_served else None
+        self.tagging = found[0] if len(found) == 1 and solver.weighs_spans(found[0]) else None
         self._add("answer", "", "double", "energy")
         self._add("probabilities", "", "double", "free_energy")
         for size in program.sizes:

@@ -14,20 +14,50 @@ from ebmdsl.compiler.recurrences.set_once import sets_once
 from ebmdsl.compiler.recurrences.system import NotGeneratedError
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Stored
+from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.lattice.rules import Assignment, Rules
 from ebmdsl.inference.lattice import machines
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MASK, TABLE_SHIFT
 from ebmdsl.inference.lattice.structure import labels_of
 from ebmdsl.program.lattice import Machine
+from ebmdsl.runtime.entities import Tagging
 from ebmdsl.standalone.arcs import write_arcs
 from ebmdsl.standalone.c_text import braced, c_array, c_definition
 from ebmdsl.standalone.functions import write_function
 from ebmdsl.standalone.program import NotServedError, Program
+from ebmdsl.standalone.solver import Headers
 
 
-def describe_lattice(program: Program, lattice: Lattice) -> list[str]:
-    """Adds the functions that list the arcs. Returns the headers of the solver, the last of which weighs spans."""
+@dataclasses.dataclass(frozen=True)
+class LatticeSolver:
+    """The `Solver` for a lattice or a chart."""
+
+    lattice: Lattice
+
+    @staticmethod
+    def of(graph: Graph) -> "LatticeSolver | None":
+        """None if the model has no lattice."""
+        return LatticeSolver(graph.lattice) if graph.lattice else None
+
+    @property
+    def path(self) -> str:
+        return self.lattice.name
+
+    @property
+    def searched_outputs(self) -> list[str]:
+        assigned = [each.variable.name for each in self.lattice.assigned if each.variable.role == "output"]
+        return [self.lattice.output] if self.lattice.output else assigned
+
+    def weighs_spans(self, tagging: Tagging) -> bool:
+        return tagging.field.name == self.lattice.output
+
+    def describe(self, program: Program) -> Headers:
+        _describe(program, self.lattice)
+        return Headers("machines.h" if self.lattice.machines else "lattice.h", "segments.h")
+
+
+def _describe(program: Program, lattice: Lattice) -> None:
     try:
         recurrence = Recurrence(_with_labels_as_sets(program, lattice))
     except NotGeneratedError as reason:
@@ -50,7 +80,6 @@ def describe_lattice(program: Program, lattice: Lattice) -> list[str]:
     write_arcs(program, recurrence, lattice.output)
     if lattice.machines:
         _write_machines(program, lattice)
-    return ["machines.h" if lattice.machines else "lattice.h", "segments.h"]
 
 
 def _with_labels_as_sets(program: Program, lattice: Lattice) -> Rules:

@@ -116,7 +116,7 @@ def test_check_says_which_solver_lists_a_chains_answers_beside_latents():
 
 
 # The compiler checks and lowers the `lattice` statement and real variables, program/ records them, and the rest draw
-# that statement.
+# that statement or write it as C.
 MAY_ASK = (
     *(f"inference/{name}/" for name in STRUCTURES),
     *(
@@ -128,6 +128,7 @@ MAY_ASK = (
         "program/",
     ),
     *("draw/derivation.py", "draw/lattice.py", "draw/plates.py", "draw/render.py"),
+    "standalone/lattice.py",
 )
 
 

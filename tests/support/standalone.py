@@ -21,14 +21,20 @@ import ebmdsl
 from ebmdsl.inference.synthetic import synthetic_sample
 from ebmdsl.program.schema import length_of
 from ebmdsl.standalone.c_text import c_string
-from ebmdsl.standalone.chain import chain_of
+from ebmdsl.standalone.chain import ChainSolver
 from ebmdsl.standalone.program import NotServedError
 from tests.support.random_charts import RandomChart
 from tests.support.random_models import RandomModel
 from tests.support.random_nets import RandomNetModel
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror", "-fwrapv", "-ffp-contract=off"]
-SANITIZED = ["cc", "-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZED = [
+    "cc",
+    "-O0",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "-fsanitize=address,undefined",
+    "-fno-sanitize-recover=all",
+]
 RANKS, BETA = 4, 0.7
 BAD_INPUT, IMPOSSIBLE = 1, 2
 PRINTING = r"""
@@ -56,9 +62,11 @@ class Case(NamedTuple):
 
 
 def run(command, cwd=None, stdin=None):
-    done = subprocess.run(command, cwd=cwd, input=stdin, capture_output=True, text=True, timeout=200, check=False)
-    assert done.returncode == 0, f"{command}\n{done.stderr[-5000:]}"
-    return done.stdout
+    done = subprocess.run(
+        command, cwd=cwd, input=stdin and stdin.encode(), capture_output=True, timeout=2000, check=False
+    )
+    assert done.returncode == 0, f"{command}\n{done.stderr[-5000:].decode(errors='replace')}"
+    return done.stdout.decode()
 
 
 def randomise(model, seed=0, scale=0.7):
@@ -286,7 +294,7 @@ def random_case(kind, seed):
     made = (RandomNetModel if kind == "nets" else RandomModel)(seed)
     model = compiled(made.source, f"{kind}{seed}")
     try:
-        chain_of(model.compilation.graph)
+        ChainSolver.of(model.compilation.graph)
     except NotServedError:
         return None
     samples = [{"T": len(sample["x"]), "N": len(sample["v"])} | sample for sample in made.samples]

@@ -80,7 +80,8 @@ static void trace(Graph *graph, const Ranking *ranking, i64 rank, Configuration 
   for (int n = 0; n < VARIABLE_COUNT && !call->status; n++) {
     if (UNKNOWNS[n].form == IS_SEQUENCE) reverse_rows(found->values + n, 1);
     for (int32_t *value = found->values[n].at, element = 0; element < found->values[n].count; element++)
-      if (value[element] < 0 && (value[element] = (int32_t)call->variables[n].fallback) < 0) refuse_setting(call, n, element, 0);
+      if (value[element] < 0 && (value[element] = (int32_t)call->variables[n].fallback) < 0)
+        refuse_setting(call, n, element, 0);
   }
 }
 
@@ -97,7 +98,8 @@ static void add_least(Graph *graph, i64 wanted, Configurations *found) {
 
 static int by_energy(const void *left, const void *right) {
   const Configuration *a = left, *b = right;
-  return a->energy != b->energy ? (a->energy > b->energy) - (a->energy < b->energy) : (a->number > b->number) - (a->number < b->number);
+  if (a->energy != b->energy) return a->energy < b->energy ? -1 : 1;
+  return (a->number > b->number) - (a->number < b->number);
 }
 
 /* Holds the outputs at these values: those with no axes, or else those with some. NULL lets them go. */
@@ -107,14 +109,15 @@ static void clamp(Call *call, int have_axes, const Integers *values) {
       call->variables[n].given = values ? values[n].at : NULL;
 }
 
-/* The same with the latents summed out. Only outputs with no axes are tied to those, so it tries each setting of them. */
+/* As `add_least`, with the latents summed out. Only outputs with no axes are tied to those, so it tries each setting
+ * of them. */
 static void add_likeliest(Graph *graph, i64 wanted, Configurations *found) {
   Call *call = graph->call;
   int32_t setting[VARIABLE_COUNT + 1] = {0};
   Integers values[VARIABLE_COUNT + 1];
   for (int n = 0; n <= VARIABLE_COUNT; n++) values[n] = (Integers){setting + n, 1, 1};
   clamp(call, 0, values);
-  for (int n = 0; n < VARIABLE_COUNT && !call->status;) {
+  for (int n = -1; n < VARIABLE_COUNT && !call->status;) { /* `n` is the variable whose value rose last */
     i64 at = found->count;
     for (add_least(graph, wanted, found); at < found->count && !call->status; at++) {
       clamp(call, 1, found->at[at].values);
@@ -148,8 +151,10 @@ static void write_answer(Call *call, const Configuration *found, Answer *answer)
   for (int n = 0; n < VARIABLE_COUNT; n++) {
     const Unknown *unknown = UNKNOWNS + n;
     if (unknown->form == IS_SEQUENCE) MEMBER(size_t, answer, unknown->length_offset) = (size_t)found->values[n].count;
-    if (unknown->form == IS_ARRAY && !unknown->shape.rank) MEMBER(int32_t, answer, unknown->offset) = *found->values[n].at;
-    else MEMBER(const int32_t *, answer, unknown->offset) = handed_over(call, found->values[n]);
+    if (unknown->form == IS_ARRAY && !unknown->shape.rank)
+      MEMBER(int32_t, answer, unknown->offset) = *found->values[n].at;
+    else
+      MEMBER(const int32_t *, answer, unknown->offset) = handed_over(call, found->values[n]);
   }
 #if PATH_AXES
   MEMBER(size_t, answer, PATH_LENGTH_OFFSET) = (size_t)(found->path.count / PATH_AXES);

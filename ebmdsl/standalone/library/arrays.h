@@ -123,7 +123,8 @@ static inline const real *feature_product(Call *call, const Features *features, 
 
 static inline const i64 *feature_counts(Call *call, const Features *features) {
   i64 *counts = NEW(i64, features->rows);
-  for (i64 row = 0; counts && row < features->rows; row++) counts[row] = features->starts[row + 1] - features->starts[row];
+  for (i64 row = 0; counts && row < features->rows; row++)
+    counts[row] = features->starts[row + 1] - features->starts[row];
   return counts;
 }
 
@@ -168,7 +169,8 @@ static inline void take_patch(real *patch, const real *images, const Window *w, 
 }
 
 /* `weights` is [outputs, height, width, channels], and the result is [count, places, outputs]. */
-static inline const real *convolve(Call *call, Window w, const real *images, i64 count, const real *weights, i64 outputs) {
+static inline const real *convolve(Call *call, Window w, const real *images, i64 count, const real *weights,
+                                   i64 outputs) {
   const i64 area = w.size[0] * w.size[1] * w.channels, places = count * w.places[0] * w.places[1];
   real *patch = NEW(real, area), *result = NEW(real, (double)places * (double)outputs);
   for (i64 place = 0; !call->status && place < places; place++) {
@@ -185,8 +187,8 @@ static inline const real *pool_images(Call *call, Window w, const real *images, 
     take_patch(patch, images, &w, place);
     for (i64 c = 0; c < w.channels; c++) {
       real pooled = patch[c];
-      for (i64 tap = 1; tap < taps; tap++)
-        pooled = takes_maximum ? real_maximum(pooled, patch[tap * w.channels + c]) : pooled + patch[tap * w.channels + c];
+      for (i64 at = c + w.channels; at < taps * w.channels; at += w.channels)
+        pooled = takes_maximum ? real_maximum(pooled, patch[at]) : pooled + patch[at];
       result[place * w.channels + c] = takes_maximum ? pooled : pooled / (real)taps;
     }
   }

@@ -184,7 +184,8 @@ static i64 count_elements(Call *call, const Shape *shape, const char *name) {
   double count = 1;
   for (int axis = 0; axis < shape->rank; axis++) {
     const i64 length = length_of(call, shape->axes[axis]);
-    if (length < 0) return fail(call, INPUT_IS_BAD, "%s would have an axis of length %lld", name, (long long)length) - 1;
+    if (length < 0)
+      return fail(call, INPUT_IS_BAD, "%s would have an axis of length %lld", name, (long long)length) - 1;
     count *= (double)length;
     if (length > LONGEST_AXIS) count = INFINITY;
   }

@@ -99,46 +99,6 @@ static void list_chain_arcs(Graph *graph, i64 state, int may_factor) {
   if (state == graph->states - 1) list_copies(graph); else list_step_arcs(graph, state);
 }
 
-/* Sets `out[label]` to the least of `in[oldest * gap] + table[oldest * stride + label]`, some vectors at a time. */
-static inline void relax(real *out, i64 width, const real *in, i64 gap, i64 count, const real *table, i64 stride) {
-  enum { STRIP = 4 };
-  for (i64 done = 0; done < width; done += STRIP * LANES) {
-    const i64 first = int_minimum(done, width - STRIP * LANES); /* the last strip may overlap the one before */
-    vec least[STRIP];
-    UNROLL for (int v = 0; v < STRIP; v++) least[v] = splat(INF);
-    for (i64 oldest = 0; oldest < count; oldest++) {
-      const real *row = table + oldest * stride + int_maximum(first, 0);
-      UNROLL for (int v = 0; v < STRIP; v++)
-        least[v] = vec_min(least[v], in[oldest * gap] + (first < 0 ? load_first(row + v * LANES, width - v * LANES)
-                                                                   : load_unaligned(row + v * LANES)));
-    }
-    memcpy(out + int_maximum(first, 0), least, (size_t)int_minimum(width, STRIP * LANES) * sizeof(real));
-  }
-}
-
-/* The minima of all states of a step, if only one use reads the oldest label, and has the newest along its rows. */
-static i64 solve_step(Graph *graph, i64 state) {
-  if (graph->beta < INF || LATENT_BETA < INF || state == graph->states - 1) return 0;
-  Site site = site_of(graph, state);
-  const Step *step = site.step;
-  const Use *link = NULL;
-  for (const Use *use = step->uses; use; use = use->next)
-    if (use->strides[ORDER] && (link || use->strides[0] != 1)) return 0;
-    else if (use->strides[ORDER]) link = use;
-  if (!link || site.labels) return 0;
-  const i64 width = step->width, middles = step->count / width;
-  for (i64 middle = 0; middle < middles; middle++, site.labels += width) {
-    real *out = graph->values + state + middle * width;
-    const real *in = graph->values + site.base + step[-1].first + middle;
-    relax(out, width, in, middles, step[-ORDER].width, entry_of(link, &site), link->strides[ORDER]);
-    for (const Use *use = step->uses; use; use = use->next) {
-      const real *entry = entry_of(use, &site);
-      for (i64 label = 0; use != link && label < width; label++) out[label] += entry[label * use->strides[0]];
-    }
-  }
-  return step->count;
-}
-
 /* Sets `step_of` to each element's position in one row, in which links join neighbours. Returns the row's length. */
 static i64 lay_out_elements(Call *call, Chain *chain) {
   i64 length = 0;
@@ -203,7 +163,8 @@ static void add_uses(Call *call, Chain *chain, const Term *term, const Instances
     for (i64 slot = term->arity - 1, stride = 1; slot >= 0; stride *= call->variables[term->variables[slot--]].width) {
       const i64 *places = chain->step_of[term->variables[slot]];
       if (places) use->strides[last - places[instances->elements[slot][at]]] += stride;
-      for (int n = 0; n < CONDITIONED_COUNT; n++) use->held_strides[n] += stride * (CONDITIONED[n] == term->variables[slot]);
+      for (int n = 0; n < CONDITIONED_COUNT; n++)
+        if (CONDITIONED[n] == term->variables[slot]) use->held_strides[n] += stride;
     }
     Step *step = chain->steps + (last < 0 ? chain->step_count - 1 : last);
     use->table = instances->table + at * instances->step, use->next = step->uses, step->uses = use;
@@ -222,15 +183,14 @@ static int number_states(Graph *graph, Chain *chain) {
   return 1;
 }
 
-/* The sample's hypergraph. `wants_spans` prepares it for `weigh_spans`. */
-static int open_graph(Call *call, Graph *graph, int wants_spans) {
+static int open_chain(Call *call, Graph *graph, int tagged) {
   Instances terms[TERM_COUNT + 1];
   Chain *chain = NEW_ZEROS(Chain, 1);
-  *graph = (Graph){.call = call, .structure = chain, .list = list_chain_arcs, .solve_run = solve_step};
+  *graph = (Graph){.call = call, .structure = chain, .list = list_chain_arcs};
   for (int n = 0; n < VARIABLE_COUNT; n++)
     if (call->variables[n].count && !call->variables[n].width)
       fail(call, NOTHING_IS_POSSIBLE, "%s has no value to take", UNKNOWNS[n].name);
-  if (!call->status && tabulate_terms(call, terms)) make_steps(call, chain, terms, wants_spans ? TAGGED : BLANK);
+  if (!call->status && tabulate_terms(call, terms)) make_steps(call, chain, terms, tagged);
   for (int n = 0; n < TERM_COUNT && !call->status; n++) add_uses(call, chain, TERMS + n, terms + n);
   return !call->status && number_states(graph, chain);
 }

@@ -1,4 +1,4 @@
-/* The records in which generated text describes a model. An offset is that of a member in one of the header's structs. */
+/* The records in which generated text describes a model. An offset is that of a member in a struct of the header. */
 #ifndef EBM_STANDALONE_DESCRIPTION_H
 #define EBM_STANDALONE_DESCRIPTION_H
 

@@ -37,7 +37,8 @@ static int require_pointer(Call *call, const void *pointer, const char *name) {
 
 static void *open_bytes(Call *call, const void *bytes, size_t size) {
   call->most_bytes = (double)(SIZE_MAX / 2);
-  Model *model = require_pointer(call, bytes, "the weights' address") ? new_handle(call, &call->scratch, 1, sizeof(Model)) : NULL;
+  if (!require_pointer(call, bytes, "the weights' address")) return NULL;
+  Model *model = new_handle(call, &call->scratch, 1, sizeof(Model));
   if ((call->model = model) && read_weights(call, model, SECTIONS, bytes, size)) prepare_model(call, model);
   return end_call(call, &call->scratch, model);
 }
@@ -66,7 +67,8 @@ static Answer *best_answers(Call *call, const Input *input, size_t wanted, size_
   Configurations found = {NULL, 0, 0};
   Answer *answers = NULL;
   if (!wanted) fail(call, INPUT_IS_BAD, "k is 1 or more");
-  if (open_query(call, input, &graph, 0) && find_best(&graph, wanted < LONGEST_AXIS ? (i64)wanted : LONGEST_AXIS, &found))
+  if (open_query(call, input, &graph, 0) &&
+      find_best(&graph, wanted < LONGEST_AXIS ? (i64)wanted : LONGEST_AXIS, &found))
     answers = new_handle(call, &call->results, found.count, sizeof(Answer));
   for (i64 n = 0; answers && n < found.count; n++) write_answer(call, found.at + n, answers + n);
   if (count) *count = call->status ? 0 : (size_t)found.count;

@@ -1,8 +1,8 @@
 /* Inference on an acyclic hypergraph, which is how a standalone library sees a chain, a lattice or a chart.
  *
- * States are numbered with sources before their targets, and the last is the *root*. A *derivation* of a state is an arc
- * into it, with a derivation of each source. No arcs are stored: the structure lists those into a state when asked.
- * A *mark* on an arc gives an element of a variable its value, or adds a label to a sequence or a span to some spans. */
+ * States are numbered with sources before their targets, and the last is the *root*. A *derivation* of a state is an
+ * arc into it, with a derivation of each source. No arcs are stored: the structure lists those into a state when asked.
+ * A *mark* on an arc gives an element of a variable its value, adds a label to a sequence, or makes a span. */
 #ifndef EBM_STANDALONE_HYPERGRAPH_H
 #define EBM_STANDALONE_HYPERGRAPH_H
 
@@ -23,6 +23,15 @@ typedef struct {
   double total; /* with the values of the sources */
 } Arc;
 
+typedef void CountMark(Call *, void *context, Mark, double probability);
+
+/* The outside pass gives `count`, unless that is NULL, each mark with the marginal of its arc. */
+typedef struct {
+  double *of_states;
+  CountMark *count;
+  void *context;
+} Visits;
+
 typedef struct Graph Graph;
 struct Graph {
   Call *call;
@@ -30,8 +39,9 @@ struct Graph {
   i64 states;
   /* Adds the arcs into a state to `arcs`. If it `may_factor`, they may lead from states that hold partial sums. */
   void (*list)(Graph *, i64 state, int may_factor);
-  /* NULL; or a quicker way to the values of some states from this one on. Returns how many it has set. */
-  i64 (*solve_run)(Graph *, i64 state);
+  /* NULL; or quicker ways for the two passes through some states from this one on, which return how many they took. */
+  i64 (*solve_run)(Graph *, i64 state), (*visit_run)(Graph *, const Visits *, i64 state);
+  void *cache; /* for those */
   double constant; /* an energy that every derivation has */
   i64 required;    /* how many elements a derivation must set, since a factor forbids their default */
 
@@ -135,45 +145,50 @@ static double to_potentials(Graph *graph, const Arc *best) {
   return sum;
 }
 
+static void solve_state(Graph *graph, i64 state) {
+  const Arc *best = weigh_arcs(graph, state, 1);
+  graph->values[state] = best ? best->total : INF;
+  if (graph->beta < INF && graph->arcs.count > 1) graph->values[state] -= log(to_potentials(graph, best)) / graph->beta;
+}
+
 /* The inside pass. Returns the soft minimum over the root's derivations, which is inf if it has none. */
 static double solve(Graph *graph, double beta) {
   Call *call = graph->call;
+  const i64 root = graph->states - 1;
   if (!graph->values) graph->values = NEW(double, graph->states);
   if (!graph->settings && graph->required) graph->settings = NEW(i64, graph->states);
   graph->beta = beta;
-  for (i64 state = 0, solved; state < graph->states && !call->status; state += int_maximum(solved, 1)) {
-    if ((solved = graph->solve_run ? graph->solve_run(graph, state) : 0)) continue;
-    const Arc *best = weigh_arcs(graph, state, 1);
-    graph->values[state] = best ? best->total : INF;
-    if (beta < INF && graph->arcs.count > 1) graph->values[state] -= log(to_potentials(graph, best)) / beta;
-  }
+  for (i64 state = 0, done; state <= root && !call->status; state += int_maximum(done, 1))
+    if (!(done = graph->solve_run && state < root ? graph->solve_run(graph, state) : 0)) solve_state(graph, state);
   if (call->status) return INF;
-  const double value = graph->values[graph->states - 1] + graph->constant;
+  const double value = graph->values[root] + graph->constant;
   if (!(value > -INF)) fail(call, INPUT_IS_BAD, "the energy is too far below 0 to hold");
   return value;
 }
 
-typedef void CountMark(Call *, void *context, Mark, double probability);
+/* Shares a state's marginal among its arcs, and so among their sources and marks. */
+static void visit_state(Graph *graph, const Visits *visits, i64 state) {
+  const Arc *best = visits->of_states[state] > 0 ? weigh_arcs(graph, state, 1) : NULL;
+  if (!best) return;
+  const double scale = visits->of_states[state] / to_potentials(graph, best);
+  for (const Arc *arc = graph->arcs.at; arc < graph->arcs.at + graph->arcs.count; arc++) {
+    for (int slot = 0; slot < MOST_SOURCES; slot++)
+      if (arc->sources[slot] != NO_STATE) visits->of_states[arc->sources[slot]] += scale * arc->total;
+    for (const Mark *mark = arc->marks; visits->count && mark < arc->marks + MOST_MARKS; mark++)
+      if (is_present(graph->call, *mark)) visits->count(graph->call, visits->context, *mark, scale * arc->total);
+  }
+}
 
-/* The outside pass, after `solve`. It gives `count` each mark with its arc's marginal, and returns those of the states,
- * or NULL. */
+/* The outside pass, after `solve`. Returns the states' marginals, or NULL. */
 static const double *find_visits(Graph *graph, CountMark *count, void *context) {
   Call *call = graph->call;
-  double *visits = NEW_ZEROS(double, graph->states);
-  if (!visits) return NULL;
-  visits[graph->states - 1] = 1;
-  for (i64 state = graph->states - 1; state >= 0 && !call->status; state--) {
-    const Arc *best = visits[state] > 0 ? weigh_arcs(graph, state, 1) : NULL;
-    if (!best) continue;
-    const double scale = visits[state] / to_potentials(graph, best);
-    for (const Arc *arc = graph->arcs.at; arc < graph->arcs.at + graph->arcs.count; arc++) {
-      for (int slot = 0; slot < MOST_SOURCES; slot++)
-        if (arc->sources[slot] != NO_STATE) visits[arc->sources[slot]] += scale * arc->total;
-      for (int slot = 0; count && slot < MOST_MARKS; slot++)
-        if (is_present(call, arc->marks[slot])) count(call, context, arc->marks[slot], scale * arc->total);
-    }
-  }
-  return call->status ? NULL : visits;
+  const i64 root = graph->states - 1;
+  const Visits visits = {NEW_ZEROS(double, graph->states), count, context};
+  if (visits.of_states) visits.of_states[root] = 1;
+  for (i64 state = root, done; state >= 0 && !call->status; state -= int_maximum(done, 1))
+    if (!(done = graph->visit_run && state < root ? graph->visit_run(graph, &visits, state) : 0))
+      visit_state(graph, &visits, state);
+  return call->status ? NULL : visits.of_states;
 }
 
 #endif

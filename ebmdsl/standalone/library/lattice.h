@@ -57,7 +57,8 @@ static void list_lattice_arcs(Graph *graph, i64 state, int may_factor) {
 static void add_term(Graph *graph, const Term *term, const Instances *each) {
   Call *call = graph->call;
   Variable *variable = term->arity ? call->variables + term->variables[0] : NULL;
-  if (variable && !variable->choices) variable->choices = NEW_ZEROS(double, (double)variable->count * (double)variable->width);
+  if (variable && !variable->choices)
+    variable->choices = NEW_ZEROS(double, (double)variable->count * (double)variable->width);
   for (i64 at = 0; !call->status && at < each->instances; at++) {
     double *sums = variable ? variable->choices + each->elements[0][at] * variable->width : &graph->constant;
     for (i64 value = 0; value < each->entries; value++) sums[value] += each->table[at * each->step + value];
@@ -91,7 +92,8 @@ static int open_lattice(Call *call, Graph *graph) {
     if (variable->choices && variable->fallback >= 0) pay_for_defaults(graph, variable);
   }
   const double states = count_states(&lattice->operands) + 1;
-  if (!(states * sizeof(double) <= call->most_bytes)) return fail(call, MEMORY_IS_SHORT, "the lattice has too many states");
+  if (!(states * sizeof(double) <= call->most_bytes))
+    return fail(call, MEMORY_IS_SHORT, "the lattice has too many states");
   graph->states = (i64)states;
   if (MAY_SET_WRONGLY && !call->status) require_set_once(graph);
   return !call->status;

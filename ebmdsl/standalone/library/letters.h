@@ -1,7 +1,7 @@
 /* The operations on text that need Unicode's tables: case, shape, and the classes of characters.
  *
  * standalone/unicode.py writes the tables before this file, from the Python that compiles the model. A *run* is some
- * consecutive code points with the same flags. A row of a case table has a code point, and up to three to replace it. */
+ * consecutive code points with the same flags. A row of a case table has a code point and up to three to replace it. */
 #ifndef EBM_STANDALONE_LETTERS_H
 #define EBM_STANDALONE_LETTERS_H
 
@@ -82,7 +82,8 @@ static inline i64 text_shape(Call *call, i64 number) {
 }
 
 /* Whether some character has one of the flags `wanted`, all have the flags `needed`, and none has a `barred` one. */
-static inline int has_flags(String text, int wanted, int needed, int barred) {
+static inline int has_flags(Call *call, i64 number, int wanted, int needed, int barred) {
+  const String text = string_of(call, number);
   int found = 0;
   for (i64 at = 0; at < text.length;) {
     const int flags = flags_of(next_character(text, &at));
@@ -92,10 +93,10 @@ static inline int has_flags(String text, int wanted, int needed, int barred) {
   return found != 0;
 }
 
-static inline int text_isupper(Call *call, i64 n) { return has_flags(string_of(call, n), IS_UPPER, 0, IS_LOWER | IS_TITLE); }
-static inline int text_islower(Call *call, i64 n) { return has_flags(string_of(call, n), IS_LOWER, 0, IS_UPPER | IS_TITLE); }
-static inline int text_isdigit(Call *call, i64 n) { return has_flags(string_of(call, n), IS_DIGIT, IS_DIGIT, 0); }
-static inline int text_isalpha(Call *call, i64 n) { return has_flags(string_of(call, n), IS_ALPHA, IS_ALPHA, 0); }
+static inline int text_isupper(Call *call, i64 text) { return has_flags(call, text, IS_UPPER, 0, IS_LOWER | IS_TITLE); }
+static inline int text_islower(Call *call, i64 text) { return has_flags(call, text, IS_LOWER, 0, IS_UPPER | IS_TITLE); }
+static inline int text_isdigit(Call *call, i64 text) { return has_flags(call, text, IS_DIGIT, IS_DIGIT, 0); }
+static inline int text_isalpha(Call *call, i64 text) { return has_flags(call, text, IS_ALPHA, IS_ALPHA, 0); }
 
 /* Capitals follow only uncased characters, and small letters only cased ones. */
 static inline int text_istitle(Call *call, i64 number) {

@@ -1,7 +1,8 @@
-/* The composition of a lattice with its machines, such as a lexicon or an n-gram model; see inference/lattice/machines.py.
+/* The composition of a lattice with its machines, such as a lexicon; see inference/lattice/machines.py.
  *
- * The product lists the pairs of states that paths reach, and their arcs. As an epsilon filter, the lattice's empty arcs
- * between two labels all come before the machine's, so each pair of paths gives one path. An arc's label is its last mark. */
+ * The product lists the pairs of states that paths reach, and their arcs. As an epsilon filter, the lattice's empty
+ * arcs between two labels all come before the machine's, so each pair of paths gives one path. An arc's label is its
+ * last mark. */
 #ifndef EBM_STANDALONE_MACHINES_H
 #define EBM_STANDALONE_MACHINES_H
 
@@ -61,7 +62,8 @@ static void follow_machine(Call *call, Product *product, Arc arc, int32_t input,
     const int32_t table = arrays[TABLES][at], entry = arrays[ENTRIES][at], target = arrays[TARGETS][at];
     if (level && arrays[LEVELS][target] != level) continue;
     Arc joined = arc;
-    if (table >= 0 && entry < product->tables[table].length) joined.energy += ((const real *)product->tables[table].at)[entry];
+    if (table >= 0 && entry < product->tables[table].length)
+      joined.energy += ((const real *)product->tables[table].at)[entry];
     if (arrays[OUTPUTS][at] != WRITES_THE_SAME) joined.marks[MOST_MARKS - 1].value = arrays[OUTPUTS][at];
     link_pair(call, product, joined, origin, input == READS_THE_END ? 0 : target, level != 0);
   }

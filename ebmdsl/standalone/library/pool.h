@@ -8,7 +8,8 @@
 #include "call.h"
 
 static inline u64 hash_of(String text, u64 seed) {
-  for (i64 n = 0; n < text.length; n++) seed = (seed ^ (unsigned char)text.at[n]) * 0x9E3779B97F4A7C15u, seed ^= seed >> 32;
+  for (i64 n = 0; n < text.length; n++)
+    seed = (seed ^ (unsigned char)text.at[n]) * 0x9E3779B97F4A7C15u, seed ^= seed >> 32;
   return seed;
 }
 

@@ -136,8 +136,8 @@ static void advance(Ranking *ranking, Node *node, i64 state) {
   /* Only the last rank that is above 0 rises, or a later one. So each tuple of ranks has just one predecessor. */
   int first = node->stage == WANTS_JUDGING ? 0 : MOST_SOURCES - 1;
   while (first && !current->ranks[first]) first--;
-  for (int slot = first; slot < MOST_SOURCES; slot++)
-    if (!is_settled(ranking, current->arc->sources[slot], current->ranks[slot] + (node->stage == WANTS_SUCCESSORS))) return;
+  for (int slot = first, rise = node->stage == WANTS_SUCCESSORS; slot < MOST_SOURCES; slot++)
+    if (!is_settled(ranking, current->arc->sources[slot], current->ranks[slot] + rise)) return;
   if (node->stage == WANTS_JUDGING) {
     const int exists = complete(ranking, current);
     const u64 hash = scrambled(scrambled((u64)state + current->set_hash) + current->sequence_hash);

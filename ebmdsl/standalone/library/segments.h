@@ -8,7 +8,8 @@ static inline int continues(i64 before, i64 tag) { return before > 0 && tag > 0 
 
 static void count_span(Call *call, void *by_start, Mark mark, double probability) {
   Span *span = mark.variable == TAGGED ? ((Span **)by_start)[mark.element] : NULL;
-  if (span && span->kind == mark.value && span->stop - span->start == (size_t)mark.length) span->probability += probability;
+  if (span && span->kind == mark.value && span->stop - span->start == (size_t)mark.length)
+    span->probability += probability;
 }
 
 /* Sets the probability of each span, after `solve`: the sum of the marginals of the arcs that emit it. */

@@ -24,13 +24,12 @@ static double weigh_span(Graph *graph, const Span *span, i64 base, const double 
     for (i64 state = base + step->first; state < base + step->first + step->count; state++) {
       const i64 tag = tag_at(step, base, state);
       const int fits = visits[state] > 0 && (step == after || TAGS[tag].kind == span->kind);
-      const Arc *best = fits ? weigh_arcs(graph, state, 1) : NULL;
-      const double sum = best ? to_potentials(graph, best) : 1;
       shares[state] = 0;
-      for (i64 n = 0; best && n < graph->arcs.count; n++) {
-        const Arc *arc = graph->arcs.at + n;
-        if (continues(tag_at(step - 1, base, arc->sources[0]), tag) == (step != first && step != after))
-          shares[state] += arc->total / sum * (step == first ? 1 : shares[arc->sources[0]]);
+      if (!fits || !weigh_arcs(graph, state, 1)) continue;
+      for (const Arc *arc = graph->arcs.at; arc < graph->arcs.at + graph->arcs.count; arc++) {
+        const double before = step == first ? 1 : shares[arc->sources[0]];
+        if (before > 0 && continues(tag_at(step - 1, base, arc->sources[0]), tag) == (step != first && step != after))
+          shares[state] += before * exp(graph->values[state] - arc->total);
       }
       if (step == after) probability += visits[state] * shares[state];
     }

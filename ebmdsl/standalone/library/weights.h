@@ -78,7 +78,7 @@ static int read_weights(Call *call, Model *model, const Section *sections, const
 
   const char *text = model->sections[TEXT_BYTES];
   const i64 *starts = model->sections[TEXT_STARTS], count = sections[TEXT_STARTS].count - 1;
-  model->seed = scrambled((uintptr_t)model); /* it varies where addresses do, so input cannot easily be made to collide */
+  model->seed = scrambled((uintptr_t)model); /* it varies as addresses do, which makes collisions hard to plan */
   model->pool = (Pool){NEW(String, count), NULL, count, 0};
   if (!model->pool.strings) return 0;
   for (i64 n = 0; n < count; n++) model->pool.strings[n] = (String){text + starts[n], starts[n + 1] - starts[n]};

@@ -1,0 +1,390 @@
+"""Standalone C on models that use each part of the language, on random ones, and on bad arguments and weights."""
+
+import os
+import random
+import sys
+import unicodedata
+
+import numpy as np
+import pytest
+
+import ebmdsl
+from ebmdsl.data.text import TEXT_OPERATIONS
+from ebmdsl.standalone.c_text import c_string
+from tests.support.commands import run_ebmdsl
+from tests.support.paths import ROOT
+from tests.support.standalone import (
+    SANITIZED,
+    WARNINGS,
+    Case,
+    check,
+    compiled,
+    input_literal,
+    random_case,
+    randomise,
+    run,
+    with_vocabulary,
+)
+
+TAGGER = """
+domain Tag = {O, "B-X", "I-X", "E-X", "S-X", "B-é", "I-é", "<pad>", "S-é"}
+domain Part = auto
+domain Sign = {-1, 1, 2.5}
+size T
+input word[T] : text
+input part[T] : Part
+input extra[T] : features
+input code[T] : int
+input sign : Sign
+output tag[T] : Tag
+latent topic : 2
+const places = ["Paris", "Ρώμη"]
+const codes = [7, 3, 11]
+const cluster[text] : text = {"monday": "0110", "paris": "1011"}
+const rank[text] : int = {"the": 1, "<unk>": 2}
+const vector[text] : real[3] = {"paris": [0.1, 0.8, 0.3], "the": [1, 0.5, 0]}
+features f[t in T] = {
+  1, lower(word[t]), shape(word[t]), suffix(word[t], 2), (word[t-1], upper(word[t][:1]) + name(part[t]), word[t+1]),
+  word[t] in places, (code[t] in codes, len(word[t])), prefix(cluster[lower(word[t+d-1])], 2) for d in 3
+}
+sparse param W[f, Tag]
+sparse param X[Tag, extra]
+param U[f]
+param V[Tag, 3]
+param P[Part, Tag]
+param R[3, Tag]
+param A[Tag, Tag, Tag]
+param B[2, Tag]
+param S[Sign, 2]
+factor emit for t in T: dot(f[t], W[:, tag[t]]) + dot(X[tag[t]], extra[t]) + dot(V[tag[t]], vector[lower(word[t])])
+factor odd for t in T: sum(f[t, j] * tanh(U[j]) for j in f) * (tag[t] == O)
+factor looked_up for t in T: P[part[t], tag[t]] + R[rank[word[t]], tag[t]]
+factor triple for t in T: A[tag[t-2], tag[t-1], tag[t]]
+factor about for t in T where istitle(word[t]): B[topic, tag[t]]
+factor signed: S[sign, topic] * sign + R[code[0] // 100, O] if T > 0 else 0
+forbid opening: name(tag[0])[:2] == "I-"
+loss structured_hinge()
+"""
+SENTENCES = [
+    (["the", "Paris", "Monday", "ΟΔΟΣ", "Ρώμη"], ["D", "N", "N", "N", "new"], [7, 0, 3, 5, 11]),
+    (["the", "", "İ-42", "never"], ["D", "N", "V", "D"], [1, 2, 3, 4]),
+    (["Paris"], ["N"], [0]),
+    (["Paris"], ["N"], [300]),  # which reads out of range
+    ([], [], []),
+]
+READER = """
+domain Letter = {a, b, c}
+domain Sound = {p, q, " "}
+size T
+input x[T] : real[Letter]
+output text : sequence[Sound]
+output voice : 2
+param w[2, Letter]
+param line[7]
+param word[3]
+param gram[Sound, Sound, Sound]
+param edge[Sound]
+param prior[2]
+lattice frames for t in T + 1 from 0 to T:
+  arc t-1 for k in Letter emits k if k != c: x[t-1, k] + w[voice, k]
+factor likely: prior[voice]
+const rules = "0 0 a p\\n0 1 b <eps>\\n1 2 <eps> q\\n2 0 <eps> p\\n1 0 <eps> q\\n0 0 a <eps>\\n0"
+const words = ["p", "qp", "pq"]
+text = labels(compose(frames, transducer(rules, Sound, line), ngram(gram, edge, 2 * edge), lexicon(words, word)))
+"""
+CHUNKER = """
+domain Kind = {N, V}
+size T
+input x[T] : real[Kind]
+output chunk[T] : spans[Kind]
+param A[Kind, Kind]
+param length[3]
+lattice segments for t in T + 1 from 0 to T:
+  arc t-1
+  arc t -> t+l+1 for l in 3, k in Kind emits k: x[t, k] + length[l] - 1
+chunk = labels(compose(segments, ngram(A)))
+"""
+# Chains along the first of two axes, with as many values as a size has, beside latents that are summed out.
+ROWS = """
+size T, N
+input x[T, N + 1] : real
+output y[T, 2] : N + 1
+output first : 3
+latent z : 2
+param a
+param C[3, 2]
+factor emit for t in T, n in 2: x[t, y[t, n]] * (n + 1.3)
+factor link for t in T, n in 2: a * abs(y[t-1, n] - y[t, n])
+factor mix: C[first, z]
+loss nll()
+"""
+# Several links into each step, with energies that are too far apart for sums of probabilities.
+SHARP = """
+size T
+input x[T] : real[10]
+output y[T] : 10
+param A[10, 10]
+param B[10, 10]
+factor emit for t in T: 400 * x[t, y[t]]
+factor link for t in T: 500 * A[y[t+1], y[t]] + (x[t, 0] * B[y[t], y[t+1]] if t > 2 else 0)
+forbid again for t in T: y[t-1] == y[t] or (y[t] == 3 and t == 2)
+"""
+PATHS = """
+size T
+input x[T] : real[2]
+lattice steps for t in T + 1 from 0 to T:
+  arc t -> t+l+1 for l in 2: x[t, l]
+"""
+# Only the data keeps this from setting an element twice, or never.
+UNPROVEN = """
+size T
+input place[T] : T
+output y[T] : 2
+param w[2]
+lattice walk for t in T + 1 from 0 to T:
+  arc t-1 for k in 2 sets y[place[t-1]] = k: w[k] * t
+"""
+
+
+def sentence(words, parts, codes):
+    extra = [{"a": 0.5 * n, "unseen": 1.0} if n % 2 else {"a": 1.0, "b": -2.0} for n in range(len(words))]
+    return {
+        "T": len(words),
+        "word": words,
+        "part": parts,
+        "code": codes,
+        "extra": extra,
+        "sign": [-1, 1, 2.5][len(words) % 3],
+    }
+
+
+def tagger():
+    samples = [sentence(*each) for each in SENTENCES]
+    training = [sentence(words, [p.replace("new", "N") for p in parts], codes) for words, parts, codes in SENTENCES[:1]]
+    tags = ["B-X", "E-X", "O", "B-é", "I-é"]
+    return Case(randomise(with_vocabulary(compiled(TAGGER, "tagger"), [training[0] | {"tag": tags}])), samples)
+
+
+def with_reals(source, name, shapes):
+    normal = np.random.default_rng(0).normal
+    samples = [{"x": normal(size=shape), "T": shape[0], "N": shape[1] - 1} for shape in shapes]
+    model = randomise(compiled(source, name))
+    return Case(
+        model, [{k: v for k, v in s.items() if k != "N" or "N" in model.engine.program.schema.sizes} for s in samples]
+    )
+
+
+def reader():
+    return with_reals(READER, "reader", [(4, 3), (2, 3), (0, 3)])
+
+
+def test_each_part_of_the_language_gives_pythons_answers(tmp_path):
+    cases = [tagger(), reader(), with_reals(CHUNKER, "chunker", [(7, 2), (1, 2), (0, 2)])]
+    cases.append(with_reals(ROWS, "rows", [(4, 11), (2, 1), (0, 2)]))
+    cases.append(with_reals(SHARP, "sharp", [(6, 10), (1, 10)]))
+    places = [[2, 0, 1], [0, 0, 1], list(range(70))[::-1]]
+    cases.append(Case(randomise(compiled(UNPROVEN, "walker")), [{"T": len(p), "place": p} for p in places]))
+    cases.append(with_reals(PATHS, "paths", [(4, 2)]))
+    cases[-1].model.latents = "sum"
+    assert cases[3].model.latents == "sum"
+    assert all(check(cases, tmp_path))
+
+
+def test_random_models_give_pythons_answers(tmp_path):
+    seeds = {"discrete": (1,), "nets": (3,), "charts": (0, 2)}
+    assert all(check([random_case(kind, seed) for kind, some in seeds.items() for seed in some], tmp_path))
+
+
+@pytest.mark.parametrize("make", [tagger, reader])
+def test_it_survives_damaged_weights_failing_allocations_and_threads(make, tmp_path):
+    model, (sample, *_) = make()
+    header, source, _, _, weights = model.write_c(tmp_path)
+    lines = [f'#include "{header}"', f"#define LIB(name) {model.name}_##name", "#define HAS_SPANS" * (make is tagger)]
+    sample = {name: value[:2] if isinstance(value, list | np.ndarray) else value for name, value in sample.items()}
+    lines += [f"#define SAMPLE {input_literal(model, sample | {'T': 2}, model.name)}"]
+    (main := tmp_path / "main.c").write_text("\n".join([*lines, f'#include "{ROOT}/tests/support/stress.c"\n']))
+    run([*SANITIZED, *WARNINGS, "-pthread", "-Wl,--wrap=malloc", main, source, "-lm", "-o", tmp_path / "stress"])
+    rounds = int(os.environ.get("EBMDSL_MUTATIONS", 600))
+    assert rounds / 20 < int(run([tmp_path / "stress", weights, str(rounds)])) < rounds * 7 / 8
+
+
+def run_main(folder, sources, text, stdin=None):
+    (main := folder / "main.c").write_text(text)
+    run([*SANITIZED, *WARNINGS, main, *sources, "-lm", "-o", folder / "main"])
+    return run([folder / "main"], folder, stdin)
+
+
+def awkward_texts():
+    """One of each run of characters that are alike, every one that has another case, and mixtures of the hard ones."""
+    texts, last = [], None
+    for character in (
+        c for c in map(chr, range(1, sys.maxunicode)) if unicodedata.category(c) not in ("Cs", "Cn", "Co")
+    ):
+        kind = unicodedata.category(character), character.islower(), character.isupper(), character.isdigit()
+        if character != "\n" and (kind != last or character.swapcase() != character):
+            texts.append(f"{character}Σ" if len(texts) % 3 else f"AΣ{character}" if len(texts) % 2 else character)
+        last = kind
+    choose = random.Random(0).choices
+    return texts + ["".join(choose("aZ7 .'Σσßİǅᾳʰ\u0301\u0345²Ⅳⓐ漢😀\U0010ffff\u0378", k=n % 7)) for n in range(1500)]
+
+
+def test_the_functions_of_text_are_pythons(tmp_path):
+    """It includes the library's source, and so can call them. Each is given a text, the one before, and numbers."""
+    source = "input w : text\noutput y : 2\nfactor f: y * (lower(w) == w)"
+    compiled(source, "words").write_c(tmp_path)
+    calls = []
+    for name, function in TEXT_OPERATIONS.items():
+        choices = {"text": iter(["now", "before"]), "int": iter(["n % 11 - 5", "n % 13 - 6"])}
+        call = f"text_{name}(call, {', '.join(next(choices[kind]) for kind in function.takes)})"
+        calls.append(
+            f"show(string_of(call, {call}));" if function.gives == "text" else f'printf("%d\\n", (int){call});'
+        )
+    texts = awkward_texts()
+    found = run_main(
+        tmp_path,
+        [],
+        f"""#include "words.c"
+        static void show(String text) {{ printf("%.*s\\n", (int)text.length, text.at); }}
+        int main(void) {{
+          static char lines[2][99];
+          words_model *model;
+          if (words_load("words.weights", &model, NULL)) return 1;
+          for (int n = 0; fgets(lines[n % 2], 99, stdin); n++) {{
+            Call state = start_call(model, NULL), *call = &state;
+            const char *line = lines[n % 2], *other = lines[1 - n % 2];
+            const i64 now = intern(call, (String){{line, (i64)strcspn(line, "\\n")}});
+            const i64 before = text_prefix(call, intern(call, (String){{other, (i64)strcspn(other, "\\n")}}), n % 3);
+            {" ".join(calls)}
+            end_call(call, NULL, NULL);
+          }}
+          return words_free(model), 0;
+        }}""",
+        "".join(f"{text}\n" for text in texts),
+    )
+    wanted = []
+    for n, (now, before) in enumerate(zip(texts, ["", *texts], strict=False)):
+        for function in TEXT_OPERATIONS.values():
+            choices = {"text": iter([now, before[: n % 3]]), "int": iter([n % 11 - 5, n % 13 - 6])}
+            value = function.apply(*(next(choices[kind]) for kind in function.takes))
+            wanted.append(value if function.gives == "text" else str(int(value)))
+    assert len(texts) > 5000
+    assert [pair for pair in zip(found.split("\n")[:-1], wanted, strict=True) if pair[0] != pair[1]] == []
+
+
+AWKWARD = """
+model write   # so that the library's own `write_answer` must give way */ #include "missing.h"
+domain Mark = {"\\"??/", "%s\\\\"}
+size T, LANES
+input class[T] : Mark
+input größe[T - 1] : real
+input int[T] : LANES
+input errno : int
+input w[T] : text
+output energy[T] : Mark
+factor f for t in T where t > 0: (energy[t] == class[t]) * log(größe[t-1]) + int[t] + errno + len(w[t])
+forbid never: errno == 13
+"""
+GOOD = {
+    "T": "2",
+    "LANES_": "2",
+    "class_": r'(const char *[]){"%s\\", "%s\\"}',
+    "groe": "(double[]){2}",
+    "int_": "(int64_t[]){0, 1}",
+    "errno_": "0",
+    "w": '(const char *[]){"a", "b"}',
+}
+BAD = [
+    ({"T": "SIZE_MAX"}, "1 the size T is too large"),
+    ({"T": "0"}, "1 input 'größe' would have an axis of length -1"),
+    ({"class_": "NULL"}, "1 input 'class' is NULL"),
+    ({"class_": '(const char *[]){"x", "y"}'}, "1 element 0 of input 'class' is not one of its labels"),
+    ({"w": '(const char *[]){"a", NULL}'}, "1 element 1 of input 'w' is NULL"),
+    *(
+        ({"w": f'(const char *[]){{"a", "{text}"}}'}, "1 element 1 of input 'w' is not UTF-8")
+        for text in (r"\xff", r"\xe2\x82", r"\xc0\x80", r"\xf4\x90\x80\x80", r"\x80")
+    ),
+    ({"groe": "(double[]){NAN}"}, "1 element 0 of input 'größe' is not finite"),
+    ({"groe": "(double[]){-1}"}, "1 factor 'f' (<source>:11) has an energy that is NaN or -inf"),
+    ({"int_": "(int64_t[]){0, 2}"}, "1 element 1 of input 'int' is 2, and not from 0 to 1"),
+    ({"errno_": "INT64_MIN"}, f"1 element 0 of input 'errno' is {-(2**63)}, and not from {1 - 2**62} to {2**62 - 1}"),
+    ({"errno_": "13"}, "2 every configuration has the energy inf, so this input has no answer"),
+]
+CALLS = [
+    ("write_predict(NULL, &good, &answer, &error)", "1 the model is NULL"),
+    ("write_predict(model, NULL, &answer, &error)", "1 the input is NULL"),
+    ("write_predict(model, &good, NULL, &error)", "1 the result's address is NULL"),
+    ("write_nbest(model, &good, 0, &answer, &count, &error)", "1 k is 1 or more"),
+    ("write_free_energy(model, &good, NAN, &value, &error)", "1 beta is from 1e-30 to 1e30, or inf"),
+    ("write_free_energy(model, &good, INFINITY, &value, &error)", "0 "),
+    ('write_load("missing", &other, &error)', "4 missing: cannot open it (errno 2)"),
+    ('write_load("write.h", &other, &error)', "4 these are no weights that ebmdsl wrote for C"),
+    (
+        'write_load("other/large.weights", &other, &error)',
+        "4 these weights were written with another C file; build the one beside them",
+    ),
+    (
+        "large_predict(large, &(large_input){100000}, &path, (large_error *)&error)",
+        "3 the lattice has too many states",
+    ),
+]
+
+
+def test_bad_arguments_give_a_status_and_a_message_whatever_the_names(tmp_path):
+    _, source, example, *_ = ebmdsl.compile(source=AWKWARD, backend="numpy").write_c(tmp_path)
+    large = "size N\nlattice grid for i in N, j in N from (0, 0) to (N-1, N-1):\n  arc (i-1, j)\n  arc (i, j-1)"
+    other = compiled(large, "large").write_c(tmp_path / "other")[1]
+
+    def literal(changes):
+        return f"(write_input){{{', '.join(f'.{name} = {value}' for name, value in (GOOD | changes).items())}}}"
+
+    calls = [*((f"write_predict(model, &{literal(changes)}, &answer, &error)", text) for changes, text in BAD), *CALLS]
+    program = f"""#include <errno.h>
+    #include <math.h>
+    #include <stdio.h>
+    #include "write.h"
+    #include "other/large.h"
+    int main(void) {{
+      write_model *model, *other; write_answer *answer; write_error error; size_t count; double value; int status;
+      large_model *large; large_answer *path;
+      const write_input good = {literal({})};
+      if (write_load("write.weights", &model, NULL) || large_load("other/large.weights", &large, NULL)) return 1;
+      {" ".join(f'status = {call}; printf("%d %s", status, error.message), puts("");' for call, _ in calls)}
+      if (write_nbest(model, &good, SIZE_MAX, &answer, &count, NULL)) return 1;
+      printf("%d %s %g", (int)count, write_energy__labels[answer->energy_[1]], answer->energy);
+      return write_free(answer), write_free(model), large_free(large), write_free(NULL), 0;
+    }}"""
+    assert run_main(tmp_path, [source, other], program).split("\n") == [*(text for _, text in calls), '4 "??/ 2']
+    run(["cc", *WARNINGS, "-fsyntax-only", example])
+    assert c_string('"??/') == r'"\042\077\077/"'
+
+
+def test_the_command_writes_a_library_whose_example_reads_samples(tmp_path):
+    line = f"compile {ROOT}/models/global_alignment.ebm --target c -o lib"
+    assert "lib/global_alignment.weights" in run_ebmdsl(line, tmp_path).stdout
+    run(["make", "CFLAGS=-O0 -Wall -Wextra -Werror -fsanitize=address,undefined"], tmp_path / "lib")
+    printed = run(["./global_alignment_example"], tmp_path / "lib", "\n3 2\nW A C\nW C\n \n1 1 A A")
+    assert printed == "partner: 1 0 2\npartner: 1\n"
+    run_ebmdsl(line, tmp_path)  # which may replace its own files
+    (tmp_path / "lib/Makefile").write_text("all:")
+    assert "did not write this file" in run_ebmdsl(line, tmp_path, status=1).stderr
+    assert (tmp_path / "lib/Makefile").read_text() == "all:"
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("input A : real[2, 2]\noutput y : 2\nfactor f: y * logdet(A)", "the operation 'logdet' has no C form"),
+        ("size T\noutput y[T] : 100\nfactor f for t in T: y[t-5] == y[t]", "combinations of values a step"),
+        (CHUNKER, "would need a search for the best 'chunk'; compile it with --latents min"),
+    ],
+)
+def test_it_refuses_what_it_cannot_do_exactly(source, reason, tmp_path):
+    model = compiled(source, "refused")
+    model.latents = "sum"
+    with pytest.raises(ebmdsl.PlanError, match=reason):
+        model.write_c(tmp_path)
+
+
+def test_a_model_must_have_its_vocabulary(tmp_path):
+    with pytest.raises(ebmdsl.UsageError, match="train it first"):
+        compiled(TAGGER, "tagger").write_c(tmp_path)
