@@ -28,6 +28,9 @@ from ebmdsl.inference.options import Inference
 
 # The most entries of an array in one slice of `in_pieces`: on the host it fits in cache, on a GPU it is worth a launch.
 _PIECE_ENTRIES, _DEVICE_PIECE_ENTRIES = 1 << 17, 1 << 26
+# The cache of `once_for_sizes`, its most results, and the most entries in one.
+_by_sizes: dict[tuple[Any, ...], list[Any]] = {}
+_MOST_CACHED_SIZES, _MOST_CACHED_ENTRIES = 256, 1 << 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,6 +188,19 @@ class Batch:
         """The results of a generated function that reads no sample. They are cached for all parts of this batch."""
         key = (function.__code__, self.dtype, self.vocabulary)
         return self.shared[key] if key in self.shared else self.shared.setdefault(key, function())
+
+    def once_for_sizes(self, function: Callable[[], list[Any]]) -> list[Any]:
+        """The results of a generated function that reads only the sizes. For one short sample they are cached."""
+        if len(self.data.numbers) != 1:
+            return function()
+        key = function.__code__, *self.data.sizes, *map(np.ndarray.item, self.data.sizes.values())
+        if (results := _by_sizes.get(key)) is None:
+            results = function()
+            if sum(map(np.size, results)) <= _MOST_CACHED_ENTRIES:
+                if len(_by_sizes) >= _MOST_CACHED_SIZES:
+                    _by_sizes.clear()
+                _by_sizes[key] = results
+        return results
 
     def in_pieces(
         self, function: Callable[..., Array], cut: Sequence[Array], whole: Sequence[Any], *lengths: int

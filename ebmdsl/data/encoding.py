@@ -105,7 +105,7 @@ def _encoded(field: Field, column: Any, batch: Batch, sets: dict[str, FeatureRow
     if field.kind == "features":
         features = vocabulary.features[field.name]
         assert isinstance(features, NamedFeatures)
-        return features.encode(column, batch.strings_for_c, may_wait=batch.data.is_transient)
+        return features.encode(column, batch.strings_for_c, batch.data.is_transient, batch.dtype)
     if isinstance(column, Coded):
         labels = vocabulary.labels(field.values)
         index, unseen = LabelIndex(labels), len(labels) if field.role == "input" else UNKNOWN

@@ -20,8 +20,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from ebmdsl.errors import UsageError
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from ebmdsl.backends.interface import Array, Kernels
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.derived import Derived
@@ -146,10 +144,6 @@ class Plan(abc.ABC):
     def workspace_bytes(self, batch: Batch) -> Array | None:
         """For each sample, the memory that inference needs beyond the factors' tables; None if that is little."""
         return None
-
-    @abc.abstractmethod
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        """By file name, the source of the kernels that inference runs on the back end "c" or "cuda"."""
 
     @abc.abstractmethod
     def device_work(self, widths: Widths) -> DeviceWork:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from ebmdsl.backends.build import array_sources, choose_kernels
+from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.interface import Array, Kernels, Over
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Dataset, Origin
@@ -26,7 +26,6 @@ from ebmdsl.data.text import TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, Source, UsageError, fault, unknown_choice, warn
 from ebmdsl.inference.latents import LatentPlan, valid_way
-from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.options import EXACT_FIRST, Inference
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
@@ -418,9 +417,3 @@ class Engine:
         if stored.latents:
             self.cached_latent_plan = LatentPlan(stored.latents["automatic"], stored.latents["beta"])
             self.chosen_latents = stored.latents["chosen"]
-
-    def kernel_sources(self) -> dict[str, str]:
-        """The C or CUDA that this model runs on, as far as its number of labels is known."""
-        backend, widths = self.kernels.name, known_widths(self.vocabulary)
-        of_inference = self.plan.refined(widths).kernel_sources(backend, self.dtype, widths)
-        return array_sources(backend, self.dtype, self.program.schema.has_nets) | of_inference

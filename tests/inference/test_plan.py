@@ -83,7 +83,7 @@ PAIRS = st.lists(st.sampled_from(["ab", "bc", "ac"]), unique=True)
 )
 @example(widths=(100, 2, 2), pairs=["ab"], cost="ab", method="auto")
 @example(widths=(64, 17, 17), pairs=["ab", "bc"], cost="ac", method="auto")
-def test_check_names_the_solver_and_its_kernels_whatever_the_sizes_links_and_options(widths, pairs, cost, method):
+def test_check_names_the_solver_whatever_the_sizes_links_and_options(widths, pairs, cost, method):
     lines = [f"output {name} : {width}" for name, width in zip("abc", widths, strict=True)]
     lines += ["param w = 1", "factor alone: w * (a + b + c)", *(f"factor {p}: w * abs({p[0]} - {p[1]})" for p in pairs)]
     lines += [f"cost far: abs({cost[0]} - {cost[1]})", "loss min(E - far over all)"]
@@ -91,7 +91,6 @@ def test_check_names_the_solver_and_its_kernels_whatever_the_sizes_links_and_opt
     data = [{"a": 0, "b": 1, "c": 0}]
     for text in (described(model), described(model, data)):
         assert solvers_made_by(lambda: model.predict(data)) == {said(text)}
-        assert ("chain.c" in model.engine.kernel_sources()) == (said(text) == "chain")
         for_loss = "graph" if re.search("junction tree|loopy", text.partition("Loss:")[2]) else "chain"
         assert solvers_made_by(lambda: model.loss_and_grad(data)) == {for_loss}
 

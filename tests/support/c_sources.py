@@ -1,4 +1,4 @@
-"""The source of every C library that ebmdsl builds, by file name."""
+"""The source of every C library that ebmdsl builds, and of a model's CUDA, by file name."""
 
 import functools
 import importlib
@@ -9,6 +9,7 @@ import ebmdsl
 from ebmdsl.backends.build import array_sources
 from ebmdsl.data.native import lookup_source
 from ebmdsl.inference.generated.native import recurrence_source
+from ebmdsl.inference.layout import known_widths
 from ebmdsl.learn.kernels.native import kernel_sources as optimiser_sources
 from ebmdsl.runtime.native.native import driver_source
 from tests.support.paths import ROOT
@@ -31,4 +32,19 @@ def sources():
     generated = ebmdsl.compile(ROOT / "models/warp.ebm").compilation.fused_sources("recurrence")
     semiring = "#define EBM_SUMS 1\n#define EBM_COUNTS 1\n"
     found["recurrence.c"] = recurrence_source(generated["recurrence_samples.c"], semiring, FLOAT32)
+    return found
+
+
+def cuda_sources(model):
+    """The library CUDA of the model's structure, and of those to which that may hand its work."""
+    engine = model.engine
+    widths = known_widths(engine.vocabulary)
+    plan = engine.plan.refined(widths)
+    names = {plan.name, plan.fallback.refined(widths).name} if plan.name == "continuous" else {plan.name}
+    has_windows = any(term.reach > 1 for term in engine.program.energy.terms)
+    names |= {"graph"} if "dense" in names or ("chain" in names and has_windows) else set()
+    found = array_sources("cuda", engine.dtype, engine.program.schema.has_nets)
+    for name in sorted(names):
+        for module in modules(f"ebmdsl/inference/{name}/kernels/__init__.py"):
+            found |= module.kernel_sources("cuda", engine.dtype, max([1, *widths.values()]))
     return found

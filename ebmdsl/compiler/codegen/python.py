@@ -31,7 +31,7 @@ from ebmdsl.compiler.ir.tensor import (
     topological_order,
 )
 from ebmdsl.compiler.loops.nest import Nest
-from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, Op
 
 # Names that generated code already uses, which no tensor may take.
 _RESERVED = {
@@ -46,6 +46,7 @@ _RESERVED = {
     "gradient",
     "evaluate",
     "shared",
+    "of_sizes",
     "backward",
     "len",
     "require_none",
@@ -53,6 +54,7 @@ _RESERVED = {
     "nan",
     *keyword.kwlist,
 }
+_CALLS_ON_SIZES = ("batch.size", "ops.ordinals", "ops.segment_ids", "ops.firsts", "limits.require_rows")
 _COMPARE, _SIGN, _ATOM = 1, 7, 9  # precedences in Python; a higher one binds more tightly
 _INFIX = {
     Op.LESS: ("<", _COMPARE),
@@ -98,6 +100,22 @@ def nest_name(function: str, nest: Nest) -> str:
     return f"{function}_{nest.name}"
 
 
+def _decided_by_sizes(function: ArrayFunction) -> set[Tensor]:
+    """For feature templates, the indices and conditions that the samples' sizes alone decide; otherwise none.
+
+    On one sentence, NumPy would take longer over these than the model does over all else.
+    """
+    found: set[Tensor] = set()
+    if function.values or any(tensor.kind != "text" for tensor in function.fixed):
+        return found
+    for tensor in topological_order(function.roots):
+        is_plain = tensor.op in (*ELEMENTWISE_ARITY, Op.WHERE, Op.GATHER) or tensor.calls(*_CALLS_ON_SIZES)
+        is_plain &= tensor.axes == (tensor.ragged_axis,) or tensor.op == Op.CALL
+        if (is_plain or tensor.op == Op.CONST) and tensor.kind != "real" and found.issuperset(tensor.args):
+            found.add(tensor)
+    return found
+
+
 class _Writer:
     """Writes one function. `_stage` says where each tensor is computed, and `_uses` the stage of each read of it."""
 
@@ -118,6 +136,7 @@ class _Writer:
             is_same_for_all = tensor.stage == Stage.BATCH and not reads_samples(tensor)
             if is_same_for_all and all(self._stage[a] == Stage.SHARED for a in tensor.args):
                 self._stage[tensor] = Stage.SHARED
+        self._of_sizes, self._size_lines = _decided_by_sizes(function), list[str]()
         self._uses: dict[Tensor, list[Stage]] = collections.defaultdict(list)
         within_slices = []
         for tensor in (tensor for tensor in self._order if tensor.op == Op.SLICED):
@@ -150,7 +169,7 @@ class _Writer:
             if tensor not in self._code and self._stage[tensor] == Stage.BACKWARD:
                 self._emit(tensor)
         backward += [self._accumulate(leaf, gradient) for leaf, gradient in function.leaf_gradients.items()]
-        body, callback = [f"# {comment(purpose)}", *self._once(shared), *prepare], "None"
+        body, callback = [f"# {comment(purpose)}", *self._once(shared), *self._once_for_sizes(), *prepare], "None"
         if function.values or not function.fixed:
             arguments = ["gradient", *self._texts(function.cotangents)]
             at += ["", *_definition("backward", arguments, backward, self._list(function.query_gradients)), ""]
@@ -168,6 +187,14 @@ class _Writer:
             [tensor for tensor in self._named if max(self._uses[tensor], default=Stage.SHARED) > Stage.SHARED]
         )
         return [*_definition("shared", [], lines, results), "", f"{results} = batch.once(shared)"] if lines else []
+
+    def _once_for_sizes(self) -> list[str]:
+        """The lines that the samples' sizes alone decide as a function, and its call."""
+        read = {_unlabelled(arg) for tensor in self._order if tensor not in self._of_sizes for arg in tensor.args}
+        read.update(self._function.fixed)
+        results = self._list([t for t in self._order if t in self._of_sizes and t in read and t.op != Op.CONST])
+        call = f"{results} = batch.once_for_sizes(of_sizes)"
+        return [*_definition("of_sizes", [], self._size_lines, results), "", call] if self._size_lines else []
 
     def _texts(self, tensors: Sequence[Tensor]) -> list[str]:
         return [self._code[tensor].text for tensor in tensors]
@@ -191,15 +218,16 @@ class _Writer:
             return
         code, stage = self._expression(tensor), self._stage[tensor]
         is_brief = self._uses[tensor] == [stage] and len(code.text) <= _LONGEST_INLINE and not tensor.name
-        is_brief &= tensor not in self._function.checks
+        is_brief &= tensor not in self._function.checks and tensor not in self._of_sizes
+        lines = self._size_lines if tensor in self._of_sizes else self._lines[stage]
         if tensor in self._function.checks and not self._uses[tensor]:
-            self._lines[stage].append(code.text)
+            lines.append(code.text)
         elif is_brief or tensor.op in (Op.CONST, Op.RELABEL) or code.text in ("batch", "batch.count"):
             self._code[tensor] = code
         else:
             self._code[tensor] = _Code(self._new_name(tensor.name, tensor.stage))
             axes = f"  # [{comment(', '.join(axis.name for axis in tensor.axes))}]" if tensor.axes else ""
-            self._lines[stage].append(f"{self._code[tensor].text} = {code.text}{axes}")
+            lines.append(f"{self._code[tensor].text} = {code.text}{axes}")
             if stage == Stage.SHARED:
                 self._named.append(tensor)
 

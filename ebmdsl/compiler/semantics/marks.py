@@ -34,8 +34,8 @@ def with_marks(text: Expr, loops: Sequence[Index]) -> Expr:
             condition, then, otherwise = part.args
             return marked(condition, ex.choose(args[0], marked(then, result), marked(otherwise, result)))
         if part.op == Op.WITHIN and part.free <= template_indices:
-            inside = ex.choose(ex.apply(Op.LESS, *args), result, after)
-            result = ex.choose(ex.apply(Op.LESS, args[0], ex.ZERO), before, inside)
+            is_inside = ex.all_of([ex.apply(Op.LESS_EQUAL, ex.ZERO, args[0]), ex.apply(Op.LESS, *args)])
+            result = ex.choose(is_inside, result, ex.choose(ex.apply(Op.LESS, args[0], ex.ZERO), before, after))
         for arg in reversed(part.args):
             result = marked(arg, result)
         return result

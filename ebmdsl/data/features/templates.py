@@ -275,11 +275,6 @@ def _taken(table: Array, parts: Sequence[Array]) -> Array:
 
 def _distinct_parts(parts: Sequence[Array]) -> tuple[list[Array], list[int]]:
     """The arrays among the parts, each once; and for each part, the index of its array."""
-    arrays: list[Array] = []
-    part_of = []
-    index_of: dict[int, int] = {}
-    for part in parts:
-        part_of.append(index := index_of.setdefault(id(part), len(arrays)))
-        if index == len(arrays):
-            arrays.append(part)
-    return arrays, part_of
+    arrays = dict(zip(identities := list(map(id, parts)), parts, strict=True))
+    index_of = dict(zip(arrays, itertools.count()))
+    return list(arrays.values()), list(map(index_of.__getitem__, identities))

@@ -19,8 +19,6 @@ from ebmdsl.inference.discrete_plan import DiscretePlan
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from ebmdsl.backends.interface import Kernels, Over
     from ebmdsl.inference.arc_factored.algorithms import Algorithms, Methods
     from ebmdsl.inference.arc_factored.trees import TreeAlgorithms
@@ -76,9 +74,6 @@ class ArcPlan(DiscretePlan):
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         return BlockPolicy()
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        return {}
 
     def device_work(self, widths: Widths) -> DeviceWork:
         return DeviceWork([], [f"all inference on the {self.output.constraint}, to which the tables are copied"])

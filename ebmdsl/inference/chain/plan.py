@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ebmdsl.inference.chain.assembly import ChainAssembly
-from ebmdsl.inference.chain.kernels import HIGHER_ORDER_FILE, kernel_sources, native_solver
+from ebmdsl.inference.chain.kernels import native_solver
 from ebmdsl.inference.chain.limits import (
     objection_to_padding,
     objection_to_tuples,
@@ -109,14 +109,6 @@ class ChainPlan(DiscretePlan):
         if self._order > 1:  # there is far more work for each byte of the tables
             return BlockPolicy(block_scale=scale, thread_scale=1 / 4)
         return BlockPolicy(block_scale=scale, thread_scale=scale, threads_share_a_minibatch=has_nets)
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        sources = kernel_sources(backend, dtype, max([1, *widths.values()]))
-        if order_of(self._usual_sources) == 1:
-            sources.pop(HIGHER_ORDER_FILE, None)
-        elif backend == "cuda":
-            sources |= self.general.kernel_sources(backend, dtype, widths)
-        return sources
 
     def device_work(self, widths: Widths) -> DeviceWork:
         if order_of(self._usual_sources) == 1:

@@ -7,7 +7,7 @@ A *chart* is a lattice in which an arc may have several sources, and may set ele
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -86,9 +86,6 @@ class ChartPlan(RecurrencePlan):
 
         with np.errstate(all="ignore"):
             return np.asarray(Measure(self.lattice, batch).bytes() + _BYTES_PER_TURN * loop_turns(self.lattice, batch))
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        return {}
 
     def device_work(self, widths: Widths) -> DeviceWork:
         listed = "the passes over listed arcs, for `arcs`" if self.lattice.recurrence else "all passes"

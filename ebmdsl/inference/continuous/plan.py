@@ -7,14 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ebmdsl.inference.discrete_plan import discrete_fallback
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from ebmdsl.inference.derived import Derived
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.probes import Probes
@@ -56,12 +54,6 @@ class ContinuousPlan(Plan):
         # Each block factorises anew, even where its samples share a Hessian with the others'.
         block_scale = _QUADRATIC_BLOCK_SCALE if self._is_quadratic and self._points == 1 else 1
         return policy._replace(block_scale=block_scale, thread_scale=min(policy.thread_scale, 1), points=self._points)
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        from ebmdsl.inference.continuous.kernels import kernel_sources
-
-        sources = self.fallback.refined(widths).kernel_sources(backend, dtype, widths)
-        return sources | (kernel_sources(backend, dtype, 0) if self._is_quadratic else {})
 
     @property
     def _is_quadratic(self) -> bool:

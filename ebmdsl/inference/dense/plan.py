@@ -8,7 +8,7 @@ for any graph needs.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -85,9 +85,6 @@ class DensePlan(DiscretePlan):
     @property
     def operands_may_overflow(self) -> Sequence[bool]:
         return [term.may_overflow for term in self.array_terms.terms]
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        return self.general.kernel_sources(backend, dtype, widths)
 
     def device_work(self, widths: Widths) -> DeviceWork:
         on_gpu, on_cpu = self.general.device_work(widths)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -72,11 +72,6 @@ class LatticePlan(RecurrencePlan):
         states = (len(built.machines.arc_starts) - 1 for built in transducers(self.lattice, batch.vocabulary))
         with np.errstate(all="ignore"):
             return Measure(self.lattice, batch).bytes(math.prod(states))
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        from ebmdsl.inference.lattice.kernels import kernel_sources
-
-        return kernel_sources(backend, dtype, max([1, *widths.values()]))
 
     def device_work(self, widths: Widths) -> DeviceWork:
         return DeviceWork(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,12 +11,11 @@ from ebmdsl.inference.arc_factored.algorithms import Methods
 from ebmdsl.inference.arc_factored.plan import TreeBasePlan
 from ebmdsl.inference.arc_factored.trees import why_no_tree
 from ebmdsl.inference.projective_tree.algorithms import ProjectiveTrees, crossing_arcs
-from ebmdsl.inference.projective_tree.kernels import eisner_kernels, kernel_sources
+from ebmdsl.inference.projective_tree.kernels import eisner_kernels
 
 if TYPE_CHECKING:
     from ebmdsl.backends.interface import Array
     from ebmdsl.data.batch import Batch
-    from ebmdsl.inference.layout import Widths
 
 
 class ProjectiveTreePlan(TreeBasePlan):
@@ -31,9 +30,6 @@ class ProjectiveTreePlan(TreeBasePlan):
         given, starts = batch.column(self.output.name).tolist(), batch.data.starts(self.output.shape).tolist()
         sentences = (given[start:stop] for start, stop in itertools.pairwise(starts))
         return np.array([crossing_arcs(s) and not why_no_tree(s, self.output.is_multiroot) for s in sentences], bool)
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        return kernel_sources(backend, dtype, 0)
 
     def methods(self, sizes: tuple[int, int] | None) -> Methods:
         notes = [

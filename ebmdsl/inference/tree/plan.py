@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ebmdsl.inference.arc_factored.algorithms import Methods
 from ebmdsl.inference.arc_factored.plan import TreeBasePlan
 from ebmdsl.inference.tree.algorithms import SpanningTrees
-from ebmdsl.inference.tree.kernels import kernel_sources, tree_kernels
+from ebmdsl.inference.tree.kernels import tree_kernels
 
 if TYPE_CHECKING:
-    import numpy as np
-
-    from ebmdsl.inference.layout import Widths
+    pass
 
 
 class TreePlan(TreeBasePlan):
@@ -20,9 +18,6 @@ class TreePlan(TreeBasePlan):
 
     def algorithms(self, backend: str) -> SpanningTrees:
         return SpanningTrees(tree_kernels(backend), self.output.is_multiroot)
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        return kernel_sources(backend, dtype, 0)
 
     def methods(self, sizes: tuple[int, int] | None) -> Methods:
         cost = "A minimum takes about T^2 steps for T words, and a sum T^3 / 3; its marginals take twice as many more."

@@ -171,8 +171,9 @@ class NativeModel:
             arrays.append(_contiguous(data.sizes[name], _INDEX))
         for name, kind in self._columns:
             column = data.columns[name]
-            if type(column) is PendingRows and self._is_for_queries:  # `query` has the driver fill these first
-                arrays += column.lookup.starts, column.lookup.ids, None
+            lookup = column.lookup if type(column) is PendingRows and self._is_for_queries else None
+            if lookup and (lookup.scales is None or lookup.scales.dtype == dtype):  # `query` has the driver run it
+                arrays += lookup.starts, lookup.ids, lookup.scales
             elif kind == "features":
                 arrays += (
                     column.starts,
@@ -199,7 +200,7 @@ class NativeModel:
         data = batch.data
         for name in self._program.numeric_fields:
             column = data.columns[name]
-            if isinstance(column, FeatureRows) and column.scales is None:
+            if type(column) is PendingRows or (isinstance(column, FeatureRows) and column.scales is None):
                 continue
             is_plain = name in self._real_columns and column.dtype == self._dtype
             if not (is_plain and data.magnitude(name) <= LARGEST_RATIO):

@@ -15,6 +15,7 @@ from ebmdsl.backends.loops import Unit
 from ebmdsl.inference.generated.cuda import recurrence_source
 from ebmdsl.inference.graph.cuda.sweep_source import sweep_source
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES
+from tests.support.c_sources import cuda_sources
 from tests.support.paths import ROOT
 
 MODELS = sorted((ROOT / "models").glob("*.ebm"))
@@ -76,7 +77,7 @@ def local_frames(built):
 def check_each_once(models, dtype, architecture, is_optimised=True):
     names = {}
     for path in models:
-        sources = ebmdsl.compile(path, backend="cuda", dtype=dtype).engine.kernel_sources()
+        sources = cuda_sources(ebmdsl.compile(path, backend="cuda", dtype=dtype))
         assert sources and all(name.endswith(".cu") for name in sources)
         names |= {source: name for name, source in sources.items()}
     for source, name in names.items():

@@ -15,6 +15,7 @@ import ebmdsl
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.inference.chain.kernels import chain_kernels
 from ebmdsl.inference.chain.kernels.interface import NO_LINK, Windows
+from ebmdsl.inference.chain.kernels.native import NativeChainKernels
 from ebmdsl.inference.chain.plan import ChainPlan
 from ebmdsl.inference.chain.solver import ChainSolver
 from tests.support.enumeration import assert_gradients, randomise, softmin
@@ -258,5 +259,7 @@ def test_a_device_takes_elimination_and_says_so(cuda):
 
 def test_only_a_higher_order_needs_the_kernels_over_tuples():
     for rules, is_needed in [("", False), (MODELS["triples"][1], True), (COST + "loss min(E - echo over all)", True)]:
-        sources = ebmdsl.compile(source=HEAD + rules, backend="c").engine.kernel_sources()
-        assert ("higher_order.c" in sources) == is_needed
+        model, build = ebmdsl.compile(source=HEAD + rules, backend="c"), NativeChainKernels._higher_order_library
+        with mock.patch.object(NativeChainKernels, "_higher_order_library", side_effect=build, autospec=True) as used:
+            model.loss_and_grad(SAMPLES, None if "loss" in rules else "free_energy_loss()")
+        assert used.called == is_needed

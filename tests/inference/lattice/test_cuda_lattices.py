@@ -213,7 +213,6 @@ def test_tables_and_gradients_stay_on_the_device(cuda, emulator):
     assert isinstance(gradient["logits"], cuda.cupy.ndarray)
 
 
-def test_a_lattice_model_names_its_source_and_what_stays_on_the_cpu():
+def test_a_lattice_model_says_what_stays_on_the_cpu():
     model = ebmdsl.compile(ROOT / "models/ctc.ebm", backend="cuda")
-    assert set(model.engine.kernel_sources()) == {"lattice.cu", "products.cu"}
     assert re.search("On the GPU: .*lattice's passes.*\n.*On the CPU.*composition; nbest", str(model.plan))

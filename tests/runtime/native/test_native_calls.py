@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl.backends import loops
+from ebmdsl.data.native import Lookup
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.native import description
 from tests.support.native_models import MODELS, randomise, samples
@@ -179,6 +180,22 @@ def test_a_few_new_samples_need_no_blocks():
     with mock.patch.object(Block, "__init__", side_effect=AssertionError):
         answers = native.predict(data)
     assert answers == reference.predict(data)
+
+
+def test_features_with_values_are_looked_up_within_the_call():
+    (native, reference), data = pair("features"), samples("features", 3, np.random.default_rng(6))
+    for row in (row for sample in data for row in sample["g"]):
+        row.update(g1=0.1, unknown=0.3)
+    with mock.patch.object(Lookup, "run", side_effect=AssertionError), only_in_c():
+        energies = [answer.energy for answer in native.predict(data)]
+    assert_allclose(energies, [answer.energy for answer in reference.predict(data)], **TOLERANCE)
+    data[0]["g"][0]["g1"] = 1e9 + 1  # which float32 would round
+    assert_allclose(native.free_energy(data), reference.free_energy(data), rtol=1e-12)
+
+
+def test_single_samples_of_one_length_share_their_templates_indices():
+    (native, reference), data = pair("features"), samples("features", 30, np.random.default_rng(8), longest=4)
+    assert [native.predict([sample])[0] for sample in data] == reference.predict(data)
 
 
 def test_a_column_far_from_zero_runs_in_float64():

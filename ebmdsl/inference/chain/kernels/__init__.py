@@ -13,8 +13,6 @@ from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.chain.kernels.interface import ChainKernels
 from ebmdsl.inference.plan import NativeSolver
 
-HIGHER_ORDER_FILE = "higher_order.c"  # the one of `kernel_sources` that only chains of order 2 or more need
-
 
 @per_backend
 def chain_kernels(backend: Kernels) -> ChainKernels:
@@ -57,5 +55,5 @@ def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str,
 
     return {
         "chain.c": chain_source(dtype, row_width(labels, dtype)),
-        HIGHER_ORDER_FILE: higher_order_source(dtype, tuple_row_width(labels, dtype)),
+        "higher_order.c": higher_order_source(dtype, tuple_row_width(labels, dtype)),
     }
