@@ -143,6 +143,13 @@ class Table:
             return self.values
         return as_array(ops.times(self.weights.reshape(-1, *[1] * self.values.ndim), self.values))
 
+    def pull_back(self, cotangent: Array) -> "Table":
+        """The gradient for the values and any weights, from that for `written_out`."""
+        if self.weights is None:
+            return Table(cotangent)
+        by_instance = ops.times(cotangent, self.values).sum(tuple(range(1, cotangent.ndim)))
+        return Table(ops.times(cotangent.T, self.weights).T.sum(0), by_instance)
+
     @functools.cached_property
     def least(self) -> float:
         """The minimum of the values; NaN if any is."""

@@ -72,7 +72,7 @@ def _table(term: Term, form: str | None, linked: set[str]) -> str:
     for total in term.sums:
         kind = {0: "sum", 2: "parity"}.get(total.modulus, f"remainder by {total.modulus}")
         read = dict.fromkeys(name for names in total.summands for name in names)
-        parts.append(f"the {kind} of terms in {' and '.join(read)} (through running totals)")
+        parts.append(f"the {kind} of terms in {' and '.join(read)}")
     scope = " and ".join(parts) + (f" ({form})" if form else "")
     if term.shared:
         return f"one shared table over {scope}" + (", times a weight for each instance" if term.weighted else "")

@@ -92,7 +92,7 @@ def test_a_parity_check_may_be_long():
 @pytest.mark.parametrize(
     ("rule", "inference", "message"),
     [
-        ("abs(sum(y) - 3)", "auto", "a sum of 2,000 terms with up to 2,001 totals, which is too large"),
+        ("abs(sum(y) - 3)", "exact", "a sum of 2,000 terms with up to 2,001 totals, which is too large"),
         ("abs(sum(1000 * y) - 3)", "auto", "can have 2,000,001 totals"),
         ("sum(y) % 2", "anneal", "simulated annealing changes one variable at a time"),
     ],

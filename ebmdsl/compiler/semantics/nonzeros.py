@@ -26,7 +26,8 @@ def _is_zero(expr: Expr, depth: int = 8) -> bool:
     if expr.op == Op.CONST or expr.kind == "real" or not depth:  # 0 times a real number may be NaN
         return ex.is_const(expr, 0)
     if expr.op == Op.IF:
-        return all(_is_zero(branch, depth - 1) for branch in expr.args[1:])
+        test, then, otherwise = expr.args  # `a and b` is b if a else a
+        return _is_zero(then, depth - 1) and (test is ex.cast(otherwise, "bool") or _is_zero(otherwise, depth - 1))
     return expr.op in (Op.MULTIPLY, Op.BITWISE_AND, Op.TO_INT) and any(_is_zero(arg, depth - 1) for arg in expr.args)
 
 

@@ -7,12 +7,16 @@ query is over "all" configurations, those that agree with the labels ("truth"), 
 """
 
 import contextlib
+import functools
 import itertools
 import math
 
 from ebmdsl.errors import EbmError
+from ebmdsl.inference.graph.counts import may_have_counts
+from ebmdsl.inference.graph.counts.solver import describe_counts
 from ebmdsl.inference.graph.feasibility import WidthAnalysis
 from ebmdsl.inference.graph.table_forms import form_of
+from ebmdsl.inference.layout import FactorTables
 from ebmdsl.inference.options import ESTIMATING
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import ASSUMED_LABELS, Probes
@@ -35,7 +39,17 @@ class GraphReport(Report):
         rules = (term.rule for term in probes.graph.terms if probes.is_synthetic and not term.is_structural)
         self._deciding_rule = next(rules, None)
         batches = (lambda: iter(())) if self._deciding_rule else probes.batches
-        self._analysis = WidthAnalysis(batches, self._sizes, plan.options)
+        self._analysis = WidthAnalysis(batches, self._sizes, plan.options, lambda: self._counts == "code")
+
+    @functools.cached_property
+    def _counts(self) -> str | None:
+        """What `describe_counts` makes of the first probe."""
+        energy = self.program.energy
+        with contextlib.suppress(EbmError):  # a synthetic sample need not suit the model
+            for batch in itertools.islice(self.probes.batches(), may_have_counts(energy.terms)):
+                evaluated = batch.blocks[0].evaluate(energy, batch.point)
+                return describe_counts(FactorTables(batch.blocks[0].layout, evaluated.terms, evaluated.tables))
+        return None
 
     def energy(self) -> list[str]:
         lines = describe_terms(self.program, self._forms() if self.program.obstacles else None)
@@ -93,6 +107,10 @@ class GraphReport(Report):
         ]
         if not found.always and options.method_for(1) in ESTIMATING and options.method != "ais":
             lines.append("  Where it is too wide, free_energy, probability and eval keep within free_energy_bounds.")
+        if (options.method == "loopy" or (options.tries_exact and not found.always)) and self._counts:
+            kind = "parity check" if self._counts == "code" else "function of a sum"
+            lines.append(f"  In loopy messages each {kind} is one factor, and samples that share a graph run together.")
+            lines += ["  Decoding stops once every check holds."] if self._counts == "code" else []
         if options.method in ("gibbs", "anneal", "local") and any(term.sums for term in energy.terms):
             lines.append(f"  But '{options.method}' will be refused: running totals block its moves of one variable.")
         if is_forced or not (found.always or options.method == "exact"):

@@ -63,8 +63,14 @@ class WidthAnalysis:
     """
 
     def __init__(
-        self, probe_batches: Callable[[], Iterator[ProbeBatch]], sizes: Sequence[str], inference: Inference
+        self,
+        probe_batches: Callable[[], Iterator[ProbeBatch]],
+        sizes: Sequence[str],
+        inference: Inference,
+        is_code: Callable[[], bool],
     ) -> None:
+        """`is_code` says whether the energy's factors are hard parity checks."""
+        self._is_code = is_code
         self._probe_batches, self._sizes, self._inference = probe_batches, sizes, inference
         self._limit = f"{inference.megabytes:g} MB"
         self.feasibility = functools.cache(self._feasibility)
@@ -123,7 +129,9 @@ class WidthAnalysis:
             return found.either(elimination, f"{other}refused")
         if self._inference.method == "ais" and beta < math.inf:
             return found.either(elimination, str(ais.Effort.of(self._inference)))
-        return found.either(elimination, other + self._approximation(_automatic(beta, side), beta, over))
+        is_decoded = beta == math.inf and over != "wrong" and not found.always and self._is_code()
+        method = "loopy" if is_decoded else _automatic(beta, side)
+        return found.either(elimination, other + self._approximation(method, beta, over))
 
     def bounding(self, beta: float, side: Side) -> str:
         """A clause on the bound that a loss takes in place of an estimate, if it does."""

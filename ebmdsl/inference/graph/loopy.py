@@ -15,7 +15,7 @@ from ebmdsl.inference.graph.task import Task
 
 ITERATIONS, REWEIGHTED_ITERATIONS, TOLERANCE = 200, 100, 1e-4
 # Damping slows down what would converge anyway, so by default it waits to see whether that happens.
-_UNDAMPED_ITERATIONS, _LATER_DAMPING = 30, 0.5
+UNDAMPED_ITERATIONS, LATER_DAMPING = 30, 0.5
 # Reweighted messages may creep for long, which damping makes worse. So they are damped only once their change has
 # failed to fall to this share of itself in so many iterations.
 _LEAST_FALL, _WATCHED_ITERATIONS, _REWEIGHTED_DAMPING = 0.9, 5, 0.25
@@ -60,8 +60,8 @@ class Propagation:
             yield number, ending
             if not self.running.any():
                 return
-            if options.damping is None and not self._is_reweighted and number == _UNDAMPED_ITERATIONS:
-                dampings[:] = _LATER_DAMPING
+            if options.damping is None and not self._is_reweighted and number == UNDAMPED_ITERATIONS:
+                dampings[:] = LATER_DAMPING
             if options.damping is None and self._is_reweighted and number % _WATCHED_ITERATIONS == 0:
                 dampings[changes > _LEAST_FALL * earlier_changes] = _REWEIGHTED_DAMPING
                 earlier_changes = changes.copy()

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ebmdsl.inference.discrete_plan import DiscretePlan
+from ebmdsl.inference.graph.counts import may_have_counts
 from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # A graph takes far more work than a chain with tables of the same size, so fewer bytes are worth a thread.
 _BLOCK_POLICY = BlockPolicy(thread_scale=1 / 8)
+# Messages from parities and counts take a sample in each SIMD lane, and a block should fill those many times.
+_POLICY_FOR_LANES = _BLOCK_POLICY._replace(block_scale=16)
 # The approximate methods that `auto` may come to use.
 _AUTOMATIC = ("loopy", "trw", "trws", "anneal", "gibbs", "cuts", "mean_field")
 
@@ -39,20 +42,38 @@ class GraphPlan(DiscretePlan):
     def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> GeneralSolver:
         from ebmdsl.inference.graph.solver import GraphAssembly, GraphSolver
 
-        # The block keeps the graphs' structure. It depends on which weighted tables are finite, since only those keep
-        # their weights apart from their values.
-        key = (sources, tuple(table.is_finite for table in factors.tables if table.weights is not None))
-        if key not in cache:
-            cache[key] = GraphAssembly(*factors)
-        return GraphSolver(cache[key], factors.tables)
+        def assemble() -> GraphAssembly:
+            # The block keeps the graphs' structure. It depends on which weighted tables are finite, since only those
+            # keep their weights apart from their values.
+            key = (sources, tuple(table.is_finite for table in factors.tables if table.weights is not None))
+            return cache.get(key) or cache.setdefault(key, GraphAssembly(*factors))  # type: ignore[no-any-return]
+
+        if may_have_counts(instances.term for instances in factors.terms):
+            from ebmdsl.inference.graph.counts.assembly import CountAssembly
+            from ebmdsl.inference.graph.counts.solver import CountSolver, suits
+
+            if suits(factors):
+                if (key := (CountAssembly, sources)) not in cache:
+                    cache[key] = CountAssembly(factors, sources, self.cache.setdefault(CountAssembly, {}))
+                return CountSolver(factors, assemble, cache[key])
+        return GraphSolver(factors, assemble)
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
-        return _BLOCK_POLICY
+        terms, method = self.program.energy.terms, self.options.method
+        # Other sums would first be tried as running totals, which take far more memory than their tables.
+        are_light = all(total.modulus for term in terms for total in term.sums)
+        in_lanes = any(term.repeated for term in terms) and (method == "loopy" or (method == "auto" and are_light))
+        return _POLICY_FOR_LANES if in_lanes else _BLOCK_POLICY
 
     def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
         from ebmdsl.inference.graph.kernels import kernel_sources
 
-        return kernel_sources(backend, dtype, max([1, *widths.values()]))
+        found = kernel_sources(backend, dtype, max([1, *widths.values()]))
+        if may_have_counts(self.program.energy.terms):
+            from ebmdsl.inference.graph.counts import kernels
+
+            found |= kernels.kernel_sources(backend, dtype)
+        return found
 
     def device_work(self, widths: Widths) -> DeviceWork:
         from ebmdsl.inference.graph.cuda.sweeper import ON_HOST

@@ -10,7 +10,7 @@ configurations count: "all", those that agree with the given labels ("truth"), o
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,10 +56,8 @@ class _Merged:
         cotangent = _transposed(total.values, np.argsort(axes))
         if self.keeps_weights:
             return Table(cotangent, total.weights)
-        if table.weights is None:
-            return Table(cotangent.sum(0) if cotangent.ndim > table.values.ndim else cotangent)
-        by_instance = ops.times(cotangent, table.values).reshape(len(cotangent), -1).sum(1)
-        return Table(ops.times(cotangent.T, table.weights).T.sum(0), by_instance)
+        is_summed = table.weights is None and cotangent.ndim > table.values.ndim
+        return table.pull_back(cotangent.sum(0) if is_summed else cotangent)
 
 
 def _transposed(table: Array, axes: Array) -> Array:
@@ -185,15 +183,29 @@ class GraphAssembly:
 
 
 class GraphSolver(GeneralSolver):
-    """Answers the queries on a batch. Its arguments and outcomes have labels by position.
+    """Answers the queries on a batch. Its arguments and outcomes have labels by position."""
 
-    `task` holds the graphs, and `offsets` each sample's offset.
-    """
+    def __init__(self, factors: FactorTables, assemble: Callable[[], GraphAssembly]) -> None:
+        """`assemble` gives the factors' assembly. It is called when a query first needs that."""
+        self._assemble, self._layout, self._tables = assemble, factors.layout, factors.tables
 
-    def __init__(self, assembly: GraphAssembly, tables: Sequence[Table]) -> None:
-        self._assembly, self._layout, self._tables = assembly, assembly.layout, tables
-        self._merged_tables = assembly.merged_tables(tables)
-        self.task, self.offsets = assembly.task(self._merged_tables), assembly.offsets(tables)
+    @functools.cached_property
+    def _assembly(self) -> GraphAssembly:
+        return self._assemble()
+
+    @functools.cached_property
+    def _merged_tables(self) -> list[Table]:
+        return self._assembly.merged_tables(self._tables)
+
+    @functools.cached_property
+    def task(self) -> Task:
+        """The graphs, with nothing clamped."""
+        return self._assembly.task(self._merged_tables)
+
+    @functools.cached_property
+    def offsets(self) -> Array:
+        """For each sample, the sum of the terms that read no variable."""
+        return self._assembly.offsets(self._tables)
 
     @functools.cached_property
     def variables(self) -> Array:
@@ -208,7 +220,7 @@ class GraphSolver(GeneralSolver):
     @staticmethod
     def of(factors: FactorTables) -> "GraphSolver":
         """The factor graphs of any discrete problem, for drawing them or writing them to a file."""
-        return GraphSolver(GraphAssembly(*factors), factors.tables)
+        return GraphSolver(factors, lambda: GraphAssembly(*factors))
 
     def _task(self, over: Over) -> Task:
         if over != "truth":

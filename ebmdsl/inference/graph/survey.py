@@ -15,7 +15,7 @@ from ebmdsl.backends.interface import Over
 from ebmdsl.inference.graph import exact
 from ebmdsl.inference.graph.kernels.interface import Elimination
 from ebmdsl.inference.graph.solver import GraphAssembly, GraphSolver
-from ebmdsl.inference.layout import Layout
+from ebmdsl.inference.layout import FactorTables, Layout
 from ebmdsl.inference.probes import ProbeBatch
 from ebmdsl.inference.tables import Evaluated
 from ebmdsl.program.program import Tables
@@ -52,7 +52,7 @@ def survey(batch: ProbeBatch, sources: Sequence[Tables], over: Over, sums_latent
 def _of_each_sample(layout: Layout, parts: Sequence[Evaluated], over: Over, sums_latents: bool) -> Iterator[Survey]:
     terms, tables = [t for part in parts for t in part.terms], [t for part in parts for t in part.tables]
     assembly = GraphAssembly(layout, terms, tables)
-    solver, layers = GraphSolver(assembly, tables), 2 if over == "wrong" else 1
+    solver, layers = GraphSolver(FactorTables(layout, terms, tables), lambda: assembly), 2 if over == "wrong" else 1
     task = solver.task.holding(solver.given) if over == "truth" else solver.task
     late = assembly.by_variable(layout.is_output, False) if sums_latents else None
     evaluations = np.zeros(layout.batch.count, np.int64)

@@ -255,6 +255,21 @@ def graphs(labels):
         compiled(COLOURING, labels, inference="local").predict([{}])
 
 
+def counts_and_spins():
+    head = (
+        "size N, M\ninput x[N] : real\ninput at[M, 14] : N\noutput y[N] : 2\nparam w = 1\nfactor own: w * dot(x, y)\n"
+    )
+    total = "for m in M: sum(y[at[m, k]] for k in 14)"
+    graphs = [random.integers(n, size=(m, 14)) for n, m in ((1, 0), (20, 1), (25, 6))]
+    samples = [{"x": random.normal(size=at.max(initial=0) + 1), "at": at} for at in [*graphs, *graphs[-1:] * 17]]
+    for rule in (f"forbid f {total} % 2", f"factor f {total} > 3"):
+        exercise(
+            compiled(head + rule, inference=ebmdsl.Inference("loopy", iterations=3)), samples, "predict", "marginals"
+        )
+    spins = head + "factor f for m in M, k in 13: y[at[m, k]] == y[at[m, k + 1]]"
+    exercise(compiled(spins, inference=ebmdsl.Inference("anneal", iterations=3)), samples[:3], "predict")
+
+
 def cuts(labels):
     """Flow networks with implicit arcs, with arcs listed from stencils that cover little, and from listed factors."""
     samples = [{"x": random.normal(size=shape)} for shape in [(9, 7), (1, 8), (0, 3), (8, 1)]]
@@ -463,6 +478,7 @@ if __name__ == "__main__":
         searches(count)
         wide_buckets(count)
         shared_sweeps(count)
+    counts_and_spins()
     products()
     windows()
     lattices()

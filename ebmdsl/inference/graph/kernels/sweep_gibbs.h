@@ -1,7 +1,7 @@
 /* Gibbs sampling (Geman and Geman 1984) on `s->labels`, with local fields.
  *
- * A variable's local field is its energy for each label, given the other variables. The fields are stored, and a variable
- * that changes updates those of its neighbours. So a visit that changes nothing, as most do, reads no factor.
+ * A variable's local field is its energy for each label, given the other variables. The fields are stored, and a
+ * variable that changes updates those of its neighbours. So a visit that changes nothing, as most do, reads no factor.
  *
  * A `Row` has a number for each label. A `visit_to_` function handles one range of variables, and `sweep_in_waves` runs
  * it over a sample, on several threads if the sample has `waves`. Variables of one wave may share a neighbour. */
@@ -194,8 +194,8 @@ static Totals visit_to_draw_spins(Sweeper *restrict s, const void *settings, int
   return totals;
 }
 
-/* One sweep on the calling thread. Returns the change of the energy. No flip affects another of its wave, so a loop with
- * no branch to mispredict first marks the spins that may flip. */
+/* One sweep on the calling thread. Returns the change of the energy. No flip affects another of its wave, so a loop
+ * with no branch to mispredict first marks the spins that may flip. */
 static NOINLINE double sweep_spins(const Sweeper *s, int64_t sample, GibbsSettings draws) {
   const Spins *spins = s->spins;
   const double *couplings = spins->couplings, signed_betas[] = {draws.beta, -draws.beta}, signs[] = {1, -1};

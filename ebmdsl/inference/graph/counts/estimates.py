@@ -1,0 +1,134 @@
+"""What follows from the messages on a `CountGraph`: energies, free energies, marginals and consistent labels.
+
+All back ends share this NumPy. Arguments and results have a row for each sample. *Masses* are the gradient of a value
+for a row of energies: each entry's probability. A *cavity* is a variable's message to a factor.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.backends.semiring import soft_argmin, soft_minimum
+from ebmdsl.inference.graph.counts.count_graph import Alike, CountGraph
+from ebmdsl.inference.graph.counts.reference import by_variable, forward, summed_beliefs, without
+
+_ENTRIES_AT_ONCE = 1 << 21
+
+
+def _entries_read(graph: CountGraph, labels: Array) -> Array:
+    """The entries of each row of energies that add up to the energy of its labels."""
+    parts = [graph.value_starts[:-1] + labels, np.broadcast_to(graph.constants, (len(labels), len(graph.constants)))]
+    for alike in graph.all_alike:
+        totals = np.zeros((len(labels), len(alike.factors)), np.int64)
+        for slot in alike.slots:
+            totals += graph.increments[slot.messages[:, 0] + labels[:, slot.variables]]
+            totals[totals >= slot.span] -= slot.span
+        parts.append(totals + alike.entries[:, 0])
+    return np.hstack(parts)
+
+
+def energies_of(graph: CountGraph, energies: Array, labels: Array) -> Array:
+    """The energy of each sample's labels."""
+    return np.asarray(np.take_along_axis(energies, _entries_read(graph, labels), 1).sum(1, np.float64))
+
+
+def masses_of(graph: CountGraph, labels: Array) -> Array:
+    """How often the labels read each entry."""
+    entries = _entries_read(graph, labels) + graph.size * np.arange(len(labels))[:, None]
+    return np.bincount(entries.reshape(-1), minlength=len(labels) * graph.size).reshape(len(labels), graph.size)
+
+
+class Beliefs:
+    """The end of a run of belief propagation. Inside, the samples are the last axis."""
+
+    def __init__(self, graph: CountGraph, energies: Array, beliefs: Array, messages: Array, beta: float) -> None:
+        self._graph, self._energies, self._messages, self._beta = graph, energies.T, messages.T.copy(), beta
+        # The kernel's own beliefs may lack a constant. They show what is impossible, which a code's messages do not.
+        self._beliefs = np.where(np.inf > beliefs.T, summed_beliefs(graph, self._energies, self._messages), np.inf)
+
+    def _runs(self) -> Iterator[slice]:
+        """Runs of samples whose factors' totals take little memory."""
+        step = max(1, _ENTRIES_AT_ONCE // max(1, int(self._graph.workspace_starts[-1])))
+        return (slice(first, first + step) for first in range(0, self._beliefs.shape[1], step))
+
+    def _cavities(self, alike: Alike, run: slice) -> list[Array]:
+        return [without(self._beliefs[slot.values, run], self._messages[slot.messages, run]) for slot in alike.slots]
+
+    def _factor_beliefs(self) -> Iterator[tuple[Alike, slice, Array]]:
+        """For some factors and samples at a time, the energy of each total: [factors, totals, samples]."""
+        for run in self._runs():
+            for alike in self._graph.all_alike:
+                (totals,) = collections.deque(forward(alike, self._cavities(alike, run), self._beta), 1)
+                yield alike, run, totals + self._energies[alike.entries, run]
+
+    def free_energies(self, is_code: bool) -> Array:
+        """Bethe's free energies, in the form whose error is of second order in that of the messages."""
+        graph = self._graph
+        of_variables = soft_minimum(by_variable(graph, self._beliefs), self._beta, 1)
+        degrees, is_possible = np.bincount(graph.variables, minlength=len(graph.counts)), (of_variables < np.inf).all(0)
+        sums = (1 - degrees) @ np.where(is_possible, of_variables, 0) + self._energies[graph.constants].sum(
+            0, np.float64
+        )
+        of_factors = self._free_energies_of_checks() if is_code else np.full(len(sums), np.inf)
+        if (of_factors[is_possible] == np.inf).any():
+            of_factors[:] = 0
+            for _, run, beliefs in self._factor_beliefs():
+                of_factors[run] += soft_minimum(beliefs, self._beta, 1).sum(0)
+        return np.where(is_possible, sums + of_factors, np.inf)
+
+    def _free_energies_of_checks(self) -> Array:
+        """The factors' share in a code, from the probabilities of an even and an odd sum. An underflow gives inf."""
+        assert self._graph.parities is not None
+        beta, sums = self._beta, np.zeros(self._beliefs.shape[1])
+        for run, alike in itertools.product(self._runs(), self._graph.all_alike):
+            even, odd = np.ones(1), np.zeros(1)
+            for cavity in self._cavities(alike, run):
+                least = np.nan_to_num(np.minimum(cavity[:, 0], cavity[:, 1]), posinf=0)
+                zero, one = (np.exp(beta * (least - cavity[:, label])) for label in (0, 1))
+                total = np.maximum(zero + one, 1)
+                even, odd = (even * zero + odd * one) / total, (odd * zero + even * one) / total
+                sums[run] += (least - np.log(total) / beta).sum(0)
+            with np.errstate(divide="ignore"):
+                beliefs = (
+                    self._energies[self._graph.parities.entries[alike.factors].T, run] - np.log([even, odd]) / beta
+                )
+            sums[run] += soft_minimum(beliefs, beta, 0).sum(0)
+        return sums
+
+    def masses(self, has_tables: bool) -> Array:
+        """The marginals of the variables; and with `has_tables`, those of the factors' totals."""
+        graph, probabilities = self._graph, soft_argmin(by_variable(self._graph, self._beliefs), self._beta, 1)
+        masses = np.zeros((graph.size if has_tables else len(self._beliefs), self._beliefs.shape[1]))
+        masses[: len(self._beliefs)] = probabilities[np.arange(probabilities.shape[1]) < graph.counts[:, None]]
+        if has_tables:
+            np.add.at(masses, graph.constants, 1)
+            for alike, run, beliefs in self._factor_beliefs():
+                np.add.at(masses[:, run], alike.entries, soft_argmin(beliefs, self._beta, 1))
+        return masses.T
+
+    def decoded(self) -> Array:
+        """Labels after min-sum, chosen a factor at a time given those before. A forest's are best despite ties."""
+        labels = np.full((len(self._graph.counts), self._beliefs.shape[1]), -1, np.int32)
+        layers = [alike for factors in self._graph.outward_layers for alike in self._graph.alike(factors)]
+        for run in self._runs():
+            for alike in layers:
+                self._choose(alike, run, labels[:, run])
+        return np.where(labels < 0, by_variable(self._graph, self._beliefs).argmin(1), labels).T
+
+    def _choose(self, alike: Alike, run: slice, labels: Array) -> None:
+        cavities = self._cavities(alike, run)
+        for slot, cavity in zip(alike.slots, cavities, strict=True):
+            known = labels[slot.variables][:, None]
+            np.copyto(cavity, np.where(np.arange(cavity.shape[1])[:, None] == known, 0, np.inf), where=known >= 0)
+        *rows, last = forward(alike, cavities, math.inf)
+        totals = (last + self._energies[alike.entries, run]).argmin(1, keepdims=True)
+        for slot, cavity, row in list(zip(alike.slots, cavities, rows, strict=True))[::-1]:
+            before = (totals - slot.increments[..., None]) % slot.span  # [factors, labels, samples]
+            through = np.take_along_axis(row, np.minimum(before, row.shape[1] - 1), 1) + cavity
+            best = np.where(before < row.shape[1], through, np.inf).argmin(1, keepdims=True)
+            totals = np.take_along_axis(before, best, 1)
+            labels[slot.variables] = np.where(labels[slot.variables] < 0, best[:, 0], labels[slot.variables])

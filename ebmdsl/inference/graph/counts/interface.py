@@ -1,0 +1,83 @@
+"""What the kernels of belief propagation on a `CountGraph` take and give.
+
+All samples of a call share the graph, and each has a row of energies. A *belief* is a variable's unary energies plus
+the messages of its factors. A *code* is a graph of binary variables whose factors are all functions of a parity.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.counts.count_graph import CountGraph
+
+# Around cycles of hard constraints finite messages may grow without end, and must not overflow into "impossible".
+LARGEST_MESSAGE = 1e30
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of a run. Mirrors the struct in messages.h, whose fields are all doubles."""
+
+    beta: float  # inf for min-sum
+    iterations: float
+    tolerance: float = 0.0  # a sample stops once no message changes by more than this share of itself plus its unit
+    # For a code of hard checks: a sample stops once every check holds, and every belief is this far from a tie. Min-sum
+    # then has no other test. Negative for none.
+    certainty: float = -1.0
+    scale: float = 1.0  # of every message of a code
+    damping: float = 0.0  # the share of the old message that stays
+    undamped: float = 0.0  # iterations before the damping starts
+    is_parallel: float = 0.0  # 1 if every message comes from the beliefs of the last iteration
+
+
+@dataclass(frozen=True)
+class Propagated:
+    """The end of a run, on the host, with a row for each sample."""
+
+    labels: Array  # int32: each variable's first label of least belief
+    beliefs: Array  # each variable's up to a constant; inf only where a value is truly impossible
+    messages: Array | None  # each with a least entry of 0; None unless they were asked for
+    converged: Array
+
+    @staticmethod
+    def empty(graph: CountGraph, samples: int, dtype: Any, keeps_messages: bool, arrays: Any = np) -> "Propagated":
+        """Arrays for a kernel to fill, made by the module `arrays`."""
+        return Propagated(
+            arrays.empty((samples, len(graph.counts)), np.int32),
+            arrays.empty((samples, int(graph.value_starts[-1])), dtype),
+            arrays.empty((samples, len(graph.increments)), dtype) if keeps_messages else None,
+            arrays.empty(samples, bool),
+        )
+
+
+def graph_fields(graph: CountGraph, is_code: bool) -> dict[str, Any]:
+    """The fields of the struct `CountGraph` of messages.h, in their order."""
+    order, layer_starts = graph.schedule
+    return {
+        "variables": len(graph.counts),
+        "factors": len(graph.table_at),
+        "layers": len(graph.layers),
+        "size": graph.size,
+        "value_starts": graph.value_starts,
+        "slot_starts": graph.slot_starts,
+        "message_starts": graph.message_starts,
+        "table_at": graph.table_at,
+        "workspace_starts": graph.workspace_starts,
+        "layer_starts": layer_starts,
+        "parities": graph.parities.entries if is_code and graph.parities else None,
+        "slot_variables": graph.variables,
+        "increments": graph.increments,
+        "spans": graph.spans,
+        "order": order,
+    }
+
+
+class Propagate(Protocol):
+    """A back end's kernel."""
+
+    def __call__(
+        self, graph: CountGraph, energies: Array, is_code: bool, settings: Settings, units: Array, keeps_messages: bool
+    ) -> Propagated:
+        """Updates the factors layer by layer, until each sample stops. `units` is float64 [samples]."""
