@@ -23,6 +23,8 @@ MODULES = {
     "loopy": "stereo",
     "cold_start": "stereo",
     "volume": "grids",
+    **dict.fromkeys(("parity_code", "long_code"), "codes"),
+    **dict.fromkeys(("spin_glass", "ising"), "spins"),
     "bif": "networks",
     "uai": "networks",
     "toulbar2": "map_search",

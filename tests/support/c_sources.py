@@ -9,6 +9,9 @@ import ebmdsl
 from ebmdsl.backends.build import array_sources
 from ebmdsl.data.native import lookup_source
 from ebmdsl.inference.generated.native import recurrence_source
+from ebmdsl.inference.graph.counts import cuda as counts_in_cuda
+from ebmdsl.inference.graph.counts import may_have_counts
+from ebmdsl.inference.graph.counts import native as counts_in_c
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.learn.kernels.native import kernel_sources as optimiser_sources
 from ebmdsl.runtime.native.native import driver_source
@@ -26,7 +29,7 @@ def modules(pattern):
 def sources():
     found = array_sources("c", FLOAT32, has_nets=True) | {"lookup.c": lookup_source()}
     found["driver.c"] = driver_source(FLOAT32, "inference/chain/kernels/assembly.h")
-    found |= optimiser_sources(FLOAT32)
+    found |= optimiser_sources(FLOAT32) | {"counts.c": counts_in_c.source(FLOAT32)}
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
         found |= module.kernel_sources("c", FLOAT32, 3)
     generated = ebmdsl.compile(ROOT / "models/warp.ebm").compilation.fused_sources("recurrence")
@@ -44,6 +47,8 @@ def cuda_sources(model):
     has_windows = any(term.reach > 1 for term in engine.program.energy.terms)
     names |= {"graph"} if "dense" in names or ("chain" in names and has_windows) else set()
     found = array_sources("cuda", engine.dtype, engine.program.schema.has_nets)
+    if "graph" in names and may_have_counts(engine.program.energy.terms):
+        found["counts.cu"] = counts_in_cuda.source(engine.dtype)
     for name in sorted(names):
         for module in modules(f"ebmdsl/inference/{name}/kernels/__init__.py"):
             found |= module.kernel_sources("cuda", engine.dtype, max([1, *widths.values()]))

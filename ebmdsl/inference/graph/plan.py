@@ -7,7 +7,7 @@ the methods, so that a command loads only what it runs.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ebmdsl.inference.discrete_plan import DiscretePlan
 from ebmdsl.inference.graph.counts import may_have_counts
@@ -15,8 +15,6 @@ from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from ebmdsl.inference.discrete import GeneralSolver
     from ebmdsl.inference.layout import FactorTables, Widths
     from ebmdsl.inference.probes import Probes
@@ -64,16 +62,6 @@ class GraphPlan(DiscretePlan):
         are_light = all(total.modulus for term in terms for total in term.sums)
         in_lanes = any(term.repeated for term in terms) and (method == "loopy" or (method == "auto" and are_light))
         return _POLICY_FOR_LANES if in_lanes else _BLOCK_POLICY
-
-    def kernel_sources(self, backend: str, dtype: np.dtype[Any], widths: Widths) -> dict[str, str]:
-        from ebmdsl.inference.graph.kernels import kernel_sources
-
-        found = kernel_sources(backend, dtype, max([1, *widths.values()]))
-        if may_have_counts(self.program.energy.terms):
-            from ebmdsl.inference.graph.counts import kernels
-
-            found |= kernels.kernel_sources(backend, dtype)
-        return found
 
     def device_work(self, widths: Widths) -> DeviceWork:
         from ebmdsl.inference.graph.cuda.sweeper import ON_HOST

@@ -1,9 +1,5 @@
 """The choice of NumPy, C or CUDA for belief propagation on a `CountGraph`. Each is imported when it is first needed."""
 
-from typing import Any
-
-import numpy as np
-
 from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.graph.counts.interface import Propagate
 
@@ -22,10 +18,3 @@ def propagation_kernel(backend: Kernels) -> Propagate:
     from ebmdsl.inference.graph.counts import reference
 
     return reference.propagate
-
-
-def kernel_sources(backend: str, dtype: np.dtype[Any]) -> dict[str, str]:
-    """By file name, the CUDA (for "cuda") or else the C."""
-    from ebmdsl.inference.graph.counts import cuda, native
-
-    return {"counts.cu": cuda.source(dtype)} if backend == "cuda" else {"counts.c": native.source(dtype)}
