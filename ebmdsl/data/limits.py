@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import DataError, Diagnostic, PlanError
 
 if TYPE_CHECKING:
-    from ebmdsl.data.batch import Batch
     from ebmdsl.data.dataset import Dataset
     from ebmdsl.program.schema import Schema
 
@@ -26,6 +25,19 @@ MOST_ROWS = 2**31 - 64
 _ROW_BYTES = 24
 # Whatever makes or reads an array needs as much again.
 _COPIES = 2
+
+
+class _Batch(Protocol):
+    """What this file reads of a `Batch`, whose constants are checked here too."""
+
+    @property
+    def data(self) -> "Dataset": ...
+    @property
+    def dtype(self) -> np.dtype[np.generic]: ...
+    @property
+    def count(self) -> int: ...
+    @property
+    def is_on_device(self) -> bool: ...
 
 
 @functools.cache
@@ -74,7 +86,7 @@ def row_starts(where: str, samples: int, *extents: Array | int) -> Array:
     return ops.starts(counts.astype(np.int64))
 
 
-def require_entries(where: str, batch: "Batch", *lengths: int) -> None:
+def require_entries(where: str, batch: _Batch, *lengths: int) -> None:
     """Raises a PlanError if an array of this shape is too large. Generated code calls this before making one.
 
     On a device it does nothing, since device_memory.py handles that.
