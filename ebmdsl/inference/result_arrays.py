@@ -136,18 +136,19 @@ def _add_variable(results: ResultArrays, vocabulary: Vocabulary, field: Field, v
 
 def _add_list(results: ResultArrays, vocabulary: Vocabulary, name: str, listed: Listed) -> None:
     """Adds a lattice's path, or the sequence that it emits. An item of several coordinates takes a last axis."""
-    items = listed.items.astype(np.int64)
+    items = listed.items.astype(np.int64, order="C")
     if len(listed.domains) == 1:
         results[name], results.indices[name] = _labels_at(vocabulary, listed.domains[0], items[:, 0]), items[:, 0]
-    else:
-        # Looking each coordinate up in a short table makes no Python object for each.
-        numbers = [
-            np.arange(min(items[:, n].min(initial=0), 0), items[:, n].max(initial=0) + 1) for n in range(items.shape[1])
-        ]
-        tables = [_labels_at(vocabulary, *pair) for pair in zip(listed.domains, numbers, strict=True)]
+    elif not any(listed.domains):
+        results[name], results.indices[name] = items.copy(), items
+    else:  # a look-up in short tables makes no Python object for each coordinate
+        places, tables = np.empty_like(items), list[Array]()
+        for n, (domain, column) in enumerate(zip(listed.domains, listed.items.T, strict=True)):
+            lowest = int(column.min(initial=0))
+            np.add(column, sum(map(len, tables)) - lowest, out=places[:, n])
+            tables.append(_labels_at(vocabulary, domain, np.arange(lowest, column.max(initial=0) + 1)))
         dtype = np.int64 if all(table.dtype == np.int64 for table in tables) else object
-        firsts = ops.firsts(np.array(list(map(len, tables)))) - [each[0] for each in numbers]
-        results[name] = np.concatenate([table.astype(dtype) for table in tables]).take(items + firsts)
+        results[name] = np.concatenate([table.astype(dtype) for table in tables]).take(places)
         results.indices[name] = items
     results.shapes[name] = listed.counts.astype(np.int64)[:, None]
 

@@ -32,7 +32,7 @@ def outcomes(space: ChartSpace, found: Derivations, offsets: Array) -> list[Outc
     # The arcs of all ranks in turn, without the ends.
     ends, lengths = firsts.T.reshape(-1), counts.T.reshape(-1)
     arcs = progressions(ends + 1, lengths) if space.most_sources > 1 else progressions(ends + lengths, lengths, -1)
-    states = np.empty((len(arcs), len(lattice.axes)), found.targets.dtype)
+    states = np.empty((len(arcs), len(lattice.axes)), found.targets.dtype, order="F")
     for axis, column in enumerate(found.targets.T[len(lattice.variables) :]):  # quicker than taking short rows
         states[:, axis] = column[arcs]
     for rank, of_rank in enumerate(np.split(states, np.cumsum(counts.sum(0))[:-1])):
