@@ -17,11 +17,14 @@ TORCH_TESTS := --ignore tests/torch \
 # Each worker has one core, so a second thread in BLAS would only spin.
 ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
 TESTS ?= -n auto --dist worksteal
+KERNEL_TESTS := tests/backends/test_elementwise.py tests/runtime/native/test_native_calls.py \
+	$(addprefix tests/inference/,test_contract.py arc_factored/test_arc_contract.py chain/test_kernels.py \
+	lattice/test_lattice_kernels.py generated/test_recurrences.py)
 
 # Python compiles only what it imports, which is quicker than pip compiling it all; but it must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-newest test-gpu fuzz lint bench bench-gpu gallery clean
+.PHONY: demo test test-lowest test-newest test-platforms test-gpu fuzz lint bench bench-gpu gallery clean
 
 demo: .venv/.demo
 	$(BIN)/ebmdsl demo
@@ -48,6 +51,11 @@ $(if $(CPU_TORCH),$< pip install --quiet --python $(<D)/python pytorch-crf)
 $(if $(CPU_TORCH),,@echo "The tests of PyTorch are left out, since CPU_TORCH is not set.")
 $(ONE_THREAD) $(<D)/pytest -q $(if $(CPU_TORCH),,$(TORCH_TESTS)) $(TESTS)
 endef
+
+# This needs clang, qemu-aarch64 and node. It runs standalone C under each, and then the library's kernels under clang.
+test-platforms: .venv/.dev
+	$(ONE_THREAD) $(BIN)/pytest -q $(TESTS) --platforms tests/standalone
+	CC=clang $(ONE_THREAD) $(BIN)/pytest -q $(TESTS) $(KERNEL_TESTS)
 
 test-gpu: $(GPU)/.test
 	$(GPU)/bin/pytest -q --gpu -m cuda

@@ -25,9 +25,11 @@ driver.VERIFY = True
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the CUDA tests on a GPU, not on the emulator")
+    parser.addoption("--platforms", action="store_true", help="run only the tests that need clang, qemu or node")
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "platforms: needs clang, qemu or node, and runs only with --platforms")
     config.addinivalue_line("markers", "cuda: runs CUDA kernels; given to every test that takes the fixture `cuda`")
     if config.getoption("--gpu"):
         try:
@@ -54,6 +56,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "cuda" in item.fixturenames:
             item.add_marker("cuda")
+    others = {item for item in items if bool(item.get_closest_marker("platforms")) != config.getoption("--platforms")}
+    config.hook.pytest_deselected(items=list(others))
+    items[:] = [item for item in items if item not in others]
     if config.getoption("--gpu"):
         config.hook.pytest_deselected(items=[item for item in items if "emulator" in item.fixturenames])
         items[:] = [item for item in items if "emulator" not in item.fixturenames]

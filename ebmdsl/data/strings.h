@@ -37,8 +37,12 @@ typedef struct {
 
 /* The two halves of the 128-bit product, combined. */
 static inline uint64_t folded_product(uint64_t a, uint64_t b) {
+#ifdef __SIZEOF_INT128__
   __uint128_t product = (__uint128_t)a * b;
   return (uint64_t)product ^ (uint64_t)(product >> 64);
+#else /* a 32-bit processor; a hash can do without the carries into the high half */
+  return a * b ^ ((a >> 32) * (b >> 32) + ((a >> 32) * (uint32_t)b >> 32) + ((uint32_t)a * (b >> 32) >> 32));
+#endif
 }
 
 static inline uint64_t eight_bytes(const uint8_t *at) {

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.codegen.recurrence import with_labels
 from ebmdsl.compiler.ir import functions
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
@@ -86,15 +87,13 @@ def _with_labels_as_sets(program: Program, lattice: Lattice) -> Rules:
     """The rules, in which an arc that emits a label sets it instead. A span is set at its first token and its stop."""
     if lattice.output is None:
         return lattice.rules
-    is_sequence, all_arcs, lines = program.schema.field(lattice.output).is_sequence, iter(lattice.arcs), []
+    is_sequence, lines = program.schema.field(lattice.output).is_sequence, []
     ends = () if is_sequence else (lattice.axes[0].fresh(), lattice.axes[0].fresh())
     spelled = Stored("output", lattice.output, ends, "int")
-    spare = program.spare(lattice.emits) if isinstance(lattice.emits, str) else -1  # which no arc emits
-    for line in lattice.rules.lines:
-        if line.kind != "node" and not ex.is_const(label := next(all_arcs).label, EMPTY):
+    for line in with_labels(lattice, program.schema).lines:
+        if line.label:
             cover = () if is_sequence else (line.sources[0][0], line.target[0])
-            conditions = (*line.conditions, *([ex.apply(Op.LESS, label, ex.const(spare))] if spare >= 0 else ()))
-            line = dataclasses.replace(line, conditions=conditions, sets=(Assignment(spelled, cover, label),))
+            line = dataclasses.replace(line, label=None, sets=(Assignment(spelled, cover, line.label),))
         lines.append(line)
     return dataclasses.replace(lattice.rules, lines=tuple(lines))
 
@@ -108,7 +107,7 @@ def _write_operands(program: Program, lattice: Lattice, recurrence: Recurrence) 
         program, "recurrence_tables", "The arrays that the arcs read.", functions.fixed_tables(lattice, tables)
     )
     lines = [
-        f"Array numbers[{count + 1}];",
+        f"Array numbers[{count + 1}] = {{{{NULL, 0}}}};",
         "recurrence_numbers(call, numbers);",
         f"for (int n = 0; n < {count} && !call->status; n++) operands->numbers[n] = *(const i64 *)numbers[n].at;",
         "if (!call->status) recurrence_tables(call, operands->tables);",

@@ -105,7 +105,7 @@ def _features(program: Program, statement: FeatureSet, number: int) -> str:
         constant("part_of", list(map(parts.index, function.fixed))),
     ]
     return (
-        f"Array {name}[{len(parts)}];\nif (!call->status) parts_of_{name}(call, {name});\n"
+        f"Array {name}[{len(parts)}] = {{{{NULL, 0}}}};\nif (!call->status) parts_of_{name}(call, {name});\n"
         f"if (!call->status) apply_templates(call, {', '.join(arguments)});"
     )
 

@@ -6,24 +6,21 @@ import pytest
 
 import ebmdsl
 from tests.support.paths import ROOT
-from tests.support.standalone import Case, check, randomise, synthetic, with_vocabulary
+from tests.support.platforms import ARM_LINUX, WEBASSEMBLY, ZIG
+from tests.support.standalone import bundled, check
 
-WORDS = {"word": ["a", "B", "cd", "a"], "pos": ["a", "a", "B", "cd"]}
-TAGS = ["B-NP", "I-NP", "O", "B-VP"]
-# Enough to learn a vocabulary from.
-TRAINING = {
-    "chunk": [
-        WORDS | {"tag": TAGS},
-        WORDS | {"tag": ["I-VP", "B-PP", "I-PP", "B-ADJP"]},
-        WORDS | {"tag": ["I-ADJP"] * 4},
-    ],
-    "semi_markov": [WORDS | {"chunk": TAGS}],
-    "crfsuite": [{"x": [["a"], ["B", "a"], ["cd"]], "y": ["N", "V", "D"]}],
-    "cky": [{"word": ["a", "B"], "label": [["NP", "S"], ["none", "VP"]]}],
-    "g2p": [{"letter": ["a", "B", "cd"], "phones": ["AH", "B", "K"]}],
-    "grammar": [{"word": ["a", "B", "cd"]}],
+# Runs a WASI program under node, with access to its own folder.
+WASI = """
+const [path] = process.argv.slice(1), folder = require("path").dirname(path);
+const wasi = new (require("wasi").WASI)({ version: "preview1", preopens: { [folder]: folder }, returnOnExit: true });
+WebAssembly.instantiate(require("fs").readFileSync(path), wasi.getImportObject())
+  .then(({ instance }) => process.exit(wasi.start(instance)));
+"""
+PLATFORMS = {
+    "clang": (["clang", "-O2"], []),
+    "arm": ([*ZIG, "-target", ARM_LINUX, "-O1", "-s"], ["qemu-aarch64"]),
+    "webassembly": ([*ZIG, "-target", WEBASSEMBLY, "-O1", "-s", "-msimd128"], ["node", "-e", WASI]),
 }
-SMALLER = {"next_word": {"words": 30}, "hybrid": {"S": 2}, "ocr_net": {"hidden": 9}, "faces": {"side": 21}}
 REFUSED = {
     "is real": "circle kalman kernel_regression least_squares regressor restoration two_nets",
     "is no chain": "boltzmann denoise horses parity_code stereo sudoku tree_tagger",
@@ -36,15 +33,14 @@ label_bias letters local_alignment multiclass next_word ocr ocr_net rna rnnt sco
 vowels warp"""
 
 
-def bundled(name):
-    with warnings.catch_warnings(action="ignore"):
-        model = ebmdsl.compile(ROOT / f"models/{name}.ebm", "numpy", "float64", consts=SMALLER.get(name, {}))
-    model = randomise(with_vocabulary(model, TRAINING.get(name)))
-    return Case(model, synthetic(model, [6, 3, 1, 0] if model.engine.program.schema.sizes else [1]))
-
-
 def test_the_served_ones_link_into_one_program_that_gives_pythons_answers(tmp_path):
     assert all(check(list(map(bundled, SERVED.split())), tmp_path))
+
+
+@pytest.mark.platforms
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_they_do_so_on_other_platforms(platform, tmp_path):
+    assert all(check(list(map(bundled, SERVED.split())), tmp_path, *PLATFORMS[platform]))
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("models/*.ebm")} - {*SERVED.split()}))

@@ -361,7 +361,7 @@ def test_bad_arguments_give_a_status_and_a_message_whatever_the_names(tmp_path):
 def test_the_command_writes_a_library_whose_example_reads_samples(tmp_path):
     line = f"compile {ROOT}/models/global_alignment.ebm --target c -o lib"
     assert "lib/global_alignment.weights" in run_ebmdsl(line, tmp_path).stdout
-    run(["make", "CFLAGS=-O0 -Wall -Wextra -Werror -fsanitize=address,undefined"], tmp_path / "lib")
+    run(["make", "CC=cc -Werror"], tmp_path / "lib")
     printed = run(["./global_alignment_example"], tmp_path / "lib", "\n3 2\nW A C\nW C\n \n1 1 A A")
     assert printed == "partner: 1 0 2\npartner: 1\n"
     run_ebmdsl(line, tmp_path)  # which may replace its own files

@@ -49,13 +49,23 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_the_commands_print_what_the_page_shows_and_its_script_tags_text(folder):
+def run_commands(folder, wasm_flags=""):
     for name, language in [("main.c", "c"), ("tagger.mjs", "js")]:
         (folder / name).write_text(*blocks(language), "utf-8")
+    (folder / "lib/tagger.wasm").unlink(missing_ok=True)
     for block in blocks("console"):
         commands, printed = "".join(re.findall(r"^\$ (.*\n)", block, re.M)), re.sub(r"(?m)^\$ .*\n", "", block)
-        commands = commands.replace(" ZIG=", f" CFLAGS='{WASM_FLAGS}' ZIG=")
-        assert roughly(shell(commands, folder)) == roughly(printed)
+        assert roughly(shell(commands.replace(" ZIG=", f" {wasm_flags} ZIG="), folder)) == roughly(printed)
+
+
+def test_the_commands_print_what_the_page_shows(folder):
+    run_commands(folder, f"CFLAGS='{WASM_FLAGS}'")
+    assert b"tagger_spans" in (folder / "lib/tagger.wasm").read_bytes()
+
+
+@pytest.mark.platforms
+def test_the_web_page_tags_text(folder):
+    run_commands(folder)
     (page,) = blocks("html")
     (script,), (value,) = (
         re.findall(r'<script type="module">(.*)</script>', page, re.S),

@@ -23,20 +23,38 @@ from ebmdsl.program.schema import length_of
 from ebmdsl.standalone.c_text import c_string
 from ebmdsl.standalone.chain import ChainSolver
 from ebmdsl.standalone.program import NotServedError
+from tests.support.paths import ROOT
 from tests.support.random_charts import RandomChart
 from tests.support.random_models import RandomModel
 from tests.support.random_nets import RandomNetModel
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror", "-fwrapv", "-ffp-contract=off"]
+# The second and the last flag build quickest. Without the last, UBSan says what it found.
 SANITIZED = [
     "cc",
     "-O0",
     "--param=asan-instrumentation-with-call-threshold=0",
     "-fsanitize=address,undefined",
-    "-fno-sanitize-recover=all",
+    "-fsanitize-undefined-trap-on-error",
 ]
 RANKS, BETA = 4, 0.7
 BAD_INPUT, IMPOSSIBLE = 1, 2
+WORDS = {"word": ["a", "B", "cd", "a"], "pos": ["a", "a", "B", "cd"]}
+TAGS = ["B-NP", "I-NP", "O", "B-VP"]
+# Enough to learn a vocabulary from.
+TRAINING = {
+    "chunk": [
+        WORDS | {"tag": TAGS},
+        WORDS | {"tag": ["I-VP", "B-PP", "I-PP", "B-ADJP"]},
+        WORDS | {"tag": ["I-ADJP"] * 4},
+    ],
+    "semi_markov": [WORDS | {"chunk": TAGS}],
+    "crfsuite": [{"x": [["a"], ["B", "a"], ["cd"]], "y": ["N", "V", "D"]}],
+    "cky": [{"word": ["a", "B"], "label": [["NP", "S"], ["none", "VP"]]}],
+    "g2p": [{"letter": ["a", "B", "cd"], "phones": ["AH", "B", "K"]}],
+    "grammar": [{"word": ["a", "B", "cd"]}],
+}
+SMALLER = {"next_word": {"words": 30}, "hybrid": {"S": 2}, "ocr_net": {"hidden": 9}, "faces": {"side": 21}}
 PRINTING = r"""
 #include <math.h>
 #include <stdio.h>
@@ -283,6 +301,14 @@ def compiled(source, name, **constants):
     """A model in float64 on NumPy."""
     with warnings.catch_warnings(action="ignore"):
         return ebmdsl.compile(source=f"model {name}\n{source}", backend="numpy", dtype="float64", consts=constants)
+
+
+def bundled(name):
+    """One of the bundled models, with random parameters and inputs."""
+    with warnings.catch_warnings(action="ignore"):
+        model = ebmdsl.compile(ROOT / f"models/{name}.ebm", "numpy", "float64", consts=SMALLER.get(name, {}))
+    model = randomise(with_vocabulary(model, TRAINING.get(name)))
+    return Case(model, synthetic(model, [6, 3, 1, 0] if model.engine.program.schema.sizes else [1]))
 
 
 def random_case(kind, seed):

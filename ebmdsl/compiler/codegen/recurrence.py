@@ -36,12 +36,12 @@ def recurrence_of(graph: Graph) -> Recurrence | str:
     if graph.lattice.output and not graph.schema.field(graph.lattice.output).is_sequence:
         return f"its arcs spell the spans '{graph.lattice.output}'"
     try:
-        return Recurrence(_with_labels(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules)
+        return Recurrence(with_labels(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules)
     except NotGeneratedError as reason:
         return str(reason)
 
 
-def _with_labels(lattice: Lattice, schema: Schema) -> Rules:
+def with_labels(lattice: Lattice, schema: Schema) -> Rules:
     """The rules, with the label that each line emits. None emits the spare value of an `auto` domain."""
     domain = schema.domain(lattice.emits) if isinstance(lattice.emits, str) else None
     labels, lines = (arcs.label for arcs in lattice.arcs), []

@@ -184,7 +184,7 @@ static int number_states(Graph *graph, Chain *chain) {
 }
 
 static int open_chain(Call *call, Graph *graph, int tagged) {
-  Instances terms[TERM_COUNT + 1];
+  Instances terms[TERM_COUNT + 1] = {{.instances = 0}};
   Chain *chain = NEW_ZEROS(Chain, 1);
   *graph = (Graph){.call = call, .structure = chain, .list = list_chain_arcs};
   for (int n = 0; n < VARIABLE_COUNT; n++)

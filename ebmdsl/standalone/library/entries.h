@@ -63,7 +63,7 @@ static int open_query(Call *call, const Input *input, Graph *graph, int wants_sp
 }
 
 static Answer *best_answers(Call *call, const Input *input, size_t wanted, size_t *count) {
-  Graph graph;
+  Graph graph = {.call = call};
   Configurations found = {NULL, 0, 0};
   Answer *answers = NULL;
   if (!wanted) fail(call, INPUT_IS_BAD, "k is 1 or more");
@@ -84,13 +84,13 @@ static double soft_minimum(Call *call, const Input *input, Graph *graph, double 
 }
 
 static double free_energy_of(Call *call, const Input *input, double beta) {
-  Graph graph;
+  Graph graph = {.call = call};
   const double value = soft_minimum(call, input, &graph, beta);
   return end_call(call, NULL, NULL), value;
 }
 
 static Marginals *marginals_of(Call *call, const Input *input, double beta) {
-  Graph graph;
+  Graph graph = {.call = call};
   const double value = soft_minimum(call, input, &graph, beta);
   Marginals *marginals = call->status ? NULL : new_handle(call, &call->results, 1, sizeof(Marginals));
   if (marginals) MEMBER(double, marginals, FREE_ENERGY_OFFSET) = value, write_marginals(&graph, marginals);
@@ -99,7 +99,7 @@ static Marginals *marginals_of(Call *call, const Input *input, double beta) {
 
 #if TAGGED >= 0
 static Span *spans_of(Call *call, const Input *input, size_t *count) {
-  Graph graph;
+  Graph graph = {.call = call};
   Configurations found = {NULL, 0, 0};
   Span *spans = NULL;
   i64 kept = 0;

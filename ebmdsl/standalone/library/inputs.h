@@ -90,7 +90,7 @@ static int refuse_energy(Call *call, const char *name) {
 
 /* Fills `found`, by term. The generated function gives each one's samples and elements, and then all the tables. */
 static int tabulate_terms(Call *call, Instances *found) {
-  Array results[TERM_COUNT * (MOST_ARITY + 2) + 1];
+  Array results[TERM_COUNT * (MOST_ARITY + 2) + 1] = {{NULL, 0}};
   const Array *next = results;
   factor_tables(call, results);
   for (int n = 0; n < TERM_COUNT && !call->status; n++) {

@@ -77,9 +77,10 @@ static void pay_for_defaults(Graph *graph, Variable *variable) {
 
 static int open_lattice(Call *call, Graph *graph) {
   Lattice *lattice = NEW_ZEROS(Lattice, 1);
-  Array measures[PATH_AXES + VARIABLE_COUNT]; /* the lengths of the axes, and then each variable's default */
+  Array measures[PATH_AXES + VARIABLE_COUNT] = {{NULL, 0}}; /* the lengths of the axes, and then each variable's default */
   *graph = (Graph){.call = call, .structure = lattice, .list = list_lattice_arcs};
-  if (lattice && tabulate_terms(call, lattice->terms)) measure_lattice(call, measures);
+  if (!lattice) return 0;
+  if (tabulate_terms(call, lattice->terms)) measure_lattice(call, measures);
   if (!call->status) find_operands(call, &lattice->operands);
   if (call->status) return 0;
   for (int axis = 0; axis < PATH_AXES; axis++) lattice->shape[axis] = *(const i64 *)measures[axis].at;

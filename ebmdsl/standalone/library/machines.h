@@ -114,7 +114,7 @@ static void compose(Graph *graph, int number, const Array *tables) {
 }
 
 static int open_graph(Call *call, Graph *graph, int wants_spans) {
-  Array tables[MACHINE_TABLE_COUNT + 1];
+  Array tables[MACHINE_TABLE_COUNT + 1] = {{NULL, 0}};
   if (open_lattice(call, graph)) machine_tables(call, tables);
   for (int n = 0; n < MACHINE_COUNT && !call->status; n++) compose(graph, n, tables);
   return !call->status;
