@@ -22,8 +22,8 @@ PLATFORMS = {
     "webassembly": ([*ZIG, "-target", WEBASSEMBLY, "-O1", "-s", "-msimd128"], ["node", "-e", WASI]),
 }
 REFUSED = {
-    "is real": "circle kalman kernel_regression least_squares regressor restoration two_nets",
-    "is no chain": "boltzmann denoise horses parity_code stereo sudoku tree_tagger",
+    "is real": "circle density_2d face_pose kalman kernel_regression least_squares regressor restoration two_nets",
+    "is no chain": "boltzmann denoise horses parity_code potts stereo sudoku tree_tagger",
     "is a (tree|matching)": "matching parser",
     "the data decides the states": "reader",
 }
