@@ -62,7 +62,8 @@ def elimination():
     question, name = Question([plan], free), f"Min-sum elimination of a binary 16 x 40 grid, at width {plan.width}"
     seconds = least_cpu_seconds(lambda: kernels.eliminate(graphs, question, math.inf, math.inf, False))
     yield near_limit(f"{name}, by arithmetic", seconds, 2 * plan.steps, "add/min")  # the least that a step takes
-    yield near_limit(f"{name}, by messages written and read", seconds, 8 * plan.entries, store_for(4 * plan.entries))
+    # Memory is recycled, so about two messages are held at a time.
+    yield near_limit(f"{name}, by messages written and read", seconds, 8 * plan.entries, store_for(8 * 2**plan.width))
 
 
 def graph_limits(data, threads):

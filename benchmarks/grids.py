@@ -1,10 +1,15 @@
-"""Segmenting a noisy volume by a graph cut, beside PyMaxflow: from the array of intensities to the labels."""
+"""Segmenting a noisy volume by a graph cut, beside PyMaxflow: from the array of intensities to the labels.
 
+Also ten iterations of message passing on a volume and a torus, beside the released version.
+"""
+
+import json
 import statistics
 import time
 
 import numpy as np
 
+from benchmarks.released import COMMIT, PRESENT_TREE, python_in, released_tree
 from benchmarks.report import Row, in_fresh_process, peak_megabytes, require
 
 SIDE, NOISE, RUNS = 128, 0.7, 5
@@ -35,6 +40,27 @@ factor data: sum((v - s) ** 2)
 factor smooth for i in X, j in Y, k in Z, d in 3: cut(i, j, k, i + D[d,0], j + D[d,1], k + D[d,2])
 """,
 }
+TORUS = """
+size X, Y
+input v[X, Y] : real
+domain Spin = {-1, +1}
+output s[X, Y] : Spin
+factor field for i in X, j in Y: (v[i, j] - 1.5) * s[i, j]
+factor across for i in X, j in Y: -0.4 * s[i, j] * s[i, (j + 1) % Y]
+factor down for i in X, j in Y: -0.4 * s[i, j] * s[(i + 1) % X, j]
+"""
+# Prints the seconds of the second of two predictions, its energy, and the peak memory in kB.
+SWEEPS = """
+import json, sys, time, numpy, ebmdsl
+source, method, shape, threads = json.loads(sys.argv[1])
+model = ebmdsl.compile(source=source, threads=threads, inference=ebmdsl.Inference(method, iterations=10))
+data = [{"v": 3 * numpy.random.default_rng(0).random(shape, "float32")}]
+for _ in range(2):
+    start = time.perf_counter()
+    energy = model.predict(data)[0].energy
+peak = next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print(json.dumps([time.perf_counter() - start, energy, peak]))
+"""
 
 
 def noisy_volume(side):
@@ -99,3 +125,21 @@ def volume(data, threads):
         work = f"A cut of {SIDE}³ voxels, written as {name}, to {'an array' if as_arrays else 'lists'}"
         agreement = f"energy {their_energy:,.2f}, {energy:,.2f}; peak memory {their_peak:.0f} MB, {peak:.0f} MB"
         yield Row(work, "PyMaxflow", their_time, seconds, agreement)
+
+
+def grid_sweeps(data, threads):
+    four_labels = DECLARATIONS.replace(": 2", ": 4")
+    cases = [
+        (f"TRW-S on 80³ voxels with 4 labels, written as {name}", four_labels + MODELS[name], "trws", (80,) * 3)
+        for name in ("products that look ahead", "a loop over the neighbours")
+    ]
+    cases.append(("Loopy min-sum on a torus of 512² spins", TORUS, "loopy", (512, 512)))
+    with released_tree() as released:
+        for work, *job in cases:
+            theirs, ours = (
+                json.loads(python_in(tree, "-c", SWEEPS, json.dumps([*job, threads])))
+                for tree in (released, PRESENT_TREE)
+            )
+            require(abs(theirs[1] - ours[1]) < 1e-3 * abs(ours[1]), f"the energies are {theirs[1]} and {ours[1]}")
+            agreement = f"energy {theirs[1]:,.0f}, {ours[1]:,.0f}; peak memory {theirs[2] >> 10} MB, {ours[2] >> 10} MB"
+            yield Row(f"{work}, 10 iterations", f"ebmdsl at {COMMIT}", theirs[0], ours[0], agreement)

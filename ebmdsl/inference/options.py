@@ -25,7 +25,6 @@ FOR_SOFT_MINIMA = {
     "mini_buckets": "mini-buckets",
 }
 EXACT_FIRST = ("auto", "exact")  # the methods that try exact inference before any other
-ESTIMATING = ("auto", "loopy", "gibbs")  # those whose approximate free energy is no bound
 FOR_REALS = ("grid", "descent", "langevin")  # these, and importance sampling, leave discrete graphs to `auto`
 # "ais" is `auto`, with annealed importance sampling for each sum that is not exact.
 METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance", "ais")

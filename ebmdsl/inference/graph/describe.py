@@ -12,12 +12,12 @@ import itertools
 import math
 
 from ebmdsl.errors import EbmError
+from ebmdsl.inference.graph import choice
 from ebmdsl.inference.graph.counts import may_have_counts
 from ebmdsl.inference.graph.counts.solver import describe_counts
 from ebmdsl.inference.graph.feasibility import WidthAnalysis
 from ebmdsl.inference.graph.table_forms import form_of
 from ebmdsl.inference.layout import FactorTables
-from ebmdsl.inference.options import ESTIMATING
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import ASSUMED_LABELS, Probes
 from ebmdsl.inference.report import Report, describe_terms
@@ -94,7 +94,8 @@ class GraphReport(Report):
         """A line for each public query, with the algorithm that it gets."""
         analysis, options, energy = self._analysis, self._options, self.program.energy
         found, is_forced = analysis.feasibility((energy,)), not options.tries_exact
-        fallback = "refused" if options.method == "exact" else "Gibbs sampling, in several chains; approximate"
+        draws = choice.for_draws(options)
+        fallback = "Gibbs sampling, in several chains; approximate" if draws.approximation else "refused"
         drawing = found.either("sum-product, and a walk back for each draw", fallback)
         lines = [
             f"Plan: '{options.method}' was asked for. Elimination on a junction tree would be {found.text}"
@@ -103,9 +104,9 @@ class GraphReport(Report):
             f"  predict, energy: {analysis.algorithm(found, math.inf)}",
             f"  free_energy, marginals: {analysis.algorithm(found, 1)}",
             "  nbest: as predict, and two minima over wrong for each further answer",
-            f"  sample: {fallback if options.method == 'gibbs' else drawing}",
+            f"  sample: {drawing if draws.eliminates else fallback}",
         ]
-        if not found.always and options.method_for(1) in ESTIMATING and options.method != "ais":
+        if not found.always and choice.is_estimate(options, 1):
             lines.append("  Where it is too wide, free_energy, probability and eval keep within free_energy_bounds.")
         if (options.method == "loopy" or (options.tries_exact and not found.always)) and self._counts:
             kind = "parity check" if self._counts == "code" else "function of a sum"

@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from ebmdsl.backends.interface import Over
 from ebmdsl.errors import EbmError
 from ebmdsl.inference import ais
-from ebmdsl.inference.graph import gibbs, loopy, minimum
+from ebmdsl.inference.graph import choice, gibbs, loopy, minimum
 from ebmdsl.inference.graph.survey import Survey, survey
-from ebmdsl.inference.options import BOUNDING, EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
+from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.inference.probes import ProbeBatch
 from ebmdsl.program.program import Tables
 
@@ -113,33 +113,29 @@ class WidthAnalysis:
         return f"\n      At {' = '.join(self._sizes)} = {size}: {_cost(survey)}."
 
     def algorithm(self, found: Feasibility, beta: float, over: Over = "all", side: Side | None = None) -> str:
-        """The algorithm of a query, as queries.py picks it. `side` is that of the bound which a loss takes."""
-        method = self._inference.method_for(beta)
-        if method not in EXACT_FIRST:
-            return "refused" if over == "wrong" and beta < math.inf else self._approximation(method, beta, over)
-        elimination = "min-sum" if beta == math.inf else "sum-product"
-        elimination += " on the junction tree"
+        """The algorithm of a query. `side` is that of the bound which a loss takes."""
+        is_code = beta == math.inf and not found.always and self._is_code()
+        methods = choice.for_reduction(self._inference, beta, over, side, is_code)
+        other = "refused" if methods.approximation is None else self._approximation(methods.approximation, beta, over)
+        if not methods.eliminates:
+            return other
+        elimination = f"{'min-sum' if beta == math.inf else 'sum-product'} on the junction tree"
         if over == "wrong":
             elimination += ", on pairs (agrees so far, has differed)"
-        may_cut = beta == math.inf and over != "wrong" and (found.survey is None or found.survey.is_binary_pairs)
-        other = (
-            "one graph cut if the energy is binary and submodular, which is exact;\n      or else " if may_cut else ""
-        )
-        if method == "exact" or (over == "wrong" and beta < math.inf):
-            return found.either(elimination, f"{other}refused")
-        if self._inference.method == "ais" and beta < math.inf:
-            return found.either(elimination, str(ais.Effort.of(self._inference)))
-        is_decoded = beta == math.inf and over != "wrong" and not found.always and self._is_code()
-        method = "loopy" if is_decoded else _automatic(beta, side)
-        return found.either(elimination, other + self._approximation(method, beta, over))
+        if methods.cuts and (found.survey is None or found.survey.is_binary_pairs):
+            other = f"one graph cut if the energy is binary and submodular, which is exact;\n      or else {other}"
+        return found.either(elimination, other)
 
     def bounding(self, beta: float, side: Side) -> str:
         """A clause on the bound that a loss takes in place of an estimate, if it does."""
-        if beta == math.inf or self._inference.method_for(beta) != "auto" or self._inference.method == "ais":
+        methods = choice.for_reduction(self._inference, beta, side=side)
+        if beta == math.inf or methods.approximation is None or not methods.is_automatic:
             return ""
-        return f",\n      but with the {side} bound of {FOR_SOFT_MINIMA[BOUNDING[side]]} where they are too wide"
+        return f",\n      but with the {side} bound of {FOR_SOFT_MINIMA[methods.approximation]} where they are too wide"
 
     def _approximation(self, method: str, beta: float, over: Over) -> str:
+        if method == "ais":
+            return str(ais.Effort.of(self._inference))
         text = (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA)[method]
         if method in _ITERATIONS:
             pattern, default = _ITERATIONS[method]
@@ -148,13 +144,6 @@ class WidthAnalysis:
         if over == "wrong":
             return f"{text}, then the least min-marginal of an incorrect value; approximate"
         return f"{text}; {_EXACTNESS.get(method, 'approximate')}"
-
-
-def _automatic(beta: float, side: Side | None) -> str:
-    """The approximate method that "auto" takes. `side` asks for a lower or an upper bound."""
-    if beta == math.inf:
-        return "trws"
-    return BOUNDING[side] if side else "loopy"
 
 
 def _cost(survey: Survey) -> str:

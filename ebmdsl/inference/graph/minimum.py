@@ -15,6 +15,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph import centring, exact
+from ebmdsl.inference.graph.choice import Choice
 from ebmdsl.inference.graph.kernels.interface import Search, Structure, Sweeper
 from ebmdsl.inference.graph.loopy import Propagation
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
@@ -290,7 +291,6 @@ def automatic(search: MapSearch) -> None:
 
 
 _METHODS: dict[str, Callable[[MapSearch], None]] = {
-    "auto": automatic,
     "trws": trws,
     "loopy": loopy,
     "cuts": cuts,
@@ -300,21 +300,22 @@ _METHODS: dict[str, Callable[[MapSearch], None]] = {
 }
 
 
-def minimise(task: Task, outcome: Outcome, chosen: Array, method: str) -> None:
-    """Runs the named method on the chosen samples, into `outcome`."""
+def minimise(task: Task, outcome: Outcome, chosen: Array, methods: Choice) -> None:
+    """Runs those of the methods that follow elimination on the chosen samples, into `outcome`."""
+    method = methods.approximation
     if method in ("anneal", "local"):
         task.require_single_moves(chosen, FOR_MINIMA[method])
-    if method in ("auto", "exact", "cuts"):
+    if methods.cuts:
         exact_cut(MapSearch(task, outcome, chosen))  # it works on differences in float64, and so needs no centring
         chosen = chosen & ~outcome.exact
-    if method == "exact" or not chosen.any():
+    if method is None or not chosen.any():
         return
     labels = int(task.structure.counts.max(initial=1))
-    if method in ("auto", "trws") and task.threads > 1 and labels <= MOST_SWEPT_VALUES:
+    if method == "trws" and task.threads > 1 and labels <= MOST_SWEPT_VALUES:
         task.kernels.build_ahead(labels, task.threads, only_trws=True)
     with centring.centred(task, outcome, chosen) as centred:
         search = MapSearch(centred, outcome, chosen)
-        _METHODS[method](search)
+        (automatic if methods.is_automatic else _METHODS[method])(search)
         find_possible(search)
         search.close_gaps()
-        outcome.credit(chosen, FOR_MINIMA.get(method, FOR_MINIMA["trws"]))
+        outcome.credit(chosen, FOR_MINIMA[method])

@@ -13,11 +13,11 @@ import numpy as np
 
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.graph import centring, exact, gibbs, minimum, soft
+from ebmdsl.inference.graph import centring, choice, exact, gibbs, minimum, soft
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Question
 from ebmdsl.inference.graph.loopy import Propagation
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import ESTIMATING, EXACT_FIRST, FOR_SOFT_MINIMA, Inference, Side
+from ebmdsl.inference.options import FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.inference.outcome import Outcome
 
 _MIN_MARGINALS = "the least min-marginal of an incorrect value"
@@ -30,19 +30,19 @@ def reduce(task: Task, chosen: Array, beta: float, differentiable: bool = False,
 
     Where a sum must be approximated, `side` asks for a bound in place of an estimate, unless the user named a method.
     """
-    outcome, method = task.new_outcome(), task.options.method_for(beta)
+    outcome, methods = task.new_outcome(), choice.for_reduction(task.options, beta, side=side)
     chosen = _score_clamped(task, outcome, chosen)
-    if beta == math.inf and method in EXACT_FIRST and (slowness := exact.slowness(task, chosen)).any():
+    if beta == math.inf and methods.eliminates and (slowness := exact.slowness(task, chosen)).any():
         minimum.try_to_prove(task, outcome, slowness)
         chosen = chosen & ~outcome.exact
-    eliminated = _to_eliminate(task, chosen, method)
+    eliminated = _to_eliminate(task, chosen, methods)
     left = exact.eliminate(task, outcome, eliminated, beta, differentiable=differentiable) | (chosen & ~eliminated)
     if left.any() and beta == math.inf:
-        minimum.minimise(task, outcome, left, method)
+        minimum.minimise(task, outcome, left, methods)
     exact.refuse_to_approximate(task, left & ~outcome.exact)
     if left.any() and beta < math.inf:
         with centring.centred(task, outcome, left) as centred:
-            soft.approximate(centred, outcome, left, beta, method, side)
+            soft.approximate(centred, outcome, left, beta, methods)
     return _with_gradient_of_labels(task, outcome) if beta == math.inf else outcome
 
 
@@ -59,9 +59,9 @@ def _score_clamped(task: Task, outcome: Outcome, chosen: Array) -> Array:
     return np.asarray(chosen & ~clamped)
 
 
-def _to_eliminate(task: Task, chosen: Array, method: str) -> Array:
+def _to_eliminate(task: Task, chosen: Array, methods: choice.Choice) -> Array:
     """Marks the samples to try elimination on. Under an approximate method, only those with every label clamped."""
-    if method in EXACT_FIRST:
+    if methods.eliminates:
         return chosen
     return np.asarray(chosen & ~task.structure.any_in_sample((task.fixed < 0) & ~task.is_running_total))
 
@@ -80,12 +80,12 @@ def reduce_wrong(task: Task, chosen: Array, beta: float, avoided: Array, differe
     """
     outcome, is_labelled = task.new_outcome(), task.structure.has_unmarked(avoided) & (task.fixed < 0)
     outcome.settle(chosen & ~task.structure.any_in_sample(is_labelled))
-    left, method = chosen & ~outcome.exact, task.options.method_for(beta)
-    if method in EXACT_FIRST:
+    left, methods = chosen & ~outcome.exact, choice.for_reduction(task.options, beta, "wrong")
+    if methods.eliminates:
         left = exact.eliminate(task, outcome, left, beta, differentiable=differentiable, avoided=avoided)
         exact.refuse_to_approximate(task, left, layers=2)
     if beta < math.inf:
-        why = "this graph is too wide for that" if method == "auto" else f"'{method}' was asked for"
+        why = "this graph is too wide for that" if methods.eliminates else f"'{task.options.method}' was asked for"
         problem = f"softmin over wrong needs exact inference, and {why}"
         task.refuse(left, problem, "use a loss over min(E over wrong), such as log_loss(), or use nll()")
         return outcome
@@ -185,7 +185,7 @@ def estimate_limits(task: Task, chosen: Array, beta: float) -> Outcome:
     So a method that the user named on a narrow graph keeps its own value, and so does one that is itself a bound.
     """
     outcome = task.new_outcome()
-    if chosen.any() and task.options.method_for(beta) in ESTIMATING:
+    if chosen.any() and choice.is_estimate(task.options, beta):
         is_wide = chosen & np.array([plan is None for plan in exact.fitting_plans(task, chosen)])
         if is_wide.any():
             automatic = task.using(dataclasses.replace(task.options, method="auto"))
@@ -199,14 +199,14 @@ def draw(task: Task, beta: float, seeds: Array) -> list[Outcome]:
 
     They are exact where elimination serves, and from Gibbs sampling elsewhere.
     """
-    method = task.options.method if task.options.method in ("exact", "gibbs") else "auto"
-    plans = exact.fitting_plans(task, _to_eliminate(task, task.everyone, method))
+    methods = choice.for_draws(task.options)
+    plans = exact.fitting_plans(task, _to_eliminate(task, task.everyone, methods))
     left = np.array([plan is None for plan in plans], bool)
     exact.refuse_to_approximate(task, left)
     rows, is_settled = task.kernels.draw(task.graphs, Question(plans, task.fixed), beta, seeds), ~left
     agree = np.zeros_like(left)
     if left.any():
-        options = task.options if method == "gibbs" else Inference()
+        options = Inference() if methods.is_automatic else task.options
         chains = gibbs.Chains(centring.centre(task).task.using(options), left, beta, seeds[0])
         is_settled |= chains.start.exact & (chains.start.values == np.inf)
         count = options.draws or min(max(len(rows), gibbs.FEWEST_CHAINS), gibbs.MOST_CHAINS)

@@ -11,12 +11,12 @@ from collections.abc import Callable
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.graph import ais, exact, minimum
+from ebmdsl.inference.graph import ais, choice, exact, minimum
 from ebmdsl.inference.graph.gibbs import MARGINAL_CHAINS, SWEEPS, Chains
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Sweeper
 from ebmdsl.inference.graph.loopy import ITERATIONS, TOLERANCE, Propagation
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import BOUNDING, FOR_SOFT_MINIMA, Inference, Side
+from ebmdsl.inference.options import FOR_SOFT_MINIMA, Inference
 from ebmdsl.inference.outcome import Outcome
 
 
@@ -53,7 +53,7 @@ def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float, labels:
     if labels is None and constrained.any():  # uniform beliefs would break a rule, at infinite cost
         start = task.new_outcome()
         # A good start, as constraints may trap it there.
-        minimum.minimise(task.using(Inference()), start, constrained, "auto")
+        minimum.minimise(task.using(Inference()), start, constrained, choice.for_reduction(Inference(), np.inf))
         sweeper.start_mean_field(constrained, start.labels)
         outcome.settle(start.exact & (start.values == np.inf))
     running = chosen.copy()
@@ -104,16 +104,17 @@ _METHODS: dict[str, Callable[[Task, Outcome, Array, float], None]] = {
 }
 
 
-def approximate(task: Task, outcome: Outcome, chosen: Array, beta: float, method: str, side: Side | None) -> None:
-    """Runs the named method on the chosen samples. `auto` gives a bound on that `side`, or else Bethe's estimate."""
-    if task.options.method == "ais":
+def approximate(task: Task, outcome: Outcome, chosen: Array, beta: float, methods: choice.Choice) -> None:
+    """Runs the approximation among these methods on the chosen samples."""
+    method = methods.approximation
+    assert method is not None
+    if method == "ais":
         ais.estimate(task, outcome, chosen, beta)
         return
-    if method == "auto" and side == "upper" and (forests := chosen & task.sweeper(chosen).facts.is_forest).any():
-        loopy(task.using(Inference()), outcome, forests, beta)  # exact, as mean field is not
+    if methods.is_automatic and method == "mean_field":
+        if (forests := chosen & task.sweeper(chosen).facts.is_forest).any():
+            loopy(task.using(Inference()), outcome, forests, beta)  # exact, as mean field is not
         if not (chosen := chosen & ~forests).any():
             return
-    if method == "auto":
-        method = BOUNDING[side] if side else "loopy"
     _METHODS[method](task, outcome, chosen, beta)
     outcome.credit(chosen, FOR_SOFT_MINIMA[method])

@@ -17,7 +17,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import LINE_BYTES, Array, Over
 from ebmdsl.errors import PlanError
-from ebmdsl.inference.graph import exact, minimum, queries
+from ebmdsl.inference.graph import choice, exact, minimum, queries
 from ebmdsl.inference.graph.counts.assembly import CountAssembly, Group
 from ebmdsl.inference.graph.counts.kernels import propagation_kernel
 from ebmdsl.inference.graph.counts.propagation import Samples, Solved
@@ -117,8 +117,8 @@ class CountSolver(GraphSolver):
         too_wide, marks = self._too_wide(over, chosen), np.zeros_like(chosen)
         for group, samples in self._groups if too_wide is None or too_wide.any() else ():
             # A loss wants a bound. For minima TRW-S gives one, but it fails on codes and needs running totals.
-            is_best = (too_wide is None or samples.is_hard_code) if beta == math.inf else side is None
-            marks[group.samples] = is_best or group.graph.is_forest
+            methods = choice.for_reduction(self._options, beta, over, side, too_wide is None or samples.is_hard_code)
+            marks[group.samples] = methods.approximation == "loopy" or group.graph.is_forest
         return marks & (chosen if too_wide is None else too_wide)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
