@@ -129,8 +129,9 @@ def volume(data, threads):
 
 def grid_sweeps(data, threads):
     four_labels = DECLARATIONS.replace(": 2", ": 4")
+    potts = {name: text.replace("abs(s[i,j,k] - s[a,b,c])", "(s[i,j,k] != s[a,b,c])") for name, text in MODELS.items()}
     cases = [
-        (f"TRW-S on 80³ voxels with 4 labels, written as {name}", four_labels + MODELS[name], "trws", (80,) * 3)
+        (f"TRW-S on 80³ voxels with 4 labels, written as {name}", four_labels + potts[name], "trws", (80,) * 3)
         for name in ("products that look ahead", "a loop over the neighbours")
     ]
     cases.append(("Loopy min-sum on a torus of 512² spins", TORUS, "loopy", (512, 512)))

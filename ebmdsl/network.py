@@ -73,7 +73,7 @@ class Network:
 
     def __init__(self, graph: FactorList, name: str, backend: str, dtype: Any, threads: int | None = None) -> None:
         self._graph, self._options = graph, (name, backend, dtype, threads)
-        self._name, self._backend, self._counts = name, backend, np.array(graph.counts, np.int64)
+        self._name, self._counts = name, np.array(graph.counts, np.int64)
         self._dtypes = [real_type(choice) for choice in (("float64", "float32") if dtype is None else [dtype])]
         states: Iterable[Sequence[Any]] = graph.states or map(range, graph.counts)
         self._variable_names: Sequence[Any] = graph.names or range(len(graph.counts))
@@ -91,9 +91,14 @@ class Network:
         ]
         self._tables = [Table(np.array([table for _, table in factors])) for factors in by_shape.values()]
         self._wiring = Wiring(np.array([0, len(self._counts)]), self._counts, groups)
-        self._graphs: dict[np.dtype[Any], Graphs] = {}
-        kernels, threads = choose_kernels(backend, self._dtypes[0]), thread_count(threads)
+        self._graphs: dict[Kernels, Graphs] = {}
+        # Kept, since a new back end would bind each C function again. Simplifying is always in float64.
+        self._backends = {each: choose_kernels(backend, each) for each in (*self._dtypes, np.dtype(np.float64))}
+        kernels, threads = self._backends[self._dtypes[0]], thread_count(threads)
         self._threads = threads if kernels.host is kernels else 1  # a device takes one thing at a time
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Network, (self._graph, *self._options)  # the back ends hold C functions
 
     def __repr__(self) -> str:
         return f"<Network {self._name}, {len(self.variables)} variables>"
@@ -223,11 +228,11 @@ class Network:
         self, name: str, observed: Array, is_asked: Array | None, options: Inference, seconds: float | None
     ) -> Result:
         """Solves the network as it is if that is quick, and otherwise simplifies it first."""
-        deadline, backend = time.monotonic() + (seconds or math.inf), choose_kernels(self._backend, self._dtypes[0])
+        deadline, backend = time.monotonic() + (seconds or math.inf), self._backends[self._dtypes[0]]
         task = self._task(self._graphs_in(backend), backend, options, deadline, _BRIEF_EFFORT).holding(observed)
         if not options.tries_exact or is_quick(exact.plans_for(task, task.everyone, late=is_asked)[0]):
             return solve(name, task, is_asked)
-        host = choose_kernels(self._backend, np.dtype(np.float64)).host
+        host = self._backends[np.dtype(np.float64)].host
         graphs, kernels = self._graphs_in(host), graph_kernels(host)
         planner = Planner(graphs.structure, kernels, _BRIEF_EFFORT)
         graph = simplify(
@@ -240,11 +245,9 @@ class Network:
         return outcome, upper + graph.offset, None if marginals is None else graph.original_marginals(marginals)
 
     def _graphs_in(self, backend: Kernels) -> Graphs:
-        if backend.name != choose_kernels(self._backend, backend.dtype).name:  # the host of a device
-            return self._wiring.graphs(self._tables, backend.dtype, backend)
-        if backend.dtype not in self._graphs:
-            self._graphs[backend.dtype] = self._wiring.graphs(self._tables, backend.dtype, backend)
-        return self._graphs[backend.dtype]
+        if backend not in self._graphs:
+            self._graphs[backend] = self._wiring.graphs(self._tables, backend.dtype, backend)
+        return self._graphs[backend]
 
     def _task(self, graphs: Graphs, backend: Kernels, options: Inference, deadline: float, effort: float) -> Task:
         """Building the kernels, which happens once, is off the clock."""
@@ -259,7 +262,7 @@ class Network:
         effort = min(rough.steps * _EFFORT_A_STEP, EFFORT) if rough and rough.buckets else EFFORT
         tasks, options, deadline = [], simplified.options, simplified.deadline
         for dtype in self._dtypes:
-            backend = choose_kernels(self._backend, dtype)
+            backend = self._backends[dtype]
             graphs = Graphs(simplified.structure, backend.place(simplified.graphs.energies.astype(dtype, copy=False)))
             tasks.append(task := self._task(graphs, backend, options, deadline, effort))
             (plan,), deadline = exact.plans_for(task, task.everyone, late=late), task.deadline

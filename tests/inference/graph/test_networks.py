@@ -4,6 +4,7 @@ import gzip
 import itertools
 import json
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -67,6 +68,11 @@ def test_a_model_reads_however_it_was_saved(tmp_path, saved):
 def test_evidence_in_both_dialects(tmp_path, text, total):
     (tmp_path / "e").write_text(text)
     assert 10 ** network(tmp_path, PAIR).solve("PR", tmp_path / "e").log10 == pytest.approx(total)
+
+
+def test_a_network_that_has_been_solved_can_be_pickled(tmp_path):
+    pair = network(tmp_path, PAIR)
+    assert pair.solve("PR") == pickle.loads(pickle.dumps(pair)).solve("PR")
 
 
 def test_weights_beyond_the_range_of_a_float(tmp_path):
