@@ -24,6 +24,7 @@ NOT_FOR_PREDICTING = [
     *(f"ebmdsl.inference.{name}" for name in ("continuous", "graph", "lattice", "importance")),
     *(f"ebmdsl.inference.{name}" for name in ("describe", "probes", "recognition", "report", "synthetic")),
     *(f"ebmdsl.inference.chain.{name}" for name in ("describe", "recognise", "kernels.reference", "cuda")),
+    *("ebmdsl.runtime.native", "ebmdsl.program.lattice", "ebmdsl.program.recurrence"),
     *("ebmdsl.runtime.objective", "ebmdsl.backends.reference", "ebmdsl.backends.cuda.kernels"),
     *(f"ebmdsl.data.formats.{name}" for name in ("table", "npz", "conllu", "crfsuite", "uai")),
 ]

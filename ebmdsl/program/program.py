@@ -9,12 +9,14 @@ kind of model with algorithms of its own, such as a chain. A field `stage` holds
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import UsageError
-from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.schema import Extent, Schema
+
+if TYPE_CHECKING:
+    from ebmdsl.program.lattice import Lattice
 
 ENERGY, HAMMING = "E", "hamming"
 SLOPES = "dE/dy"  # among a loss's tables: the energy's gradient for the real outputs, with the others at their labels
@@ -305,7 +307,7 @@ class Program:
     sparse_reads: Tables | None = None
     regularizer: Stage | None = None
     loss: Loss | None = None
-    lattice: Lattice | None = None
+    lattice: "Lattice | None" = None
     needs_float64: bool = False  # whatever the data and the parameters are
     numeric_fields: tuple[str, ...] = ()  # the inputs and outputs whose values may call for float64
     operations: int = 0  # how many the energy's forward pass has; the time to build its loops grows with them

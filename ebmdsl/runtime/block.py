@@ -12,6 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
@@ -23,9 +24,10 @@ from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Parts, Pointwise, fit_float32, instances_of
 from ebmdsl.program.program import ENERGY, Evaluate, Loss, Stage, Tables
 from ebmdsl.runtime import residency
-from ebmdsl.runtime.native.model import NativeBlock, NativeModel, native_model
-from ebmdsl.runtime.native.problem import NativeProblem
 from ebmdsl.runtime.parameters import ParameterValues
+
+if TYPE_CHECKING:  # a short run never needs the native call
+    from ebmdsl.runtime.native.model import NativeBlock, NativeModel
 
 
 class Block:
@@ -129,12 +131,16 @@ class Block:
         """The problem of the energy alone, if its queries can run in one call into C."""
         if (native := self.native(None, point)) is None:
             return None
+        from ebmdsl.runtime.native.problem import NativeProblem
+
         return NativeProblem(self.layout, native, point, lambda: self.energy(point, beta))
 
     def native(self, loss: Loss | None, point: ParameterValues) -> NativeBlock | None:
         """What runs this loss on the block in one call into C; for None, the queries. None if nothing does."""
         if not self.batch.is_fused or point.dtype != self.batch.dtype:
             return None
+        from ebmdsl.runtime.native.model import NativeBlock, native_model
+
         model = native_model(self.plan, self.batch, loss, point)
         if model is not None and model not in self._native:
             data = model.data(self.batch) if self.batch.count else None

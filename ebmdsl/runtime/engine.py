@@ -39,12 +39,12 @@ from ebmdsl.runtime.blocking import split_into_blocks, table_bytes
 from ebmdsl.runtime.device_memory import each_block, reports_full_memory
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 from ebmdsl.runtime.prepared import UNKNOWN_LABELS_COUNT, Prepared
-from ebmdsl.runtime.short_path import ShortPath
 from ebmdsl.runtime.tiering import WorkMeter
 from ebmdsl.runtime.trained_file import TrainedFile
 
 if TYPE_CHECKING:
     from ebmdsl.runtime.objective import Objective
+    from ebmdsl.runtime.short_path import ShortPath
 
 Result = TypeVar("Result")
 # Solves one block, over "all" configurations or those that agree with the labels ("truth"). Returns a result for each
@@ -302,6 +302,8 @@ class Engine:
         if path is None or path.template.vocabulary is not self.vocabulary or path.template.dtype != self.params.dtype:
             if not (self.is_fused and self.vocabulary.is_learned and self._kernels.name == "c"):
                 return None
+            from ebmdsl.runtime.short_path import ShortPath
+
             path = self._short_path = ShortPath(self.plan, self.batch(_no_samples(), self.vocabulary))
         return path
 

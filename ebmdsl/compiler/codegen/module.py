@@ -24,12 +24,12 @@ import numpy as np
 from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.data import limits
 from ebmdsl.program import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
-from ebmdsl.program import Chart, ChartRule, ClosedForm, Kinks, Lattice, LatticeTable, Machine, Recurrence
-from ebmdsl.program import ArrayTerm, ArrayTerms
+from ebmdsl.program import ArrayTerm, ArrayTerms, ClosedForm, Kinks
 from ebmdsl.program.fused import Fused
-
+{lattice_imports}
 FUSED = Fused(globals().get("__package__"))
 '''
+_LATTICE_IMPORTS = "from ebmdsl.program import Chart, ChartRule, Lattice, LatticeTable, Machine, Recurrence\n"
 
 
 class Reference(str):
@@ -81,7 +81,9 @@ class Module:
 
 def write_module(module: Module) -> str:
     """The module's Python source."""
-    return "\n\n\n".join([_HEADER.strip(), *map(_written, module.definitions)]) + "\n"
+    texts = list(map(_written, module.definitions))
+    header = _HEADER.format(lattice_imports=_LATTICE_IMPORTS if any("Lattice(" in text for text in texts) else "")
+    return "\n\n\n".join([header.strip(), *texts]) + "\n"
 
 
 def _written(definition: Function | Record) -> str:
