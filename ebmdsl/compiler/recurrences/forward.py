@@ -9,7 +9,7 @@ With a sample in each lane and two or more loops over cells, the innermost loop 
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ebmdsl.compiler.loops.blocks import source_of
 from ebmdsl.compiler.recurrences.inequalities import can_hold, follows, minus, ranges, slack
@@ -151,6 +151,23 @@ class _Forward(SweepRenderer):
             with self.scan((), end.conditions, skips=True) as masks:
                 masks = [mask for mask in masks if not mask.free.isdisjoint(end.loops)]  # the others wait for the sum
                 self.emit(f"{total} = plus({total}, {self.only_where(masks, self.load(end.entries[0]))});")
+
+    def groups(self, terms: Sequence[Term]) -> list[list[Term]]:
+        """Last come the terms that wait for the cell before, each alone if no energy is factored out of them."""
+        groups = super().groups(terms)
+        if not self.layout.has_plain_cells:
+            return groups
+        groups = [part for g in groups for part in ([g] if any(t.energies for t in g) else ([t] for t in g))]
+        return sorted(groups, key=lambda group: any(map(self._waits, group)))
+
+    def _waits(self, term: Term) -> bool:
+        """Whether it reads an earlier cell of the current row, or an entry of this cell that reads the row."""
+        for entry in term.entries:
+            rows, cells = self.layout.lags(entry)
+            terms = next(sweep.terms for sweep in self.layout.sweeps if sweep.own.item is entry.item)
+            if rows == 0 and (cells != 0 or any(0 in self.layout.lags(e)[:1] for t in terms for e in t.entries)):
+                return True
+        return False
 
     def load(self, entry: Entry, is_own: bool = False) -> str:
         if (entry.item, 0, 0) in self._carried:

@@ -63,17 +63,25 @@ class SweepRenderer(TermRenderer):
         with self.scan(term.loops[:-1], [c for c in term.conditions if c not in inner]) as masks:
             yield masks, Term(last, inner, term.entries, term.energies)
 
+    def unless_zero(self, terms: Sequence[Term]) -> contextlib.AbstractContextManager[Any]:
+        """In a contraction with tables, skips a turn whose source has no derivation, as a grammar's often have not."""
+        term, *others = terms
+        is_contraction = len(term.loops) > 1 and term.entries and all(e.op == Op.READ for e in term.energies)
+        if others or not is_contraction:
+            return contextlib.nullcontext()
+        return self.opened(f"if (!EBM_SUMS || any_lane(is_nonzero({self.load(term.entries[0])})))")
+
     def solve(self, sweep: Sweep, variable: str | None = None) -> None:
         """Computes and stores an item's entries in the current cell. If there is just one, a `variable` may keep it."""
         self.emit(c_comment(f"The {sweep.own.item.name}."))
         with self.scan(sweep.loops, sweep.domain, sweep.lane):
             total, block = self.variable("value", "sum", "zero_value()"), self.block
-            for number, terms in enumerate(_alike(sweep.terms)):
+            for number, terms in enumerate(self.groups(sweep.terms)):
                 self.name_arc(terms[0])
                 with self.outer_loops(terms[0]) as (masks, inner):
                     if inner.loops:
                         text = self.variable("value", "part", "zero_value()")
-                        with self.scan(inner.loops, inner.conditions) as more:
+                        with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
                             self.emit(f"{text} = plus({text}, {self.only_where(masks + more, self._sum_of(terms))});")
                     else:
                         text = self.only_where(masks, self._sum_of(terms))
@@ -84,6 +92,10 @@ class SweepRenderer(TermRenderer):
             kept = f"{variable} = " if variable else ""
             self.emit(f"{kept}store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
         self.barrier()
+
+    def groups(self, terms: Sequence[Term]) -> list[list[Term]]:
+        """The terms in the order in which they are added up, with those together that share their loops."""
+        return _alike(terms)
 
     def _sum_of(self, terms: Sequence[Term]) -> str:
         """The text of the sum of some terms, with equal energies factored out. A minimum rounds as each term would."""
@@ -147,14 +159,12 @@ class _Backward(SweepRenderer):
         with self.outer_loops(terms[0]) as (masks, inner):
             parts = [_split(term, inner.loops) for term in terms]
             sums = [self.variable("vec", "shares", "splat(0)") if x.entries or x.energies else "" for _, x in parts]
-            with self.scan(inner.loops, inner.conditions) as more:
+            with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
                 for term, (moving, _), total in zip(terms, parts, sums, strict=True):
                     share = self._take(term, flow, product_of([self.product(term, masks + more), *node]))
                     if total:
                         self.emit(f"{total} += {share};")
-                    # A contraction waits for memory, and many of its shares are 0: in min-sum, all but one.
-                    with self.opened(f"if (has_any({share}))") if len(term.loops) > 1 else contextlib.nullcontext():
-                        self._hand_on(moving, share)
+                    self._hand_on(moving, share)
             for (_, steady), total in zip(parts, sums, strict=True):
                 if total:
                     with self.opened(f"if (has_any({total}))"):  # its entries exist only if some turn did

@@ -45,6 +45,7 @@ INLINE vec or_zero(mask holds, vec x) { return holds ? x : 0; }
 INLINE vec or_inf(mask holds, vec x) { return holds ? x : INF; }
 INLINE real in_lane(vec x, int) { return x; }
 INLINE int has_any(vec x) { return x != 0; }
+INLINE int any_lane(mask holds) { return holds != 0; }
 INLINE vec vec_min(vec a, vec b) { return a < b ? a : b; }
 INLINE vec vec_times(vec a, vec b) { return real_times(a, b); }
 INLINE vec multiply_add(vec a, vec b, vec c) { return OF_REALS(fma)(a, b, c); }

@@ -22,7 +22,14 @@ INLINE mask lanes_within(mask x, mask stop) { return (mask)(x >= 0) & (mask)(x <
 INLINE mask own_lanes(mask offsets) { return offsets * LANES + lane_numbers(); }
 INLINE vec to_reals(mask x) { return __builtin_convertvector(x, vec); }
 INLINE int has_any(vec x) { return !all_equal(x, 0); }
-INLINE int any_lane(mask holds) { return has_any(or_zero(holds, splat(1))); }
+
+INLINE int any_lane(mask holds) {
+#if HAS_AVX_BUILTINS
+  return X86(movmsk, 256)((vec)holds) != 0;
+#else
+  return has_any(or_zero(holds, splat(1)));
+#endif
+}
 
 INLINE vec or_inf(mask holds, vec x) {
 #if HAS_AVX_BUILTINS

@@ -4,7 +4,7 @@
  * for all columns j. A row's energies are then a contiguous run for each lane, which transposing makes into vectors.
  * That takes a fraction of the time of a gather for each cell. */
 
-#define STAGED (4 * LANES) /* the columns that are transposed at a time */
+#define STAGED (2 * LANES) /* the columns that are transposed at a time */
 #define MOST_PROFILE_ENTRIES (1 << 19) /* of one lane */
 
 typedef struct {

@@ -72,7 +72,7 @@ class Energies:
         self.prior, self.prior_gradient = (self._zeros(measure.settings.sum()) for _ in range(2))
         for instances, table in zip(self.terms, self.factors, strict=True):
             places, entries = self._spread(instances, table.values.shape)
-            self.prior += ops.scatter_add(table.values.reshape(-1)[entries], self.prior.shape, places)
+            ops.add_at(self.prior, places, table.values.take(entries).astype(self.prior.dtype, copy=False))
 
     def _zeros(self, count: int) -> Array:
         return self._batch.kernels.arrays.zeros(int(count), self._batch.dtype)  # type: ignore[no-any-return]
@@ -164,7 +164,7 @@ class Energies:
             cotangents = []
             for instances, table in zip(part.terms, part.tables, strict=True):
                 places, entries = self._spread(instances, table.values.shape)
-                flat = ops.scatter_add(self.prior_gradient[places], (table.values.size,), entries)
+                ops.add_at(flat := self._zeros(table.values.size), entries, self.prior_gradient.take(places))
                 cotangents.append(flat.reshape(table.values.shape))
             if part.extra_tables:
                 cotangents += [
