@@ -149,7 +149,12 @@ class BandedQR(Factorisation):
         self._order, band = self._band
         ridge = sparse.diags_array(_RIDGE * np.sqrt(self.diagonal) + self.is_broken)
         matrix = sparse.csr_array(sparse.vstack([matrix, ridge]))[:, self._order]
-        self._triangle = _upper_triangle(matrix, ops.starts(np.bincount(segment_ids)), band)
+        triangle = _upper_triangle(matrix, ops.starts(np.bincount(segment_ids)), band)
+        # A pivot that overflowed or vanished must fail its own sample only, and SuperLU would refuse them all.
+        triangle.data[~np.isfinite(triangle.data)] = 0
+        is_lost = triangle.diagonal() == 0
+        self.is_broken |= self._in_own_order(is_lost) > 0
+        self._triangle: Any = sparse.csr_array(triangle + sparse.diags_array(is_lost * 1.0))
         self._factors = splu(sparse.csc_array(self._triangle), "NATURAL", diag_pivot_thresh=0)
         self.pivots = self._in_own_order(self._triangle.diagonal() ** 2)
 

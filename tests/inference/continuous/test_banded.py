@@ -170,6 +170,12 @@ def test_a_condition_number_that_overflows_is_not_taken_for_0(backend):
         ebmdsl.compile(source=source, backend=backend).free_energy([{"T": 100}])
 
 
+def test_a_weight_that_overflows_fails_only_its_own_sample():
+    source = "input a : real\noutput z[3] : real\nfactor f: z[0] ** 2\nfactor g for t in 3: (z[t] - a * z[t-1]) ** 2"
+    with pytest.raises(ebmdsl.NumericError, match="sample 1"):
+        ebmdsl.compile(source=source).free_energy([{"a": 1e3}, {"a": 1e200}])
+
+
 def test_a_sample_that_diverges_is_named(any_backend):
     source = "size T\ninput w : real\ninput x[T] : real\noutput y[T] : real\nfactor f: w * sqnorm(y - x)"
     with pytest.raises(ebmdsl.NumericError, match="sample 2: the soft minimum diverges"):
