@@ -290,7 +290,7 @@ class _Assembler:
         tables, jacobian = self._parts_of("closed_form", purpose, form.parts, function), None
         if form.jacobian:
             purpose = "The entries of the Jacobian of what the energy squares."
-            jacobian = self._parts_of("jacobian", purpose, form.jacobian)
+            jacobian = self._parts_of("jacobian", purpose, form.jacobian, functions.monomials(form.jacobian, inputs))
         tensors = topological_order(function.roots)
         read = tuple(dict.fromkeys(tensor.get(Name).text for tensor in tensors if tensor.op == Op.INPUT))
         is_shareable = set(read).isdisjoint(inputs) and not any(tensor.calls("batch.column") for tensor in tensors)

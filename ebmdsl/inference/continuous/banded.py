@@ -2,7 +2,8 @@
 matrix share one factorisation.
 
 An *element* is one number of a real variable, and a *surface* is the energy as a function of those. Its `form`
-lists the multiple of each *product* of two elements. kernels/interface.py describes the storage of a band.
+lists the multiple of each *product* of two elements. A sum of squares also has a *Jacobian* J, with a row for each
+square, whose J'J is the Hessian. kernels/interface.py describes the storage of a band.
 """
 
 import functools
@@ -88,31 +89,13 @@ def _pattern(surface: Surface, products: Coefficients, samples: Array, matrices:
     return BandPattern(listed, matrices, starts, free - firsts[is_free], width, slots)
 
 
-class BandedHessian(Hessian):
-    """It serves the `chosen` samples whose Cholesky factorisation has a relative error of at most `largest_error`."""
+class _BandFactor(Hessian):
+    """A Hessian as L L', where `factor` is the band of the triangular L. `order` has each of its rows' element."""
 
-    def __init__(
-        self, surface: Surface, pattern: BandPattern, products: Coefficients, chosen: Array, largest_error: float
-    ) -> None:
-        self._pattern, self._products, self._scale = pattern, products, surface.parts[0][1]
+    def __init__(self, surface: Surface, pattern: BandPattern, factor: Array, order: Array, served: Array) -> None:
         self._space, self._kernels = surface.space, band_kernels(surface.space.batch.kernels)
-        size = len(pattern.order) * pattern.width
-        sums = np.bincount(pattern.slots, products.values, size + 1)[:size].reshape(-1, pattern.width)
-        band = sums * (self._scale * (1 + np.eye(1, pattern.width)))  # the second derivative of a square is 2
-        diagonal = np.abs(band[:, 0])
-        self._factor, has_failed = self._kernels.factorise(band, pattern.starts)
-        errors = np.where(has_failed, np.inf, self._conditions(diagonal) * rounding(self._space))[pattern.matrices]
-        self.served = chosen & (errors <= largest_error)
-        self.error = float(errors[self.served].max(initial=0))
-        self._systems = Systems(pattern.matrices[self.served], self._space.starts[:-1][self.served], pattern.order)
-
-    def _conditions(self, diagonal: Array) -> Array:
-        pattern, (systems, start) = self._pattern, self._pattern.inverse_iteration
-
-        def solve(vector: Array) -> Array:
-            return self._kernels.solve(self._factor, pattern.starts, systems, vector[:, None])[:, 0]
-
-        return condition_numbers(solve, diagonal, pattern.sizes, start)
+        self._pattern, self._factor, self.served = pattern, factor, served
+        self._systems = Systems(pattern.matrices[served], self._space.starts[:-1][served], order)
 
     def solve(self, vectors: Array) -> Array:
         return self._kernels.solve(self._factor, self._pattern.starts, self._systems, vectors)
@@ -121,7 +104,9 @@ class BandedHessian(Hessian):
         return self._kernels.solve(self._factor, self._pattern.starts, self._systems, noise, is_half=True)
 
     def log_determinants(self) -> Array:
-        return np.asarray(2 * ops.segment_sum(np.log(self._factor[:, 0]), self._pattern.sizes)[self._pattern.matrices])
+        return np.asarray(
+            2 * ops.segment_sum(np.log(np.abs(self._factor[:, 0])), self._pattern.sizes)[self._pattern.matrices]
+        )
 
     @functools.cached_property
     def _inverse(self) -> Array:
@@ -131,13 +116,74 @@ class BandedHessian(Hessian):
         pattern, sizes = self._pattern, self._space.sizes
         listed_sizes = sizes if pattern.listed is None else sizes[pattern.listed]
         firsts, diagonals = ops.firsts(listed_sizes), np.zeros(listed_sizes.sum())
-        diagonals[firsts.repeat(pattern.sizes) + pattern.order] = self._inverse[:, 0]
+        diagonals[firsts.repeat(pattern.sizes) + self._systems.order] = np.nan_to_num(
+            self._inverse[:, 0], nan=np.inf, posinf=np.inf
+        )
         if len(firsts) == 1:
             return np.tile(diagonals, len(sizes))
         return np.asarray(diagonals[firsts[pattern.matrices].repeat(sizes) + ops.ordinals(sizes)])
 
+    def _by_row(self, weights: Array) -> Array:
+        """For each row of the band, the sum of the weights of the served samples that have its matrix."""
+        sizes = self._pattern.sizes
+        return np.bincount(self._pattern.matrices, weights * self.served, len(sizes)).repeat(sizes)
+
+
+class BandedHessian(_BandFactor):
+    """It serves the `chosen` samples whose Cholesky factorisation has a relative error of at most `largest_error`."""
+
+    def __init__(
+        self, surface: Surface, pattern: BandPattern, products: Coefficients, chosen: Array, largest_error: float
+    ) -> None:
+        self._products, self._scale = products, surface.parts[0][1]
+        kernels, size = band_kernels(surface.space.batch.kernels), len(pattern.order) * pattern.width
+        sums = np.bincount(pattern.slots, products.values, size + 1)[:size].reshape(-1, pattern.width)
+        band = sums * (self._scale * (1 + np.eye(1, pattern.width)))  # the second derivative of a square is 2
+        diagonal, (systems, start) = np.abs(band[:, 0]), pattern.inverse_iteration
+        factor, has_failed = kernels.factorise(band, pattern.starts)
+
+        def solve(vector: Array) -> Array:
+            return kernels.solve(factor, pattern.starts, systems, vector[:, None])[:, 0]
+
+        conditions = np.where(has_failed, np.inf, condition_numbers(solve, diagonal, pattern.sizes, start))
+        errors = conditions[pattern.matrices] * rounding(surface.space)
+        super().__init__(surface, pattern, factor, pattern.order, chosen & (errors <= largest_error))
+        self.error = float(errors[self.served].max(initial=0))
+
     def cotangents(self, weights: Array) -> Cotangents:
-        pattern = self._pattern
-        by_matrix = self._scale * np.bincount(pattern.matrices, weights * self.served, len(pattern.sizes))
-        weighted = ops.times(by_matrix.repeat(pattern.sizes)[:, None], self._inverse)
-        return self._products.cotangents(np.append(weighted, 0).take(pattern.slots))
+        weighted = ops.times(self._scale * self._by_row(weights)[:, None], self._inverse)
+        return self._products.cotangents(np.append(weighted, 0).take(self._pattern.slots))
+
+
+class TriangularHessian(_BandFactor):
+    """J'J for a square, triangular Jacobian J, which a model has if each square gives one element from earlier ones.
+
+    With the elements in reverse order, J' is the factor already. So the determinant and its gradient keep their digits
+    at any condition number, as where unstable dynamics make the variance grow exponentially along a chain. It serves
+    the `chosen` samples that have such a J.
+    """
+
+    def __init__(self, surface: Surface, pattern: BandPattern, jacobian: Coefficients, chosen: Array) -> None:
+        self._jacobian, self.error = jacobian, rounding(surface.space)
+        space, sizes, size = surface.space, pattern.sizes, len(pattern.order)
+        backwards = (pattern.starts[1:] - 1).repeat(sizes) - ops.ordinals(sizes)
+        firsts = space.starts[:-1] if pattern.listed is None else space.starts[pattern.listed]
+        rows = np.full(len(space.segment_ids) + 1, size)  # each element's row in the band; `size` if it is not free
+        rows[firsts.repeat(sizes) + pattern.order] = backwards
+        rows, (squares, of_entry) = rows[jacobian.elements[0]], np.unique(jacobian.rows, return_inverse=True)
+        leading = np.full(len(squares), size)  # each square's column in the factor: the first of its rows
+        np.minimum.at(leading, of_entry, rows)
+        columns = leading[of_entry]
+        self._diagonal_rows = np.where(rows == columns, rows, size)
+        slots = np.where(rows < size, columns * pattern.width + rows - columns, size * pattern.width)
+        self._root = np.sqrt(surface.parts[0][1])
+        factor = self._root * np.bincount(slots, jacobian.values, size * pattern.width + 1)[:-1].reshape(size, -1)
+        is_sound = (np.bincount(leading, minlength=size + 1)[:-1] == 1) & (factor[:, 0] != 0)
+        has_failed = ops.segment_sum(~is_sound + (~np.isfinite(factor)).sum(1), sizes) > 0
+        factor[has_failed.repeat(sizes)] = np.eye(1, pattern.width)
+        super().__init__(surface, pattern, factor, pattern.order[backwards], chosen & ~has_failed[pattern.matrices])
+
+    def cotangents(self, weights: Array) -> Cotangents:
+        """Half the log determinant is the sum of the logarithms of J's diagonal."""
+        by_row = self._root * self._by_row(weights) / self._factor[:, 0]
+        return self._jacobian.cotangents(np.append(by_row, 0).take(self._diagonal_rows))

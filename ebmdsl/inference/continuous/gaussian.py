@@ -17,7 +17,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.errors import PlanError
-from ebmdsl.inference.continuous.banded import BandedHessian, banded
+from ebmdsl.inference.continuous.banded import BandedHessian, TriangularHessian, banded
 from ebmdsl.inference.continuous.estimate import Divergence, Spread
 from ebmdsl.inference.continuous.extent import probe_signs
 from ebmdsl.inference.continuous.hessian import Hessian
@@ -47,6 +47,11 @@ def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) 
     # Refinement repairs a mean, but not a determinant or a covariance.
     gaussian = Gaussian(surface, cholesky(eps**0.4 if is_soft else _LARGEST_ERROR))
     yield gaussian
+    if (chosen := chosen & ~gaussian.served).any() and form.jacobian and band:
+        jacobian = surface.coefficients(form.jacobian, band[0].listed)
+        gaussian = Gaussian(surface, TriangularHessian(surface, band[0], jacobian, chosen), is_stiff=True)
+        gaussian.served = gaussian.served & gaussian.is_exact & np.isfinite(gaussian.least)  # the steps may overflow
+        yield gaussian
     if (chosen := chosen & ~gaussian.served).any() and form.jacobian:
         with contextlib.suppress(PlanError):  # its band does not fit in memory
             gaussian = Gaussian(surface, sparse(form.jacobian, eps**0.25), is_stiff=True)

@@ -113,17 +113,19 @@ class BatchSpace(Space):
         ):
             return [None]
         data, sizes = self.batch.data, self.sizes[samples]
-        steps, firsts = np.zeros(sizes.sum(), np.int64), ops.firsts(sizes)
+        keys, firsts = np.zeros(sizes.sum(), np.int64), ops.firsts(sizes)
         for field in self.fields.values():
             counts = data.counts(field.shape)[samples]
             ordinals = ops.ordinals(counts)
+            at = firsts.repeat(counts) + ordinals
+            keys[at] = field.role == "output"  # within a step, latents usually come first in a model's own recursion
             if field.shape:
                 # The first axis that a size decides is taken to count the steps; or else the longest.
                 axis = int(np.argmax([math.inf if isinstance(extent, str) else extent for extent in field.shape]))
                 stride, span = (data.counts(field.shape[n:])[samples].repeat(counts) for n in (axis + 1, axis))
-                steps[firsts.repeat(counts) + ordinals] = ordinals % span // stride
+                keys[at] += 2 * (ordinals % span // stride)
             firsts = firsts + counts
-        return [np.argsort(ops.firsts(sizes).repeat(sizes) + steps, kind="stable"), None]
+        return [np.argsort(2 * ops.firsts(sizes).repeat(sizes) + keys, kind="stable"), None]
 
     def locate(self, name: str, samples: Array, elements: Array) -> Array:
         """The indices in the row of these elements of a variable, each counted row-major within its sample.

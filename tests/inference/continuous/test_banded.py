@@ -164,14 +164,33 @@ def test_a_wide_hessian_takes_the_sparse_factorisation():
     assert "a sparse factorisation" in model.plan_for(data) and "banded up to a width of 64" in model.plan
 
 
-def test_a_condition_number_that_overflows_is_not_taken_for_0(backend):
-    source = "size T\noutput z[T] : real\nfactor f: z[0] ** 2\nfactor g for t in T: (z[t] - 9 * z[t-1]) ** 2"
+def test_the_likelihood_of_unstable_dynamics_is_that_of_the_normalised_model(parallel_backend):
+    source, random = KALMAN.format("gap[t]"), np.random.default_rng(0)
+    scale = "factor scale for t in T: sum(r) + (log(gap[t]) if t else 0) + 2.5 * log(6.283185307179586)\n"
+    data, found = [{"x": random.normal(size=(n, 3)), "gap": np.full(n, 2.0)} for n in (300, 3, 300, 200)], []
+    for text, loss in ((source, "nll()"), (source + scale, "free_energy_loss()")):
+        model = ebmdsl.compile(source=text, backend=parallel_backend, dtype="float64")
+        randomise(model)
+        model.params["A"] = [[4.5, 1], [-1, 2]]
+        value, gradients = model.loss_and_grad(data, loss)
+        found.append(np.hstack([value, *(to_host(gradient).ravel() for gradient in gradients.values())]))
+    assert_allclose(*found, rtol=1e-8)
+    variance, step = np.eye(2), np.array([[4.5, 1], [-1, 2]]) / 3
+    for _ in range(299):
+        variance = step @ variance @ step.T + 2 * np.eye(2)
+    marginals = model.marginals(data)[2]
+    assert marginals.exact and marginals["z"][-1, :, 1] == pytest.approx(np.diag(variance))
+
+
+@pytest.mark.parametrize("first", ["z[0] ** 2 + (z[0] - 1) ** 2", "(z[0] - 0.3) ** 2"])
+def test_an_overflow_is_not_taken_for_an_answer(backend, first):
+    source = f"size T\noutput z[T] : real\nfactor f: {first}\nfactor g for t in T: (z[t] - 9.1 * z[t-1]) ** 2"
     with pytest.raises(ebmdsl.NumericError, match="diverges|stiff"):
         ebmdsl.compile(source=source, backend=backend).free_energy([{"T": 100}])
 
 
 def test_a_weight_that_overflows_fails_only_its_own_sample():
-    source = "input a : real\noutput z[3] : real\nfactor f: z[0] ** 2\nfactor g for t in 3: (z[t] - a * z[t-1]) ** 2"
+    source = "input a : real\noutput z[3] : real\nfactor f: sqnorm(z)\nfactor g for t in 3: (z[t] - a * z[t-1]) ** 2"
     with pytest.raises(ebmdsl.NumericError, match="sample 1"):
         ebmdsl.compile(source=source).free_energy([{"a": 1e3}, {"a": 1e200}])
 
