@@ -16,6 +16,14 @@ INLINE vec vec_abs(vec x) { return (vec)((mask)x & ~(mask)splat((real)-0.0)); }
 
 #include "messages.h"
 
+#define CHECKS_AHEAD 4
+
+/* A long code's beliefs do not fit in the cache, and are read in no order that the processor could foresee. */
+INLINE void prefetch_check(const CountGraph *g, const State *s, int64_t f) {
+  for (int64_t slot = g->slot_starts[f]; slot < g->slot_starts[f + 1]; slot++)
+    __builtin_prefetch(s->sources + g->slot_variables[slot]);
+}
+
 /* Each of these is one iteration, and returns something positive in the lanes whose messages have changed too much. */
 
 static vec iterate_code(const CountGraph *graph, const State *state, int is_decoding, vec *workspace) {
@@ -23,8 +31,10 @@ static vec iterate_code(const CountGraph *graph, const State *state, int is_deco
   const State s = *state;
   vec excess = splat(is_decoding);
   const int32_t *f = g.order, *end = g.order + g.layer_starts[g.layers];
-  if (is_decoding)
-    for (; f < end; f++) update_check(&g, &s, *f, INF, 0, workspace, excess);
+  for (; is_decoding && f < end; f++) {
+    if (f + CHECKS_AHEAD < end) prefetch_check(&g, &s, f[CHECKS_AHEAD]);
+    update_check(&g, &s, *f, INF, 0, workspace, excess);
+  }
   for (; f < end; f++) excess = update_check(&g, &s, *f, s.beta, 1, workspace, excess);
   return excess;
 }

@@ -151,7 +151,10 @@ INLINE vec check_sign(const CountGraph *g, const State *s, int64_t f) {
 /* Positive in the samples where a check is broken, or a belief is within `certainty` of a tie. */
 INLINE vec doubt(const CountGraph *g, const State *s, real certainty) {
   vec found = splat(0);
-  EACH(f, g->factors) found = vec_max(-check_sign(g, s, f), found);
+  EACH(f, g->factors) {
+    found = vec_max(-check_sign(g, s, f), found);
+    if (f % 16 == 0 && min_lanes(found) > 0) return found;
+  }
   if (certainty > 0) EACH(v, g->variables) found = vec_max(certainty - vec_abs(s->beliefs[v]), found);
   return found;
 }

@@ -17,6 +17,7 @@ INLINE vec splat(real x) { return x; }
 INLINE vec blend(mask where, vec yes, vec no) { return where ? yes : no; }
 INLINE vec vec_min(vec a, vec b) { return a < b ? a : b; }
 INLINE vec vec_max(vec a, vec b) { return a > b ? a : b; }
+INLINE real min_lanes(vec x) { return x; }
 INLINE vec vec_abs(vec x) { return fabs(x); }
 INLINE vec flip_sign(vec x, vec by) { return by < 0 ? -x : x; }
 INLINE vec exp_or_zero(vec x) { return x > -INF ? EXP(x) : 0; }
