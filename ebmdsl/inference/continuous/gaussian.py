@@ -32,7 +32,7 @@ _LARGEST_ERROR = 0.01  # of a factorisation from which iterative refinement stil
 
 def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> Iterator["Gaussian"]:
     """Between them they serve the chosen samples whose Hessian is positive definite, each by the cheapest
-    factorisation that is accurate for it."""
+    factorisation that is accurate for it: Cholesky, then a Jacobian that is triangular already, and then QR."""
     band, eps = banded(surface, form), rounding(surface.space)
 
     def sparse(jacobian: Tables | None, largest_error: float) -> Hessian:

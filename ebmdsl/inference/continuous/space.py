@@ -108,9 +108,8 @@ class BatchSpace(Space):
 
     def elimination_orders(self, samples: Array) -> list[Array | None]:
         """Step by step, which takes all variables at one index before any at the next; or else as declared."""
-        if len(self.fields) == 1 and not any(
-            isinstance(extent, str) for f in self.fields.values() for extent in f.shape[1:]
-        ):
+        first, *others = self.fields.values()
+        if not others and all(isinstance(extent, int) for extent in first.shape[1:]):
             return [None]
         data, sizes = self.batch.data, self.sizes[samples]
         keys, firsts = np.zeros(sizes.sum(), np.int64), ops.firsts(sizes)

@@ -33,11 +33,14 @@ class ReferenceBandKernels(BandKernels):
         rows = starts[systems.matrices].repeat(sizes) + ops.ordinals(sizes)
         places = systems.firsts.repeat(sizes) + systems.order[rows]
         triangle, columns = factor[rows].T, vectors[places]
+        if not columns.size:
+            return solved
         # Between two systems LAPACK multiplies by 0, which would carry a NaN from one to the other.
         is_lost = (ops.segment_sum(~np.isfinite(columns) * 1, sizes) > 0).repeat(sizes, 0)
         columns[is_lost] = 0
-        for transposition in ("T" if is_half else "NT") if columns.size else "":
-            columns, _ = lapack.dtbtrs(triangle, columns, "L", transposition)
+        if not is_half:
+            columns, _ = lapack.dtbtrs(triangle, columns, "L", "N")
+        columns, _ = lapack.dtbtrs(triangle, columns, "L", "T")
         solved[places] = np.where(is_lost, np.nan, columns)
         return solved
 
