@@ -125,6 +125,11 @@ class Problem(abc.ABC):
         outcome = self.ask(query, False, random_state)
         return outcome if query.over == "samples" else self.clip(outcome, query.configurations, query.beta)
 
+    @property
+    def may_forbid(self) -> bool:
+        """False if every configuration is known to have a finite energy."""
+        return True
+
     def tabulated(self) -> Problem:
         """The same problem with a table for each of the energy's terms, for a caller that must see their instances."""
         return self

@@ -125,6 +125,8 @@ def require_possible_labels(data: Samples, point: ParameterValues) -> None:
 def _check_labels(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> None:
     def check(block: Block) -> None:
         problem = block.energy(point, beta=1)  # only inf matters, so near ties need no more digits
+        if not problem.may_forbid:
+            return
         try:
             problem.require_possible(problem.solver.reduce("truth", math.inf), "truth")
         except ImpossibleError as error:

@@ -8,6 +8,7 @@ An *oracle* gives a minibatch's gradient. Steps are taken in *coordinates* that 
 entry (its *unit*), and off-diagonal terms (*shears*) by which some entries move together.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from ebmdsl.backends.arrays import as_array, module_of
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import ImpossibleError, NumericError
 from ebmdsl.learn.corpus import Samples
-from ebmdsl.learn.kernels.native import NativeDescent
+from ebmdsl.learn.kernels.native import NativeDescent, NativeUpdate
 from ebmdsl.learn.minibatches import GradientOracle, Minibatches
 from ebmdsl.learn.scaling.coordinates import IDENTITY, Coordinates, SparseCoordinates
 from ebmdsl.learn.state import Resumable, State, like
@@ -32,6 +33,7 @@ _TRIAL_STEPS = 60
 # With a ceiling, the only question is whether that rate is too high, which takes fewer steps.
 _CEILING_TRIAL_STEPS = 16
 _TRIAL_FACTOR, _MAX_TRIALS = 3.0, 24  # the ratio between candidate rates, and how many such factors the search may go
+LEAST_ENTRIES_FOR_C = 1 << 17  # with fewer, the passes of NumPy stay in the cache, and do not repay a build
 STEPS_FOR_NETS = 3000  # the default length of a run for a model with a net
 
 # Each maps the epochs done, for each of some steps, and the epochs planned to fractions of the initial learning rate.
@@ -130,7 +132,7 @@ class _Stepper(Resumable):
         self.oracle, self._native, self._scale = descent.oracle, descent.native, descent.scale
         self.oracle.point.put(slice(None), descent.start)
         self._lazy_penalty = self.oracle.penalty if self.oracle.is_sparse else None
-        self._gradient_scale = descent.gradient_scale
+        self._gradient_scale, self._update = descent.gradient_scale, descent.native_update
         self._vector, coordinates = self.oracle.point.flat, descent.coordinates
         self._sparse = SparseCoordinates(coordinates, self._vector) if coordinates and self.oracle.is_sparse else None
         self._coordinates = coordinates.restricted_to(self.oracle.free)
@@ -163,17 +165,27 @@ class _Stepper(Resumable):
         return total
 
     def _native_steps(self, native: NativeDescent, minibatches: Minibatches, order: Array, rates: Array) -> Array:
+        with self._state_for_c() as state:
+            return native.steps(minibatches, self._scale, order, rates, **state)
+
+    @contextlib.contextmanager
+    def _state_for_c(self) -> Iterator[dict[str, Array | None]]:
+        """The arrays that C updates in place. Its counters are read back afterwards."""
         counters = np.array([self._steps, self._rule.steps, self._averaged], np.int64)
         last_updated = self._last_updated if self._lazy_penalty else None
-        state = {"mean": self._rule.mean, "square": self._rule.square, "lag": self._lag, "last_updated": last_updated}
-        values = native.steps(minibatches, self._scale, order, rates, counters=counters, **state)
+        moments = {"mean": self._rule.mean, "square": self._rule.square}
+        yield moments | {"lag": self._lag, "last_updated": last_updated, "counters": counters}
         self._steps, self._rule.steps, self._averaged = counters.tolist()
-        return values
 
     def _step(self, minibatches: Minibatches, number: int, rate: float) -> float:
         value, indices, gradient = self.oracle.gradient(minibatches[number], self._scale)
         self._steps += 1
-        self._move(indices, gradient, rate)
+        if self._update:
+            with self._state_for_c() as state:
+                self._update.move(gradient, rate, **state)
+            self.oracle.point.forget_derived()
+        else:
+            self._move(indices, gradient, rate)
         self._averaged += 0 if self._lag is None else int(minibatches.starts[number + 1] - minibatches.starts[number])
         return value
 
@@ -246,6 +258,15 @@ class Descent:
         if not self.oracle.native:
             return None
         return NativeDescent(self.oracle, self.coordinates, self.rule.NAME, self.gradient_scale)
+
+    @functools.cached_property
+    def native_update(self) -> NativeUpdate | None:
+        """The update of a step in C, if every step moves all entries and they are many."""
+        oracle = self.oracle
+        is_whole = not oracle.is_sparse and isinstance(oracle.free, slice)
+        if not is_whole or oracle.point.kernels.name != "c" or len(self.start) < LEAST_ENTRIES_FOR_C:
+            return None
+        return NativeUpdate(oracle.point.flat, self.coordinates, self.rule.NAME, self.gradient_scale)
 
     def find_rate(self, value: Callable[[Sequence[Samples], Array], float], ceiling: float | None = None) -> float:
         """The learning rate, up to `ceiling`, whose short trial run ends at the lowest objective.

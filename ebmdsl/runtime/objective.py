@@ -163,7 +163,15 @@ class Objective:
         return value, vector
 
     def regularized(self, parts: Sequence[tuple[float, Array]], point: ParameterValues) -> tuple[float, Array]:
-        """The objective and its gradient, from some results of `add_up`."""
+        """The objective and its gradient, from some results of `add_up`. It may be in the first one's array."""
+        if (
+            self.regularizer is None
+            and len(parts) == 1
+            and point.kernels.host is point.kernels
+            and parts[0][1].flags.carray
+        ):
+            _require_finite(vector := parts[0][1], point)
+            return parts[0][0], vector
         with np.errstate(all="ignore"):
             value, vector = self.add_penalty(point, gradient := Gradient(point)), gradient.vector()
             for part_value, part_vector in parts:

@@ -13,7 +13,6 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
-from ebmdsl.inference.dense import state as states
 from ebmdsl.inference.dense.couplings import Coupling
 from ebmdsl.inference.dense.energy import DenseGradient
 from ebmdsl.inference.dense.task import Task
@@ -92,7 +91,7 @@ class _LatentSum:
         tables, energy = self._tables(), self._task.energy
         found = energy.zeros((energy.samples, 1, *tables.shape[1:3]))
         for rows, own, _, without in self._chunks(tables):
-            minima = [states.soft_minima(without + own[:, n], self._beta)[0] for n in range(own.shape[1])]
+            minima = [energy.kernels.soft_minima(without + own[:, n], self._beta)[0] for n in range(own.shape[1])]
             for value in range(1, len(minima)):
                 found[rows, 0, value] = (minima[value] - minima[0]).sum((2, 3))
         return found
@@ -103,7 +102,7 @@ class _LatentSum:
         of_tables, of_local = ops.zeros(tables, tables.shape), energy.zeros((energy.samples, 1, *tables.shape[3:]))
         for rows, own, labels, without in self._chunks(tables):
             values = range(own.shape[1])
-            shares = [states.soft_minima(without + own[:, n], self._beta)[1] for n in values]
+            shares = [energy.kernels.soft_minima(without + own[:, n], self._beta)[1] for n in values]
             for value, share in enumerate(shares):
                 share *= cotangent[rows, 0, value, :, None, None]
             of_without = sum(shares[1:], shares[0])

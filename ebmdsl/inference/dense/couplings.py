@@ -15,7 +15,8 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, module_of, sent_to, to_device
-from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.backends.interface import Array
+from ebmdsl.inference.dense.kernels.reference import DenseKernels
 from ebmdsl.inference.dense.wiring import Placement
 from ebmdsl.inference.layout import Table
 
@@ -31,7 +32,7 @@ class Coupling(abc.ABC):
     matrix: Array
     forbids = False  # whether some pair of values has the energy inf
 
-    def __init__(self, placement: Placement, values: Array, kernels: Kernels) -> None:
+    def __init__(self, placement: Placement, values: Array, kernels: DenseKernels) -> None:
         self.placement, self.variables, self._values, self._kernels = placement, placement.variables, values, kernels
         self.is_symmetric = placement.is_within_a_variable
         self.sides = (1,) if self.is_symmetric else (0, 1)  # those that it has a field for
@@ -78,15 +79,15 @@ class Coupling(abc.ABC):
         """[samples, rows, n] times the matrix of each sample, or times the one that they share."""
         if len(matrix) > 1:
             return as_array(rows @ matrix)
-        flat = self._kernels.matrix_product(rows.reshape(-1, rows.shape[2]), matrix[0])
+        flat = self._kernels.product(rows.reshape(-1, rows.shape[2]), matrix[0])
         return flat.reshape(*rows.shape[:2], -1)
 
     def _outer(self, firsts: Sequence[Array], seconds: Sequence[Array]) -> Array:
         """The sum of the outer products of rows [samples, rows, n], over the samples too if they share the matrix."""
         if not self.is_shared:
             return as_array(np.concatenate(firsts, 1).transpose(0, 2, 1) @ np.concatenate(seconds, 1))
-        first, second = (np.concatenate([a.reshape(-1, a.shape[2]) for a in arrays]) for arrays in (firsts, seconds))
-        return self._kernels.matrix_product(first.T, second)[None]
+        first, second = (_joined([a.reshape(-1, a.shape[2]) for a in arrays]) for arrays in (firsts, seconds))
+        return self._kernels.product(first.T, second)[None]
 
     def _facing(self, matrix: Array, side: int, elements: Elements, width: int = 1) -> Array:
         """The matrix as [samples, the other side, these elements of `side`]; an element has `width` columns."""
@@ -112,7 +113,7 @@ class WeightedCoupling(Coupling):
     The table is factored into a few features of each value, so that bits and spins take one row of a product.
     """
 
-    def __init__(self, placement: Placement, values: Array, kernels: Kernels) -> None:
+    def __init__(self, placement: Placement, values: Array, kernels: DenseKernels) -> None:
         super().__init__(placement, values, kernels)
         self._label_table, *self._features = (to_device(values, array) for array in placement.factored(values.dtype))
         if self.is_symmetric:
@@ -124,6 +125,9 @@ class WeightedCoupling(Coupling):
 
     def _features_of(self, side: int, beliefs: Array) -> Array:
         """[samples, chains * features, elements]"""
+        features = self.placement.factored(beliefs.dtype)[1 + side]
+        if features.shape[1] == 1 and np.count_nonzero(features) == 1 == features.sum():  # as for bits
+            return beliefs[:, :, int(features.argmax())]
         return as_array(self._features[side].T @ beliefs).reshape(len(beliefs), -1, beliefs.shape[3])
 
     def field(self, side: int, beliefs: Array, elements: Elements = None) -> Array:
@@ -167,14 +171,14 @@ class WeightedCoupling(Coupling):
 class FullCoupling(Coupling):
     """A table over the values for each pair of elements. `matrix` has a row for each value of each element."""
 
-    def __init__(self, placement: Placement, values: Array, kernels: Kernels, forbids: bool) -> None:
+    def __init__(self, placement: Placement, values: Array, kernels: DenseKernels, forbids: bool) -> None:
         super().__init__(placement, values, kernels)
         self.forbids, (samples, rows, columns, *self._widths) = forbids, values.shape
         self._shape = samples, rows, self._widths[0], columns, self._widths[1]
         by_element = values.transpose(0, 1, 3, 2, 4)
         if self.is_symmetric:
-            by_element = np.add(by_element, values.transpose(0, 2, 4, 1, 3), out=ops.zeros(values, self._shape))
-            by_element[:, self._elements, :, self._elements] = 0
+            by_element = module_of(values).empty(self._shape, values.dtype)
+            kernels.add_transpose(values, by_element.transpose(0, 1, 3, 2, 4))
         self.matrix = by_element.reshape(samples, rows * self._widths[0], -1)
         if forbids:  # 0 times inf is NaN, so the forbidden pairs are counted by a product of their own
             is_forbidden = self.matrix == np.inf
@@ -200,8 +204,7 @@ class FullCoupling(Coupling):
     def cotangent(self, gradient: Array, of_diagonal: Array | None) -> Array:
         by_pair = gradient.reshape(self._shape).transpose(0, 1, 3, 2, 4)
         if self.is_symmetric:
-            by_pair = np.add(by_pair, by_pair.transpose(0, 2, 1, 4, 3), out=ops.zeros(gradient, self._values.shape))
-            by_pair[:, self._elements, self._elements] = 0
+            self._kernels.add_transpose(by_pair, by_pair := module_of(gradient).empty(by_pair.shape, gradient.dtype))
             if of_diagonal is not None:
                 by_pair[self._diagonal_index()] = of_diagonal[:, 0]
         if self.placement.label_table is None:
@@ -221,6 +224,10 @@ class FullCoupling(Coupling):
     def add_table_gradient(self, gradient: Array, samples: Array, rows: Array, columns: Array, table: Table) -> None:
         sums = ops.scatter_add(table.values, self._values.shape, *self._listed(samples, rows, columns))
         gradient += self.from_tables(sums)
+
+
+def _joined(matrices: Sequence[Array]) -> Array:
+    return matrices[0] if len(matrices) == 1 else np.concatenate(matrices)
 
 
 def _by_element(beliefs: Array) -> Array:

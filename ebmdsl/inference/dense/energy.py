@@ -16,6 +16,7 @@ from ebmdsl.backends.arrays import as_array, sent_to, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import NumericError
 from ebmdsl.inference.dense.couplings import Coupling, FullCoupling, WeightedCoupling
+from ebmdsl.inference.dense.kernels import dense_kernels
 from ebmdsl.inference.dense.wiring import Placement, Wiring
 from ebmdsl.inference.layout import FactorTables, Instances, Table
 
@@ -27,9 +28,11 @@ class DenseEnergy:
 
     def __init__(self, wiring: Wiring, listed: FactorTables, arrays: Sequence[Array]) -> None:
         self.wiring, self.listed, self.arrays, self.batch = wiring, listed, arrays, listed.layout.batch
+        self.kernels = dense_kernels(self.batch.kernels)
         self.samples, self.offsets = self.batch.count, np.zeros(self.batch.count)
         self.unary = [self.zeros((1, 1, variable.width, variable.elements)) for variable in wiring.variables]
         self.couplings: list[Coupling] = []
+        self.is_finite = all(table.is_finite for table in listed.tables)  # whether no energy is inf
         for placement, values in zip(wiring.placements, arrays, strict=True):
             self._add_array(placement, placement.placed(values))
         for instances, table in zip(listed.terms, listed.tables, strict=True):
@@ -57,6 +60,7 @@ class DenseEnergy:
 
     def _add_array(self, placement: Placement, values: Array) -> None:
         is_finite = self._check(placement, values)
+        self.is_finite &= is_finite
         if len(placement.variables) < 2:
             for number in placement.variables:
                 self.unary[number] = self.unary[number] + values.transpose(0, 2, 1)[:, None]
@@ -64,13 +68,14 @@ class DenseEnergy:
             return
         table = placement.label_table
         if table is not None and is_finite and _can_stay_apart(placement, table):
-            coupling: Coupling = WeightedCoupling(placement, values, self.batch.kernels)
+            coupling: Coupling = WeightedCoupling(placement, values, self.kernels)
         else:
             if table is not None:
                 values = values[..., None, None] * self.batch.real(table)
                 values = np.where(self.batch.place(placement.pattern)[..., None, None], values, 0)
                 is_finite = self._check(placement, values)
-            coupling = FullCoupling(placement, values, self.batch.kernels, not is_finite)
+                self.is_finite &= is_finite
+            coupling = FullCoupling(placement, values, self.kernels, not is_finite)
         self.couplings.append(coupling)
         if coupling.has_diagonal:
             self.unary[coupling.variables[0]] = self.unary[coupling.variables[0]] + coupling.diagonal()

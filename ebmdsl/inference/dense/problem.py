@@ -45,6 +45,10 @@ class DenseProblem(DiscreteProblem):
         arrays = [array if self._scale == 1 else self._scale * array for array in self._energy.extra_tables]
         self._arrays = DenseEnergy(wiring, self._factors, arrays)
 
+    @property
+    def may_forbid(self) -> bool:
+        return not self._arrays.is_finite
+
     def tabulated(self) -> Problem:
         return self._tabulate()
 

@@ -18,7 +18,7 @@ from ebmdsl.inference.dense import routing, sweeps
 from ebmdsl.inference.dense.energy import DenseEnergy, DenseGradient
 from ebmdsl.inference.dense.listing import ChunkQuery, Listing, SolverMaker
 from ebmdsl.inference.dense.state import State
-from ebmdsl.inference.dense.task import Task
+from ebmdsl.inference.dense.task import RandomBits, Task, random_bits
 from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.layout import Layout, Table
 from ebmdsl.inference.options import FOR_SOFT_MINIMA, Side
@@ -151,25 +151,24 @@ class DenseSolver(GeneralSolver):
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         return self._by_listing(over, lambda solver, _: solver.best(over, count, latent_beta))
 
-    def _outcome_of(self, state: State) -> Outcome:
+    def _outcome_of(self, state: State, labels: Array) -> Outcome:
         """The energy of a state's only chain, with its gradient."""
-        outcome, beliefs = Outcome.exactly(state.energies()[:, 0], state.labels().reshape(-1)), state.complete()
+        outcome, beliefs = Outcome.exactly(state.energies()[:, 0], labels), state.complete()
         outcome.pullbacks.append(lambda weights, to: to.add_beliefs(beliefs, weights[:, None]))
-        self._latest = outcome.labels, state
         return outcome
 
     def _state_at(self, labels: Array) -> State:
-        if self._latest and np.array_equal(self._latest[0], labels):
+        if self._latest and self._latest[0] is labels:
             return self._latest[1].copy()
         return State.of(self.energy, labels.reshape(self.energy.samples, -1))
 
     def score(self, labels: Array) -> Outcome:
-        return self._with_constants(self._outcome_of(self._state_at(labels)))
+        return self._with_constants(self._outcome_of(self._state_at(labels), labels))
 
     def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
         task, state = self.task("all"), self._state_at(labels)
         for _ in range(steps):
-            sweeps.gibbs_sweep(task, state, 1, random.random((self.energy.samples, 1, task.wiring.size), np.float32))
+            sweeps.gibbs_sweep(task, state, 1, random_bits(random, self.energy.samples, 1, task.wiring.size))
         self._latest = state.labels().reshape(-1), state
         return self._latest[0]
 
@@ -181,21 +180,25 @@ class DenseSolver(GeneralSolver):
         is_swept = ~is_closed & ~is_listed
         outcomes = [task.new_outcome() for _ in range(count)] if not is_closed.all() else []
 
-        def uniforms(chosen: Array, chains: int) -> Array:
+        def bits(chosen: Array, chains: int) -> Array:
             """From the streams of the chosen samples alone, so that what a sample draws does not depend on others."""
-            numbers = np.zeros((len(chosen), chains, task.wiring.size), np.float32)
+            if all(stream is streams[0] for stream in streams):
+                return random_bits(streams[0], len(chosen), chains, task.wiring.size)
+            numbers = np.zeros((len(chosen), chains, task.wiring.size), np.uint32)
             for sample in np.flatnonzero(chosen).tolist():
-                streams[sample].random(out=numbers[sample], dtype=np.float32)
+                numbers[sample] = random_bits(streams[sample], chains, task.wiring.size)
             return numbers
 
         for number in range(count if is_closed.any() else 0):
-            drawn = self._outcome_of(task.draw_independently(beta, uniforms(is_closed, 1)))
+            state = task.draw_independently(beta, bits(is_closed, 1))
+            drawn = self._outcome_of(state, state.labels().reshape(-1))
             drawn.values[task.is_impossible] = np.inf
+            self._latest = (drawn.labels, state) if is_closed.all() else None
             outcomes[number : number + 1] = [drawn]
             drawn.exact, drawn.converged = is_closed.copy(), is_closed.copy()
         if is_swept.any():
             chains = options.draws or min(max(count, _FEWEST_CHAINS), _MOST_CHAINS)
-            _draw_by_sweeps(task, outcomes, is_swept, beta, functools.partial(uniforms, is_swept, chains), chains)
+            _draw_by_sweeps(task, outcomes, is_swept, beta, functools.partial(bits, is_swept, chains), chains)
         if is_listed.any():
             self._listing(task, is_listed).fill(
                 outcomes, lambda solver, rows: solver.draw(over, beta, count, [streams[row] for row in rows])
@@ -218,10 +221,10 @@ class DenseSolver(GeneralSolver):
 
 
 def _draw_by_sweeps(
-    task: Task, outcomes: Sequence[Outcome], chosen: Array, beta: float, uniforms: Callable[[], Array], chains: int
+    task: Task, outcomes: Sequence[Outcome], chosen: Array, beta: float, bits: RandomBits, chains: int
 ) -> None:
     """Gives the chosen samples a draw in each outcome. The chains take turns, so that any run of draws is from many."""
-    sampler, samples = sweeps.Chains(task, beta, uniforms), task.energy.samples
+    sampler, samples = sweeps.Chains(task, beta, bits), task.energy.samples
     gap = max(1, round(sweeps.THINNING * (task.options.iterations or sweeps.GIBBS_SWEEPS)))
     for turn, state in enumerate(sampler.draws(math.ceil(len(outcomes) / chains), gap)):
         energies, labels = np.where(task.is_impossible[:, None], np.inf, state.energies()), state.labels()

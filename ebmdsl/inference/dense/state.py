@@ -1,4 +1,4 @@
-"""Beliefs about a dense model's variables, with the fields that follow from them; and operations on single elements.
+"""Beliefs about a dense model's variables, with the fields that follow from them.
 
 *Beliefs* are the probabilities of each element's values, which for a configuration are 0 or 1. A *field* is the energy
 that a coupling gives each value of each element, under the beliefs of its other variable. An element's *local* energies
@@ -6,21 +6,15 @@ are its unary ones plus its fields. All are arrays [samples, chains, values, ele
 no coupling joins.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from ebmdsl.backends import ops
-from ebmdsl.backends.arrays import as_array, module_of, to_device, to_host
+from ebmdsl.backends.arrays import module_of, to_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.dense.couplings import Coupling
 from ebmdsl.inference.dense.energy import DenseEnergy
 from ebmdsl.inference.dense.wiring import Group
-
-VALUES = 2  # the axis of an element's values
-# With more values than this, they lie side by side in memory; with fewer, NumPy is quicker along the elements.
-_FEW_VALUES = 4
 
 
 class State:
@@ -37,9 +31,7 @@ class State:
         beliefs: list[Array | None] = []
         for variable in energy.wiring.variables:
             own = labels[:, None, variable.positions]
-            beliefs.append(
-                one_hot(energy.batch.place(own), variable.width, energy.batch.dtype) if own.max() >= 0 else None
-            )
+            beliefs.append(energy.kernels.one_hot(energy.batch.place(own), variable.width) if own.max() >= 0 else None)
         return State(energy, beliefs)
 
     def copy(self) -> "State":
@@ -90,78 +82,26 @@ class State:
     def energies(self) -> Array:
         """The mean energy of each chain, without the constant: float64 [samples, chains] on the host."""
         pairs = zip(self.beliefs, self.energy.unary, strict=True)
-        means = [mean_of(unary, beliefs) for beliefs, unary in pairs if beliefs is not None]
+        means = [self.energy.kernels.means(unary, beliefs) for beliefs, unary in pairs if beliefs is not None]
         for coupling in self.energy.couplings:
             side = 0 if (coupling, 0) in self._fields else 1
             target, source = (self.beliefs[coupling.variables[n]] for n in (side, 1 - side))
             if target is not None and source is not None:
-                means.append(mean_of(self._field(coupling, side, source), target) / (1 + coupling.is_symmetric))
+                means.append(
+                    self.energy.kernels.means(self._field(coupling, side, source), target) / (1 + coupling.is_symmetric)
+                )
         return sum(means, np.zeros((self.energy.samples, 1)))
 
     def labels(self) -> Array:
         """The labels of a configuration, as int32 [samples, chains, elements] on the host."""
-        rows = []
-        for beliefs in self.complete():
-            places = module_of(beliefs).arange(beliefs.shape[VALUES]).astype(beliefs.dtype)
-            rows.append(to_host(places @ beliefs))
-        return np.concatenate(rows, 2).astype(np.int32)
+        complete = self.complete()
+        labels = np.empty((*complete[0].shape[:2], self.energy.wiring.size), np.int32)
+        for variable, beliefs in zip(self.energy.wiring.variables, complete, strict=True):
+            values = module_of(beliefs).arange(variable.width).astype(beliefs.dtype)
+            labels[..., variable.positions] = to_host(beliefs[:, :, 1] if variable.width == 2 else values @ beliefs)
+        return labels
 
 
 def part_of(array: Array, group: Group) -> Array:
     """The group's part of an array whose last axis has the elements of its variable."""
     return array if group.elements is None else array[..., to_device(array, group.elements)]
-
-
-def mean_of(energies: Array, beliefs: Array) -> Array:
-    """The sum of the energies times the beliefs, as float64 [samples, chains] on the host. 0 times inf is 0."""
-    sums = total(energies * beliefs)
-    return total(ops.times(energies, beliefs)) if np.isnan(sums).any() else sums
-
-
-def total(array: Array) -> Array:
-    """The sum over all axes after the samples and the chains, as float64 on the host."""
-    return to_host(array.sum(tuple(range(2, array.ndim)), dtype=np.float64))
-
-
-def one_hot(labels: Array, width: int, dtype: np.dtype[np.floating]) -> Array:
-    """The beliefs of labels [samples, chains, elements]."""
-    values = module_of(labels).arange(width).astype(labels.dtype)
-    if width <= _FEW_VALUES:
-        return as_array((labels[:, :, None] == values[:, None]).astype(dtype))
-    return as_array((labels[..., None] == values).astype(dtype).transpose(0, 1, 3, 2))
-
-
-def _boltzmann_weights(energies: Array, beta: float) -> tuple[Array, Array]:
-    """Each element's least energy, and its unnormalised probabilities, of which the largest is 1 or all are 0."""
-    least = energies.min(VALUES, keepdims=True)
-    weights = np.minimum(least, np.finfo(least.dtype).max) - energies
-    if beta != 1:
-        weights *= beta
-    return least, np.exp(weights, out=weights)
-
-
-def soft_minima(energies: Array, beta: float) -> tuple[Array, Array]:
-    """Each element's soft minimum [samples, chains, 1, elements], and the probabilities of its values.
-
-    For beta = inf, the first of the best values has the probability 1.
-    """
-    width = energies.shape[VALUES]
-    if beta == math.inf:
-        least, values = energies.min(VALUES, keepdims=True), module_of(energies).arange(width)[:, None]
-        return least, one_hot(np.where(energies == least, values, width).min(VALUES), width, energies.dtype)
-    least, weights = _boltzmann_weights(energies, beta)
-    sums = np.maximum(weights.sum(VALUES, keepdims=True), 1)
-    weights /= sums
-    return least - np.log(sums) / beta, weights
-
-
-def draw(energies: Array, beta: float, uniforms: Array) -> Array:
-    """One-hot beliefs drawn in proportion to exp(-beta energies), by numbers in [0, 1) [samples, chains, elements]."""
-    if (width := energies.shape[VALUES]) == 2:
-        odds_against = energies[:, :, 1] - energies[:, :, 0]
-        odds_against = np.exp(odds_against if beta == 1 else beta * odds_against)
-        is_second = uniforms * (1 + odds_against) < 1
-        return as_array(np.stack([~is_second, is_second], VALUES).astype(energies.dtype))
-    running = _boltzmann_weights(energies, beta)[1].cumsum(VALUES)
-    labels = (running[:, :, :-1] <= uniforms[:, :, None] * running[:, :, -1:]).sum(VALUES)
-    return one_hot(labels, width, energies.dtype)

@@ -15,10 +15,10 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference import ais
 from ebmdsl.inference.agreement import chains_agree
-from ebmdsl.inference.dense import state as states
 from ebmdsl.inference.dense.energy import DenseGradient
-from ebmdsl.inference.dense.state import VALUES, State, part_of
-from ebmdsl.inference.dense.task import Task, Uniforms
+from ebmdsl.inference.dense.kernels.reference import VALUES, total
+from ebmdsl.inference.dense.state import State, part_of
+from ebmdsl.inference.dense.task import RandomBits, Task, random_bits
 from ebmdsl.inference.dense.wiring import Group
 from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA
 from ebmdsl.inference.outcome import Outcome
@@ -34,35 +34,34 @@ _PILOT_SHARE, _SMOOTHING = 0.1, 0.05  # see `estimate`
 BLIND_BETA = 1e-20  # at which all finite energies are alike
 
 
-def shared_uniforms(task: Task, chains: int) -> Uniforms:
+def shared_bits(task: Task, chains: int) -> RandomBits:
     """The same numbers for every sample, so that its result depends on neither blocks nor threads."""
     random = np.random.default_rng(task.options.seed)
-    return lambda: random.random((1, chains, task.wiring.size), np.float32)
+    return lambda: random_bits(random, 1, chains, task.wiring.size)
 
 
 def gibbs_sweep(
-    task: Task, state: State, beta: float | Array, uniforms: Array, other: tuple[dict[int, Array], float] | None = None
+    task: Task, state: State, beta: float | Array, bits: Array, other: tuple[dict[int, Array], float] | None = None
 ) -> None:
     """Draws each group in turn. `beta` may be a placed array that broadcasts against the beliefs.
 
     `other` holds energies of single elements and their share: the sweep is then at the mixture of those and the task's.
     """
-    placed = task.energy.batch.place(uniforms)
+    placed = task.energy.batch.place(bits)
     for group in task.groups:
         check_cancelled()
         local = state.local(group, task.unary[group.variable])
         if other:
             local = (1 - other[1]) * local + other[1] * part_of(other[0][group.variable], group)
         own = part_of(placed[..., task.wiring.variables[group.variable].positions], group)
-        state.update(
-            group, states.draw(local, beta, own) if isinstance(beta, float | int) else states.draw(beta * local, 1, own)
-        )
+        local, scale = (local, beta) if isinstance(beta, float | int) else (beta * local, 1)
+        state.update(group, task.kernels.draw(local, scale, own))
 
 
 def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
     """Naive mean field from uniform beliefs, an upper bound."""
     options, batch = task.options, task.energy.batch
-    state = task.started(1, lambda number: states.soft_minima(task.unary[number], BLIND_BETA)[1])
+    state = task.started(1, lambda number: task.kernels.soft_minima(task.unary[number], BLIND_BETA)[1])
     is_running = chosen.copy()
     for _ in range(options.iterations or MEAN_FIELD_SWEEPS):
         # A sample stops when it has converged, so that its result does not depend on the others.
@@ -71,14 +70,14 @@ def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None
         for group in task.groups:
             check_cancelled()
             old = part_of(state.beliefs[group.variable], group)  # type: ignore[arg-type]
-            new = states.soft_minima(state.local(group, task.unary[group.variable]), beta)[1]
+            new = task.kernels.soft_minima(state.local(group, task.unary[group.variable]), beta)[1]
             changes = np.maximum(changes, np.abs(new - old).max((1, 2, 3)))
             state.update(group, (1 - steps) * old + steps * new)
         is_running &= to_host(changes) > (_TOLERANCE if options.tolerance is None else options.tolerance)
         if not is_running.any():
             break
     beliefs = state.complete()
-    entropies = -sum(states.mean_of(np.log(beliefs[number]), beliefs[number]) for number in task.unary)
+    entropies = -sum(task.kernels.means(np.log(beliefs[number]), beliefs[number]) for number in task.unary)
     np.copyto(outcome.values, (state.energies() - entropies / beta)[:, 0], where=chosen)
     outcome.converged |= chosen & ~is_running
     outcome.pullbacks.append(lambda weights, to: to.add_beliefs(beliefs, (weights * chosen)[:, None]))
@@ -91,24 +90,24 @@ def _scale(task: Task, state: State) -> Array:
     for number, unary in task.unary.items():
         local = state.local(Group(number, None), unary)
         gaps = local - local.min(VALUES, keepdims=True)
-        sums += states.total(np.where(np.isfinite(gaps), gaps, 0)).mean(1) / local.shape[VALUES]
+        sums += total(np.where(np.isfinite(gaps), gaps, 0)).mean(1) / local.shape[VALUES]
     return np.asarray(np.maximum(sums / np.maximum(task.is_free.sum(1), 1), 1e-20)[:, None, None, None])
 
 
 def minimise(task: Task, outcome: Outcome, chosen: Array, anneals: bool = True) -> None:
     """The best of a few chains, which anneal from random labels and then descend to a local minimum."""
     options, batch = task.options, task.energy.batch
-    uniforms = shared_uniforms(task, options.draws or _ANNEALING_CHAINS)
-    state = task.drawn(task.unary, BLIND_BETA, uniforms())
+    bits = shared_bits(task, options.draws or _ANNEALING_CHAINS)
+    state = task.drawn(task.unary, BLIND_BETA, bits())
     if anneals:
         hot = 0.5 / _scale(task, state)
         for ratio in np.geomspace(1, _COOLING, options.iterations or ANNEALING_SWEEPS):
-            gibbs_sweep(task, state, batch.real(hot * ratio), uniforms())
+            gibbs_sweep(task, state, batch.real(hot * ratio), bits())
     for _ in range(_MOST_DESCENT_SWEEPS):
         before = state.complete()
         for group in task.groups:
             check_cancelled()
-            state.update(group, states.soft_minima(state.local(group, task.unary[group.variable]), math.inf)[1])
+            state.update(group, task.kernels.soft_minima(state.local(group, task.unary[group.variable]), math.inf)[1])
         if all(np.array_equal(*pair) for pair in zip(before, state.complete(), strict=True)):
             outcome.converged |= chosen
             break
@@ -122,28 +121,28 @@ def minimise(task: Task, outcome: Outcome, chosen: Array, anneals: bool = True) 
 
 
 class Chains:
-    """Gibbs samplers for each sample, from scattered starts. `uniforms` decides how many there are.
+    """Gibbs samplers for each sample, from scattered starts. `bits` decides how many there are.
 
     Once `draws` has run to its end, `agree` says for each sample whether the chains met each value of each element
     about equally often.
     """
 
-    def __init__(self, task: Task, beta: float, uniforms: Uniforms) -> None:
-        self._task, self._beta, self._uniforms = task, beta, uniforms
+    def __init__(self, task: Task, beta: float, bits: RandomBits) -> None:
+        self._task, self._beta, self._bits = task, beta, bits
         self.agree = np.zeros(task.energy.samples, bool)
 
     def draws(self, count: int, gap: int) -> Iterator[State]:
         """Yields the state of all chains `count` times, with `gap` sweeps before each. The state is reused."""
-        task, beta, uniforms = self._task, self._beta, self._uniforms
-        state = task.drawn(task.unary, BLIND_BETA, uniforms())
+        task, beta, bits = self._task, self._beta, self._bits
+        state = task.drawn(task.unary, BLIND_BETA, bits())
         half = max(round(_BURN_IN * (task.options.iterations or GIBBS_SWEEPS) / 2), 1)
         # The first half of the burn-in cools the chains, since a sudden drop to beta would freeze defects in.
         hot = np.minimum(0.5 / _scale(task, state), beta)
         for betas in np.geomspace(hot, beta, half):
-            gibbs_sweep(task, state, task.energy.batch.real(betas), uniforms())
+            gibbs_sweep(task, state, task.energy.batch.real(betas), bits())
         visits = {number: task.energy.zeros(state.complete()[number].shape) for number in task.unary}
         for sweep in range(1 - half, count * gap + 1):
-            gibbs_sweep(task, state, beta, uniforms())
+            gibbs_sweep(task, state, beta, bits())
             for number, counts in visits.items():
                 counts += state.beliefs[number]
             if sweep > 0 and sweep % gap == 0:
@@ -164,7 +163,7 @@ def gibbs(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
     rounds = math.ceil((task.options.iterations or GIBBS_SWEEPS) / count)
 
     def add_counts(weights: Array, gradient: DenseGradient) -> None:
-        chains = Chains(task, beta, shared_uniforms(task, count))
+        chains = Chains(task, beta, shared_bits(task, count))
         for state in chains.draws(rounds, 1):
             gradient.add_beliefs(state.complete(), (weights * chosen / (rounds * count))[:, None].repeat(count, 1))
         outcome.converged |= chosen & chains.agree  # only known now, since only marginals need the chains to run
@@ -180,25 +179,25 @@ def estimate(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
     pilot run from the unary energies alone finds the marginals, a little smoothed, at which the real run starts.
     """
     chains, sweeps = ais.Effort.of(task.options)
-    uniforms = shared_uniforms(task, chains)
-    pilot, _ = _anneal(task, task.unary, beta, math.ceil(_PILOT_SHARE * sweeps), uniforms)
+    bits = shared_bits(task, chains)
+    pilot, _ = _anneal(task, task.unary, beta, math.ceil(_PILOT_SHARE * sweeps), bits)
     start = {}
     for number, unary in task.unary.items():
-        marginals = states.soft_minima(pilot.local(Group(number, None), unary), beta)[1].sum(1)[:, None] / chains
+        marginals = task.kernels.soft_minima(pilot.local(Group(number, None), unary), beta)[1].sum(1)[:, None] / chains
         start[number] = np.where(unary < np.inf, -np.log(marginals + _SMOOTHING / chains) / beta, np.inf)
-    state, log_weights = _anneal(task, start, beta, sweeps, uniforms)
+    state, log_weights = _anneal(task, start, beta, sweeps, bits)
     shares, beliefs = ais.adopt_estimate(outcome, chosen, log_weights, beta), state.complete()
     outcome.pullbacks.append(lambda weights, to: to.add_beliefs(beliefs, weights[:, None] * shares))
 
 
-def _anneal(task: Task, start: dict[int, Array], beta: float, sweeps: int, uniforms: Uniforms) -> tuple[State, Array]:
+def _anneal(task: Task, start: dict[int, Array], beta: float, sweeps: int, bits: RandomBits) -> tuple[State, Array]:
     """The chains after moving in even steps from the energies `start` to the task's, and their log weights."""
-    state = task.drawn(start, beta, uniforms())
-    free_energies = sum(states.total(states.soft_minima(energies, beta)[0]) for energies in start.values())
+    state = task.drawn(start, beta, bits())
+    free_energies = sum(total(task.kernels.soft_minima(energies, beta)[0]) for energies in start.values())
     work = np.zeros(1)
     for sweep in range(sweeps + 1):
         if sweep:
-            gibbs_sweep(task, state, beta, uniforms(), (start, 1 - sweep / (sweeps + 1)))
+            gibbs_sweep(task, state, beta, bits(), (start, 1 - sweep / (sweeps + 1)))
         beliefs = state.complete()
-        work = work + state.energies() - sum(states.mean_of(start[number], beliefs[number]) for number in start)
+        work = work + state.energies() - sum(task.kernels.means(start[number], beliefs[number]) for number in start)
     return state, np.where(free_energies < np.inf, -beta * (free_energies + work / (sweeps + 1)), -np.inf)

@@ -5,20 +5,28 @@ arrays [samples, chains, values, elements].
 """
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.dense import state as states
+from ebmdsl.data.dataset import MISSING
 from ebmdsl.inference.dense.energy import DenseEnergy
+from ebmdsl.inference.dense.kernels.reference import VALUES, total
 from ebmdsl.inference.dense.state import State
 from ebmdsl.inference.dense.wiring import Group
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.outcome import Outcome
 
-# Gives a number in [0, 1) for each element, as float32 [samples or 1, chains, elements] on the host.
-Uniforms = Callable[[], Array]
+# Gives random bits for each element, as uint32 [samples or 1, chains, elements] on the host.
+RandomBits = Callable[[], Array]
+
+
+def random_bits(random: np.random.Generator, *shape: int) -> Array:
+    """Random uint32 of this shape, which take a fraction of the time of reals."""
+    count = math.prod(shape)
+    return random.bit_generator.random_raw(-(-count // 2)).view(np.uint32)[:count].reshape(shape)
 
 
 class Task:
@@ -26,8 +34,9 @@ class Task:
 
     def __init__(self, energy: DenseEnergy, layout: Layout | None) -> None:
         self.energy, self.wiring, self.options, self._layout = energy, energy.wiring, energy.batch.inference, layout
-        shape = energy.samples, self.wiring.size
-        self.fixed = np.full(shape, -1, np.int32) if layout is None else layout.given.reshape(shape)
+        self.kernels, self.fixed = energy.kernels, np.full((energy.samples, self.wiring.size), MISSING, np.int32)
+        for variable in (variable for variable in self.wiring.variables if variable.is_output and layout):
+            self.fixed[:, variable.positions] = energy.batch.column(variable.name).reshape(energy.samples, -1)
         self.is_free = self.fixed < 0
         self._has_free = [bool(self.is_free[:, variable.positions].any()) for variable in self.wiring.variables]
         self.groups = [group for group in self.wiring.groups if self._has_free[group.variable]]  # those of a sweep
@@ -64,9 +73,11 @@ class Task:
     @functools.cached_property
     def is_impossible(self) -> Array:
         """For each sample, whether its clamped elements are forbidden, or leave some element with no value."""
+        if self.energy.is_finite and (self.fixed >= MISSING).all():
+            return np.zeros(self.energy.samples, bool)
         found = self.clamped_energies == np.inf
         for energies in (self._local if self.energy.forbids_pairs else self.unary).values():
-            found = found | (states.total(energies.min(states.VALUES))[:, 0] == np.inf)
+            found = found | (total(energies.min(VALUES))[:, 0] == np.inf)
         return np.asarray(found)
 
     def new_outcome(self) -> Outcome:
@@ -80,11 +91,11 @@ class Task:
         )
         return State(self.energy, [_spread(array, self.energy.samples, chains) for array in arrays])
 
-    def drawn(self, energies: dict[int, Array], beta: float, uniforms: Array) -> State:
+    def drawn(self, energies: dict[int, Array], beta: float, bits: Array) -> State:
         """A state whose free elements are drawn independently, by these energies for each variable that has any."""
-        placed, variables = self.energy.batch.place(uniforms), self.wiring.variables
+        placed, variables = self.energy.batch.place(bits), self.wiring.variables
         return self.started(
-            uniforms.shape[1], lambda n: states.draw(energies[n], beta, placed[..., variables[n].positions])
+            bits.shape[1], lambda n: self.kernels.draw(energies[n], beta, placed[..., variables[n].positions])
         )
 
     # The rest is exact for the samples that are independent.
@@ -102,18 +113,18 @@ class Task:
 
     def closed_form(self, beta: float) -> tuple[Array, State]:
         """Each sample's soft minimum without its constant, and the marginals."""
-        solved = {number: states.soft_minima(local, beta) for number, local in self._local.items()}
+        solved = {number: self.kernels.soft_minima(local, beta) for number, local in self._local.items()}
         values = self.clamped_energies
         for number, (minima, _) in solved.items():
             if not (is_free := self.is_free[:, None, None, self.wiring.variables[number].positions]).all():
                 minima = np.where(self.energy.batch.place(is_free), minima, 0)
-            values = values + states.total(minima)[:, 0]
+            values = values + total(minima)[:, 0]
         return values, self._with_free(lambda number: solved[number][1])
 
-    def draw_independently(self, beta: float, uniforms: Array) -> State:
-        """A draw for each sample, by numbers in [0, 1) [samples, 1, elements]."""
-        placed, variables = self.energy.batch.place(uniforms), self.wiring.variables
-        return self._with_free(lambda n: states.draw(self._local[n], beta, placed[..., variables[n].positions]))
+    def draw_independently(self, beta: float, bits: Array) -> State:
+        """A draw for each sample, by random bits [samples, 1, elements]."""
+        placed, variables = self.energy.batch.place(bits), self.wiring.variables
+        return self._with_free(lambda n: self.kernels.draw(self._local[n], beta, placed[..., variables[n].positions]))
 
 
 def _spread(beliefs: Array, samples: int, chains: int) -> Array:

@@ -52,15 +52,14 @@ class Placement:
         names = [variable.name for variable in variables]
         self.term, self.variables = term, tuple(map(names.index, term.variables))
         self._shape = tuple(variables[number].elements for number in self.variables)
-        mask, places = next(fixed).reshape(-1), np.zeros(1, np.int64)
-        for count in self._shape:
-            places = places * count + next(fixed).reshape(-1).clip(0, count - 1)
+        mask, elements = next(fixed).reshape(-1), [next(fixed) for _ in self._shape]
+        places = np.ravel_multi_index(elements, self._shape, "clip").reshape(-1) if elements else np.zeros(1, np.int64)
         self.label_table = next(fixed).astype(np.float64) if term.is_weighted else None
         self._factored: dict[np.dtype[Any], list[Array]] = {}
         is_whole = len(places) == math.prod(self._shape) and bool((places == np.arange(len(places))).all())
         self._places = None if is_whole else places
         self.pattern = np.zeros(self._shape, bool)  # marks the elements, or the pairs, that have an instance
-        self.pattern.reshape(-1)[places[mask]] = True
+        self.pattern.reshape(-1)[mask if is_whole else places[mask]] = True
 
     @property
     def is_within_a_variable(self) -> bool:
@@ -83,7 +82,7 @@ class Placement:
             table = self.label_table
             assert table is not None
             row, column = np.unravel_index(np.abs(table).argmax(), table.shape)
-            first, second = table[:, [column]], table[[row]].T / (table[row, column] or 1)
+            first, second = table[:, [column]] / (table[row, column] or 1), table[[row]].T
             if not np.allclose(first * second.T, table, rtol=1e-15, atol=0):
                 rows, columns = table.shape
                 first, second = (np.eye(rows), table.T) if rows <= columns else (table, np.eye(columns))

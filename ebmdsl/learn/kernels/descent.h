@@ -98,6 +98,10 @@ static void move(const Model *model, const Descent *descent, const int64_t *list
   real *restrict parameters = model->parameters;
   const real *shrinkage = descent->shrinkage;
   double *restrict lag = descent->lag, averaged = descent->counters[AVERAGED];
+  if (!shrinkage && !lag) { /* with no test inside it, the loop is vectorised */
+    EACH_ENTRY(listed, count, (parameters[entry] -= length * sums[entry], sums[entry] = 0));
+    return;
+  }
   EACH_ENTRY(listed, count, {
     real old = parameters[entry], updated = (shrinkage ? old * shrinkage[entry] : old) - length * sums[entry];
     if (lag) lag[entry] += averaged * (updated - old);
@@ -130,6 +134,16 @@ static int step(const Model *model, const Minibatches *minibatches, const Descen
     if (count < model->entries) memset(model->sums, 0, model->entries * sizeof(real));
     model->oracle->refresh(model->oracle, NULL, 0);
   }
+  return EBM_OK;
+}
+
+/* Updates all entries from a gradient that the caller has found, and clears that. */
+int ebm_descent_move(const Coordinates *coordinates, const Descent *descent, int64_t entries, double rate,
+                     real *parameters, real *gradient) {
+  const Model model = {.entries = entries, .parameters = parameters, .coordinates = *coordinates, .sums = gradient};
+  unsigned before = flush_subnormals();
+  move(&model, descent, NULL, entries, rate);
+  restore_subnormals(before);
   return EBM_OK;
 }
 

@@ -78,6 +78,15 @@ _DESCENT_STEPS = Function(
     values=Out(np.float64),
     done=Out(np.int64),
 )
+_DESCENT_MOVE = Function(
+    "ebm_descent_move",
+    coordinates=_COORDINATES,
+    descent=_DESCENT,
+    entries=INT64,
+    rate=DOUBLE,
+    parameters=Out(REAL),
+    gradient=Out(REAL),
+)
 
 # planes.h
 _TILE = 4
@@ -282,6 +291,25 @@ class NativeDescent:
         self._library.call(_DESCENT_STEPS, self._model, packed, descent, len(order), order, rates, values, done)
         self._oracle.point.forget_derived()
         return values[: done[0]]
+
+
+class NativeUpdate:
+    """The update of all entries of `vector` in one step, for gradients from Python, which include any penalty."""
+
+    def __init__(self, vector: Array, coordinates: Coordinates, rule: str, gradient_scale: float) -> None:
+        self._vector, self._library = vector, _library("descent", vector.dtype)
+        self._coordinates = _packed_coordinates(self._library, coordinates, vector.dtype, None)
+        self._settings: dict[str, Any] = {
+            "rule": _RULES.index(rule),
+            "is_sparse": False,
+            "gradient_scale": gradient_scale,
+        }
+        self._settings |= dict.fromkeys(("l1", "l2", "shrinkage"))
+
+    def move(self, gradient: Array, rate: float, **state: Array | None) -> None:
+        """Overwrites the gradient. `state` is as in `NativeDescent.steps`."""
+        descent = self._library.pack(_DESCENT, **self._settings, **state)
+        self._library.call(_DESCENT_MOVE, self._coordinates, descent, len(gradient), rate, self._vector, gradient)
 
 
 class NativePlanes(Planes):
