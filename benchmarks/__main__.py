@@ -36,6 +36,7 @@ MODULES = {
     **dict.fromkeys(("parabola", "regression", "circle", "boltzmann", "restoration"), "continuous"),
     **dict.fromkeys(("smoother", "kalman", "hmm_training"), "gaussians"),
     **dict.fromkeys(("ctc", "warp"), "lattices"),
+    **dict.fromkeys(("mnist_epoch", "mnist_likelihood"), "boltzmann"),
     "alignments": "alignments",
     **dict.fromkeys(("cky", "grammar", "folding"), "charts"),
     "lattice_limits": "lattice_limits",

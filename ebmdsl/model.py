@@ -524,7 +524,8 @@ class Model(CompiledModel):
     ) -> dict[str, Any]:
         """Draw the energy surface. With `fit`, the options of `Model.fit`, it trains first; a .gif shows the training.
 
-        `view` takes axes, ranges, scale, sample, resolution, relative, every and title. Returns the plot's figures.
+        `view` takes axes, ranges, scale, sample, resolution, relative, every and title; or `filters`, the name of a
+        parameter to draw as small images, and their `shape`. Returns the plot's figures.
         """
         from ebmdsl.draw import plot as plots
 

@@ -1,4 +1,4 @@
-"""`ebmdsl plot`: draw an energy surface or learning curves."""
+"""`ebmdsl plot`: draw an energy surface, learning curves or filters."""
 
 import dataclasses
 from pathlib import Path
@@ -20,6 +20,8 @@ def plot(
     models: Annotated[list[Path], Argument("MODEL...", "An .ebm or trained file; for curves, several trained.")],
     output: Annotated[Path, output_option("FILE", "A .png, .svg or .pdf picture, or a .gif of the training.")],
     curves: Annotated[bool, flag("--curves", "Draw the learning curves, not the surface.")] = False,
+    filters: Annotated[str | None, Option("PARAM", "Draw this parameter as small images, not the surface.")] = None,
+    shape: Annotated[str | None, Option("HxW", "Of each of those; by default a square.")] = None,
     axes: Annotated[str | None, Option("A,B", "Such as 'x[1],y'; an output alone gives a curve.")] = None,
     ranges: Annotated[
         list[str] | None, Option("AXIS=LOW:HIGH", "By default its bounds, or the data's.", ["--range"])
@@ -38,7 +40,7 @@ def plot(
     inference: options.Method,
     as_json: options.Json = False,
 ) -> None:
-    """Draw the energy surface, an animation of its training, or learning curves.
+    """Draw the energy surface, an animation of its training, learning curves, or filters.
 
     An .ebm file with parameters is trained first, and so is a trained file if an option of training is given.
     """
@@ -46,6 +48,7 @@ def plot(
     spans = {name: _parse_range("--range", text) for name, text in options.pairs("--range", ranges).items()} or None
     ends = None if scale is None else _parse_range("--scale", scale)
     view = plots.View(axes, spans, ends, sample, resolution, relative, every, title, curves or len(models) > 1)
+    view = dataclasses.replace(view, filters=filters, shape=None if shape is None else _parse_shape(shape))
     plots.check_view(view, format)
     reads, has_training_options = [*models, *training.files(samples), *setup.files], training != Training()
     require_writable(output, reads)
@@ -63,7 +66,8 @@ def plot(
     trains = format == "gif" or has_training_options or bool(len(first.params) and not is_trained(model))
     if not samples.are_given and trains and len(first.params):
         raise UsageError(f"this plot trains {model}, so it needs --data FILE")
-    if not trains and not view.surface_options and first.history and not _has_surface(first, samples.are_given):
+    is_plain = not (trains or view.surface_options) and filters is None
+    if is_plain and first.history and not _has_surface(first, samples.are_given):
         view = dataclasses.replace(view, curves=True)
     if view.curves and not trains:
         runs = {str(path): opened_model.history for path, opened_model in zip(models, opened, strict=True)}
@@ -77,6 +81,7 @@ def plot(
         result["saved"] = str(save)
     shown: dict[str, str] = {name: ", ".join(result[name]) for name in ("axes", "curves", "runs") if name in result}
     shown |= {name: "{:.4g} to {:.4g}".format(*result[name]) for name in ("energy", "scale") if name in result}
+    shown |= {"shape": "{} x {}".format(*result["shape"])} if "shape" in result else {}
     report(as_json, result, table(result | shown | {"frames": len(result.get("frames", ())) or None}, 4))
 
 
@@ -85,6 +90,14 @@ def _has_surface(model: Model, has_data: bool) -> bool:
     schema = model.engine.program.schema
     is_real = any(field.kind == "real" for field in schema.with_role("input", "output"))
     return is_real and (has_data or not (schema.with_role("input") or schema.sizes))
+
+
+def _parse_shape(text: str) -> tuple[int, int]:
+    try:
+        height, width = map(int, text.split("x"))
+    except ValueError:
+        raise UsageError(f"--shape takes a height and a width, such as 28x28; not '{text}'") from None
+    return height, width
 
 
 def _parse_range(option: str, text: str) -> tuple[float, float]:

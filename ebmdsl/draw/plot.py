@@ -1,4 +1,4 @@
-"""A picture of the energy surface, an animation of it over training, or learning curves.
+"""A picture of the energy surface, an animation of it over training, learning curves, or filters.
 
 The *surface* is the energy on a grid over one or two of a sample's inputs and outputs. It has *collapsed* if it is flat
 along the outputs. A `Record` is one epoch's entry in the history of training.
@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ebmdsl import files
+from ebmdsl.backends.arrays import to_host
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.draw.axes import Range, valid_range
 from ebmdsl.draw.surface import EnergySlice, Surface
-from ebmdsl.errors import BackendError, EbmWarning, UsageError
+from ebmdsl.errors import BackendError, EbmWarning, UsageError, unknown_choice
 from ebmdsl.learn.train import Record
 from ebmdsl.runtime.arguments import valid_integer
 from ebmdsl.runtime.compiled import CompiledModel
@@ -42,6 +43,8 @@ class View:
     every: int | None = None  # the epochs between an animation's frames
     title: str | None = None
     curves: bool = False  # whether to draw learning curves, and not the surface
+    filters: str | None = None  # a parameter to draw as small images, and not the surface
+    shape: Sequence[int] | None = None  # the height and width of each of those
 
     @property
     def surface_options(self) -> list[str]:
@@ -49,7 +52,7 @@ class View:
         return [
             name
             for name, value in vars(self).items()
-            if name not in ("title", "curves") and value is not None and value is not False
+            if name not in ("title", "curves", "filters", "shape") and value is not None and value is not False
         ]
 
 
@@ -80,6 +83,8 @@ def plot(
     check_view(view, format)
     if not isinstance(training, Mapping | None):
         raise UsageError(f"fit holds the options of training, such as {{'epochs': 5}}, or is {{}}; not {training!r}")
+    if view.filters is not None:
+        return _plot_filters(model, path, view, lambda: training is None or fit(_read(model, data), **training))
     if view.curves:
         if training is not None:
             fit(_read(model, data), **training)
@@ -129,8 +134,28 @@ def plot_curves(runs: Mapping[str, Sequence[Record]], path: files.PathLike, titl
     }
 
 
+def _plot_filters(model: CompiledModel, path: files.PathLike, view: View, train: Callable[[], Any]) -> dict[str, Any]:
+    from ebmdsl.draw.filters import filters_in, paint_filters
+
+    if (name := str(view.filters)) not in model.params:
+        raise UsageError(unknown_choice("parameter", name, list(model.params)))
+    if model.engine.vocabulary.is_learned:  # so a shape that does not fit is refused before training
+        filters_in(name, to_host(model.params[name]), view.shape)
+    train()
+    filters = filters_in(name, to_host(model.params[name]), view.shape)
+    files.write_atomically(path, paint_filters(filters, view.title or f"{model.name}: {name}", format_of(path)))
+    return {"output": str(path), "filters": len(filters), "shape": list(filters.shape[1:])}
+
+
 def check_view(view: View, format: str) -> None:
     """Raise UsageError for options that do not suit each other or the `format`."""
+    if view.filters is not None and (view.curves or view.surface_options or format == "gif"):
+        raise UsageError("filters are a still picture, which takes only a shape and a title")
+    if view.shape is not None:
+        if view.filters is None or not isinstance(view.shape, list | tuple) or len(view.shape) != 2:
+            raise UsageError(f"a shape is the height and width of filters, such as (28, 28); not {view.shape!r}")
+        for length in view.shape:
+            valid_integer("a filter's height or width", length, 1)
     if view.curves and format == "gif":
         raise UsageError("learning curves are a still picture; end the file's name in .png, .svg or .pdf")
     if view.curves and view.surface_options:

@@ -312,6 +312,17 @@ def products():
     exercise(compiled(THIN), samples | {"x": samples["x"] * (samples["x"] > 1)}, "loss_and_grad")
 
 
+def dense():
+    """Lengths that fill no vector, with both ways round of each product, and a step that C updates."""
+    bits = "output v[131] : 2\nlatent h[67] : 3\nparam W[131, 67] = normal(0.1)\nfactor f: v @ W @ h\n"
+    model, samples = compiled(bits + "loss contrastive_divergence()"), {"v": random.random((259, 131)) < 0.1}
+    assert survives_interrupts(lambda: model.loss_and_grad(samples))
+    with mock.patch("ebmdsl.learn.stochastic.LEAST_ENTRIES_FOR_C", 1):
+        model.fit(samples, epochs=1, batch_size=259)
+    potts = "output s[53] : 21\nparam J[53, 53, 21, 21]\nfactor f for i in 53, j in i: J[i, j, s[i], s[j]]\n"
+    compiled(potts + "loss pseudo_likelihood()").loss_and_grad({"s": random.integers(21, size=(17, 53))})
+
+
 def windows():
     samples = {"x": random.normal(size=(3, 9, 7, 9)), "y": np.arange(3) % 2}
     exercise(compiled(CONVOLUTION), samples, ("loss_and_grad", {"inputs": ["x"]}))
@@ -480,6 +491,7 @@ if __name__ == "__main__":
         shared_sweeps(count)
     counts_and_spins()
     products()
+    dense()
     windows()
     lattices()
     trees()

@@ -18,8 +18,8 @@ def dense_kernels(backend: Kernels) -> DenseKernels:
     return DenseKernels(backend)
 
 
-def kernel_sources(backend: str, dtype: np.dtype[Any]) -> dict[str, str]:
-    """By file name, the C of the kernels. There is no CUDA, since CuPy's own operations serve."""
+def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:
+    """By file name, the C of the kernels, for any number of labels. There is no CUDA, since CuPy's operations serve."""
     from ebmdsl.inference.dense.kernels.native import dense_source
 
     return {} if backend == "cuda" else {"dense.c": dense_source(dtype)}

@@ -92,9 +92,7 @@ class NativeDenseKernels(DenseKernels):
         return self._library.pack(_ENERGIES, **sizes, row_step=0 if is_shared else width * elements, at=rows)
 
     def means(self, energies: Array, beliefs: Array) -> Array:
-        is_whole = (
-            beliefs.flags.c_contiguous and all(map(operator.le, energies.shape, beliefs.shape))
-        )
+        is_whole = beliefs.flags.c_contiguous and all(map(operator.le, energies.shape, beliefs.shape))
         if not is_whole or (packed := self._packed(energies, beliefs.shape)) is None:
             return super().means(energies, beliefs)
         self._library.call(_MEANS, packed, beliefs, means := np.empty(beliefs.shape[:2]))
