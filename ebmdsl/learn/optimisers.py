@@ -37,6 +37,8 @@ from ebmdsl.runtime.parameters import ParameterValues
 _MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
 # The learning rates for contrastive divergence, and for its persistent form, whose chains must keep up.
 _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
+# Adam moves every entry by about the rate, so beyond this many entries those rates fall as one over their root.
+_ENTRIES_AT_FULL_RATE = 5000
 _SMALL_BATCH = 8  # the perceptron's batch size while it warms up
 # Steps in C take several builds, so this many of them count as one call in the choice of `runtime/tiering.py`.
 _STEPS_A_CALL = 10
@@ -311,7 +313,10 @@ class Optimiser:
         # Contrastive divergence follows the gradient of no objective, so no trial can score a rate.
         if self._objective.loss.takes_samples:
             is_persistent = any(query.persistent for query in self._objective.loss.queries)
-            return min(ceiling or math.inf, _RATE_FOR_PERSISTENT_SAMPLES if is_persistent else _RATE_FOR_SAMPLES)
+            rate = _RATE_FOR_PERSISTENT_SAMPLES if is_persistent else _RATE_FOR_SAMPLES
+            if ceiling:
+                return min(ceiling, rate)
+            return rate * math.sqrt(_ENTRIES_AT_FULL_RATE / max(len(descent.start), _ENTRIES_AT_FULL_RATE))
         return descent.find_rate(value, ceiling)
 
     def _why_bcfw_cannot_run(self) -> str | None:

@@ -316,7 +316,7 @@ def dense():
     """Lengths that fill no vector, with both ways round of each product, and a step that C updates."""
     bits = "output v[131] : 2\nlatent h[67] : 3\nparam W[131, 67] = normal(0.1)\nfactor f: v @ W @ h\n"
     model, samples = compiled(bits + "loss contrastive_divergence()"), {"v": random.random((259, 131)) < 0.1}
-    assert survives_interrupts(lambda: model.loss_and_grad(samples))
+    assert survives_interrupts(lambda: model.free_energy(samples, clamp=True))
     with mock.patch("ebmdsl.learn.stochastic.LEAST_ENTRIES_FOR_C", 1):
         model.fit(samples, epochs=1, batch_size=259)
     potts = "output s[53] : 21\nparam J[53, 53, 21, 21]\nfactor f for i in 53, j in i: J[i, j, s[i], s[j]]\n"
