@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 # Each block makes passes over the matrices and their gradients, so a thread needs many samples to gain.
 _BLOCK_POLICY = BlockPolicy(thread_scale=2)
+_MOST_LISTED_ENTRIES = 2048  # that a sample counts as having, since small blocks would repeat those passes
 
 
 class DensePlan(DiscretePlan):
@@ -74,8 +75,8 @@ class DensePlan(DiscretePlan):
     def table_bytes(self, batch: Batch) -> Array | None:
         wiring, data = self.wiring(batch), batch.data
         entries = sum(variable.elements * variable.width for variable in wiring.variables)
-        if not wiring.is_large:  # many queries then list the pairs, which is quickest if a block's fit in one go
-            entries = max(entries, wiring.listed_entries // 2)
+        # With few pairs many queries list them, which is quickest if a whole block's fit in memory at once.
+        entries = max(entries, min(wiring.listed_entries // 2, _MOST_LISTED_ENTRIES))
         found = np.full(batch.count, entries)
         for shape in self.array_terms.shapes:
             lengths = [extent if extent in data.sizes else batch.vocabulary.extent(extent) for extent in shape]

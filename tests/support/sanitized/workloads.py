@@ -314,13 +314,13 @@ def products():
 
 def dense():
     """Lengths that fill no vector, with both ways round of each product, and a step that C updates."""
-    bits = "output v[131] : 2\nlatent h[67] : 3\nparam W[131, 67] = normal(0.1)\nfactor f: v @ W @ h\n"
-    model, samples = compiled(bits + "loss contrastive_divergence()"), {"v": random.random((259, 131)) < 0.1}
+    bits = "output v[331] : 2\nlatent h[67] : 3\nparam W[331, 67] = normal(0.1)\nfactor f: v @ W @ h\n"
+    model, samples = compiled(bits + "loss contrastive_divergence()"), {"v": random.random((131, 331)) < 0.1}
     assert survives_interrupts(lambda: model.free_energy(samples, clamp=True))
     with mock.patch("ebmdsl.learn.stochastic.LEAST_ENTRIES_FOR_C", 1):
-        model.fit(samples, epochs=1, batch_size=259)
+        model.fit(samples, epochs=1, batch_size=131)
     potts = "output s[53] : 21\nparam J[53, 53, 21, 21]\nfactor f for i in 53, j in i: J[i, j, s[i], s[j]]\n"
-    compiled(potts + "loss pseudo_likelihood()").loss_and_grad({"s": random.integers(21, size=(17, 53))})
+    compiled(potts + "loss pseudo_likelihood()").loss_and_grad({"s": random.integers(21, size=(19, 53))})
 
 
 def windows():
