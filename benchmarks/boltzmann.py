@@ -66,8 +66,8 @@ def mnist_epoch(data, threads):
         yield Row(work, "BernoulliRBM", min(theirs) / epochs, min(ours) / epochs, found)
 
 
-def fully_trained(data, threads, inference="auto"):
-    model = ebmdsl.compile(source=SOURCE, consts=SIZES | {"steps": 5}, threads=threads, inference=inference)
+def fully_trained(data, threads):
+    model = ebmdsl.compile(source=SOURCE, consts=SIZES | {"steps": 5}, threads=threads)
     model.fit({"v": images(data, "train5k")}, epochs=20, batch_size=BATCH)
     return model
 
@@ -75,7 +75,7 @@ def fully_trained(data, threads, inference="auto"):
 def mnist_likelihood(data, threads):
     v, test = images(data, "train5k"), {"v": images(data, "t10k")}
     start = time.perf_counter()
-    model = fully_trained(data, threads, ebmdsl.Inference(iterations=3000))
+    model = fully_trained(data, threads)
     with warnings.catch_warnings(action="ignore", category=ebmdsl.EbmWarning):
         ((free_energy, error),) = model.free_energy_estimate([{}])
     loss = model.free_energy(test, clamp=True).mean() - free_energy
