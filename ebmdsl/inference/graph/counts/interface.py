@@ -13,7 +13,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.counts.count_graph import CountGraph
 
 # Around cycles of hard constraints finite messages may grow without end, and must not overflow into "impossible".
-LARGEST_MESSAGE = 1e30
+LARGEST_MESSAGE = 1e290
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@
 #ifndef EBM_COUNT_MESSAGES_H
 #define EBM_COUNT_MESSAGES_H
 
-#define LARGEST_MESSAGE ((real)1e30)
+/* Around cycles of hard constraints finite messages may grow without end, and must not overflow into "impossible". */
+#define LARGEST_MESSAGE ((real)(EBM_DOUBLE ? 1e290 : 1e30))
 
 /* Mirrors the Python class. `order` and `layer_starts` are its schedule, and `parities` is NULL unless it is a code. */
 typedef struct {

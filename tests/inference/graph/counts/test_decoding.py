@@ -71,6 +71,15 @@ def test_cuda_decodes(cuda):
     assert_array_equal(decoder(backend="cuda").predict(received(0.65, WORDS[:2]), arrays=True)["bit"], WORDS[:2])
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e35])
+def test_min_sum_decodes_evidence_of_any_scale(scale, backend):
+    data = received(0.65, WORDS[:3])
+    found = decoder(backend=backend, inference="loopy").predict(
+        data | {"evidence": scale * data["evidence"]}, arrays=True
+    )
+    assert_array_equal(found["bit"], WORDS[:3])
+
+
 def test_a_word_that_needs_no_correction_is_proven_best():
     assert all(answer.exact for answer in decoder().predict(received(0.1)))
 
