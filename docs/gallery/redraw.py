@@ -66,6 +66,13 @@ def main() -> None:
         own.render(FOLDER / f"view_{number}.svg", **options)
         lines += ["", f"## {heading}", "", f"[{own.name}](../models/{own.name}.ebm), with `{flags}`:"]
         lines += ["", f"![{heading}](gallery/view_{number}.svg)"]
+    lines += [
+        "",
+        "## Filters",
+        "",
+        "[boltzmann](../models/boltzmann.ebm) [on MNIST](dense.md#a-boltzmann-machine-on-mnist),",
+    ]
+    lines += ["with `ebmdsl plot --filters W`:", "", "![The filters of a Boltzmann machine](plots/filters.png)"]
     cells = []
     for path in sorted(MODELS.glob("*.ebm")):
         model(path.stem).render(FOLDER / f"{path.stem}.svg")
