@@ -21,6 +21,7 @@ from ebmdsl.inference.dense.wiring import Placement, Wiring
 from ebmdsl.inference.layout import FactorTables, Instances, Table
 
 _MOST_PENDING_ROWS = 1024  # of beliefs, whose outer products then make one matrix product
+_MOST_PENDING_BELIEFS = 8  # arrays of them that are kept for a variable
 
 
 class DenseEnergy:
@@ -116,34 +117,32 @@ def _can_stay_apart(placement: Placement, label_table: Array) -> bool:
 
 
 class DenseGradient:
-    """A running sum of gradients for an energy. Without `has_couplings` it serves only to find marginals.
-
-    `unary` holds the sum for each variable's unary energies, with a row for each sample; None stands for 0.
-    """
+    """A running sum of gradients for an energy. Without `has_couplings` it serves only to find marginals."""
 
     def __init__(self, energy: DenseEnergy, has_couplings: bool = True) -> None:
         self._energy, self.has_couplings = energy, has_couplings
         self.offsets = np.zeros(energy.samples)
-        self.unary: list[Array | None] = [None] * len(energy.unary)
+        self._unary: list[Array | None] = [None] * len(energy.unary)  # a row for each sample; None stands for 0
         self._pending: dict[Coupling, list[tuple[Array, Array]]] = {coupling: [] for coupling in energy.couplings}
+        # For each variable, weights and beliefs whose product `_unary` still lacks. Often only its sum is needed.
+        self._pending_unary: list[list[tuple[Array, Array]]] = [[] for _ in energy.unary]
         self._sums: dict[Coupling, Array] = {}
 
     def add_beliefs(self, beliefs: Sequence[Array], weights: Array) -> None:
         """Adds the gradient of the mean energy under independent beliefs, times host `weights` [samples, chains]."""
         scales = self._energy.batch.real(weights)[:, :, None, None]
-        weighted = [scales * array for array in beliefs]
-        for number, array in enumerate(weighted):
-            self.add_unary(number, array)
+        for number, array in enumerate(beliefs):
+            self._pending_unary[number].append((scales, array))
+            if len(self._pending_unary[number]) > _MOST_PENDING_BELIEFS:
+                self.of_unary(number)
         for coupling in self._energy.couplings if self.has_couplings else ():
-            first, second = coupling.variables
-            self._add_pairs(
-                coupling, beliefs[first], weighted[second] / 2 if coupling.is_symmetric else weighted[second]
-            )
+            first, second = (beliefs[number] for number in coupling.variables)
+            self._add_pairs(coupling, first, (scales / 2 if coupling.is_symmetric else scales) * second)
 
     def add_multiples(self, single: "DenseGradient", weights: Array) -> None:
         """Adds the gradient for one sample of an energy that `is_shared` to that of each sample, times its weight."""
         scales = self._energy.batch.real(weights)[:, None, None, None]
-        for number in range(len(self.unary)):
+        for number in range(len(self._unary)):
             self.add_unary(number, scales * single.of_unary(number))
         for coupling in self._energy.couplings if self.has_couplings else ():
             self.of_matrix(coupling)[...] += float(weights.sum()) * single.of_matrix(coupling)
@@ -151,8 +150,8 @@ class DenseGradient:
     def add_unary(self, number: int, cotangent: Array) -> None:
         """Adds a gradient for a variable's unary energies, which may have several chains."""
         total = cotangent if cotangent.shape[1] == 1 else cotangent.sum(1)[:, None]
-        known = self.unary[number]
-        self.unary[number] = total if known is None else known + total
+        known = self._unary[number]
+        self._unary[number] = total if known is None else known + total
 
     def add_local(self, beliefs: Sequence[Array | None], number: int, cotangent: Array) -> None:
         """Adds a gradient for a variable's unary energies plus its fields under `beliefs`, where None is 0."""
@@ -181,7 +180,14 @@ class DenseGradient:
 
     def of_unary(self, number: int, is_shared: bool = False) -> Array:
         """The sum for a variable's unary energies, over the samples too if `is_shared`."""
-        if (sums := self.unary[number]) is None:
+        pending = self._pending_unary[number]
+        if is_shared and pending and self._unary[number] is None:
+            totals = [scales.reshape(-1) @ beliefs.reshape(scales.size, -1) for scales, beliefs in pending]
+            return as_array(sum(totals[1:], totals[0])).reshape(1, 1, *pending[0][1].shape[2:])
+        while pending:
+            scales, beliefs = pending.pop()
+            self.add_unary(number, scales * beliefs)
+        if (sums := self._unary[number]) is None:
             return self._energy.zeros((1 if is_shared else self._energy.samples, *self._energy.unary[number].shape[1:]))
         return ops.reduce_sum(sums.reshape(len(sums), -1), (0,)).reshape(1, *sums.shape[1:]) if is_shared else sums
 

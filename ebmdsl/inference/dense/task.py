@@ -34,12 +34,25 @@ class Task:
 
     def __init__(self, energy: DenseEnergy, layout: Layout | None) -> None:
         self.energy, self.wiring, self.options, self._layout = energy, energy.wiring, energy.batch.inference, layout
-        self.kernels, self.fixed = energy.kernels, np.full((energy.samples, self.wiring.size), MISSING, np.int32)
-        for variable in (variable for variable in self.wiring.variables if variable.is_output and layout):
-            self.fixed[:, variable.positions] = energy.batch.column(variable.name).reshape(energy.samples, -1)
-        self.is_free = self.fixed < 0
-        self._has_free = [bool(self.is_free[:, variable.positions].any()) for variable in self.wiring.variables]
+        self.kernels = energy.kernels
+        self._has_free = [
+            layout is None or not variable.is_output or energy.batch.column(variable.name).min(initial=0) < 0
+            for variable in self.wiring.variables
+        ]
         self.groups = [group for group in self.wiring.groups if self._has_free[group.variable]]  # those of a sweep
+
+    @functools.cached_property
+    def fixed(self) -> Array:
+        """[samples, elements]: each clamped element's label, and a negative number for the free ones."""
+        fixed = np.full((self.energy.samples, self.wiring.size), MISSING, np.int32)
+        for variable in (variable for variable in self.wiring.variables if variable.is_output and self._layout):
+            fixed[:, variable.positions] = self.energy.batch.column(variable.name).reshape(len(fixed), -1)
+        return fixed
+
+    @functools.cached_property
+    def is_free(self) -> Array:
+        """[samples, elements]: marks the free elements."""
+        return self.fixed < 0
 
     @functools.cached_property
     def clamped(self) -> State:

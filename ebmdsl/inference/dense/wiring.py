@@ -17,7 +17,6 @@ from ebmdsl.backends.arrays import to_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.data.batch import Batch
-from ebmdsl.inference.layout import widths_in
 from ebmdsl.program.program import ArrayTerm, Program
 
 # A sweep is a few large matrix products if it has at most this many groups, and otherwise many small ones.
@@ -114,13 +113,14 @@ class Wiring:
     """The variables of a dense model, and the placement of each of its array terms."""
 
     def __init__(self, program: Program, batch: Batch) -> None:
-        widths, stop = widths_in(batch), 0
+        stop = 0
         self.variables: list[Variable] = []
         for name, _ in program.order:
             field = program.schema.field(name)
             count = math.prod(map(int, field.shape))
+            width = field.values if isinstance(field.values, int) else batch.label_count(str(field.values))
             positions = slice(stop, stop := stop + count)
-            self.variables.append(Variable(name, count, widths[name], positions, field.role == "output"))
+            self.variables.append(Variable(name, count, width, positions, field.role == "output"))
         self.size = stop  # the number of elements in a sample
         assert program.energy.with_arrays is not None and program.energy.with_arrays.arrays is not None
         arrays = program.energy.with_arrays.arrays

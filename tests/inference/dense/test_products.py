@@ -161,6 +161,14 @@ def test_which_products_are_dense(factor, structure):
     assert ebmdsl.compile(source=source).engine.plan.name == structure
 
 
+def test_labels_that_training_will_find():
+    source = "domain L = auto\noutput s[40] : L\nparam J[40, 40, L, L]\nfactor f for i in 40, j in i: "
+    model = ebmdsl.compile(source=source + "J[i, j, s[i], s[j]]\nloss pseudo_likelihood()")
+    assert "a matrix of 400 x 400 within s" in model.plan
+    model.fit({"s": [["a", "b"] * 20, ["b", "c"] * 20]}, epochs=2)
+    assert "a matrix of 120 x 120 within s" in model.plan
+
+
 def test_an_energy_that_is_no_number_names_its_rule():
     model = _compiled("dense", "matrix")
     model.params["W"] = np.full((4, 3), np.inf)
