@@ -81,7 +81,7 @@ def mnist_likelihood(data, threads):
     loss = model.free_energy(test, clamp=True).mean() - free_energy
     on = (v.sum(0) + 1) / (len(v) + 2)
     independent = -np.log(np.where(test["v"], on, 1 - on)).sum(1).mean()
-    result = f"test loss {loss:.1f} nats with a standard error of {error:.1f}; independent pixels {independent:.1f}"
+    result = f"test loss {loss:.1f} nats with a standard error of {error:.2f}; independent pixels {independent:.1f}"
     yield Finding("`boltzmann` on MNIST, 20 epochs and a test likelihood", time.perf_counter() - start, result)
 
 
