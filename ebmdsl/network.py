@@ -230,7 +230,8 @@ class Network:
         """Solves the network as it is if that is quick, and otherwise simplifies it first."""
         deadline, backend = time.monotonic() + (seconds or math.inf), self._backends[self._dtypes[0]]
         task = self._task(self._graphs_in(backend), backend, options, deadline, _BRIEF_EFFORT).holding(observed)
-        if not options.tries_exact or is_quick(exact.plans_for(task, task.everyone, late=is_asked)[0]):
+        (plan,) = exact.plans_for(task, task.everyone, late=is_asked) if options.tries_exact else [None]
+        if plan is None or is_quick(plan) or task.seconds_left < 0:
             return solve(name, task, is_asked)
         host = self._backends[np.dtype(np.float64)].host
         graphs, kernels = self._graphs_in(host), graph_kernels(host)

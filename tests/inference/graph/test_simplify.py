@@ -67,16 +67,19 @@ def test_bounds_on_min_marginals_hold_and_match_numpy(seed):
         assert found[task.structure.value_starts[v] + label] <= outcome.values[task.structure.segment_ids[v]]
 
 
-def test_copies_of_a_variable_leave_a_narrow_graph(tmp_path):
+@pytest.mark.parametrize(("backend", "dtype"), [("c", None), ("c", "float32"), ("cuda", None)])
+def test_copies_of_a_variable_leave_a_narrow_graph(tmp_path, cuda, backend, dtype):
     """All pairs of 60 variables share a factor, but each variable is the opposite of the one three before it."""
     random = np.random.default_rng(0)
     factors = [((a, b), random.uniform(1, 2, (2, 2))) for b in range(60) for a in range(b)]
     factors += [((v, v - 3), 1 - np.eye(2)) for v in range(3, 60)]
-    solution = network(tmp_path, uai_text([2] * 60, factors)).solve("MAR", inference="exact")
+    solution = network(tmp_path, uai_text([2] * 60, factors), backend=backend, dtype=dtype).solve(
+        "MAR", inference="exact"
+    )
     configurations = [[first[v % 3] ^ (v // 3 % 2) for v in range(60)] for first in np.ndindex(2, 2, 2)]
     total = sum(math.prod(table[x[a], x[b]] for (a, b), table in factors) for x in configurations)
     assert solution.log10 == pytest.approx(math.log10(total))
-    assert_allclose(solution.marginals[58], solution.marginals[1][::-1])
+    assert_allclose(solution.marginals[58], solution.marginals[1][::-1], atol=1e-6)
 
 
 def test_unlikely_values_leave_a_narrow_graph(tmp_path):
