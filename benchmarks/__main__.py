@@ -42,6 +42,10 @@ MODULES = {
     "lattice_limits": "lattice_limits",
     **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
     **dict.fromkeys(("projective_trees", "spanning_trees", "assignment", "parser"), "trees"),
+    **{
+        name: f"unseen.{name}"
+        for name in ("edit_distance", "change_points", "pitch", "convolutional_code", "latin_square")
+    },
     "reader": "reader",
     "start_up": "start_up",
     "editor": "editor",

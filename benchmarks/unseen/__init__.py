@@ -1,0 +1,1 @@
+"""Jobs that were written down before anyone looked at what the compiler makes of them."""
