@@ -22,7 +22,7 @@ MODULES = {
     "expansion": "stereo",
     "loopy": "stereo",
     "cold_start": "stereo",
-    "volume": "grids",
+    **dict.fromkeys(("volume", "grid_sweeps"), "grids"),
     **dict.fromkeys(("parity_code", "long_code"), "codes"),
     **dict.fromkeys(("spin_glass", "ising"), "spins"),
     "bif": "networks",
