@@ -146,7 +146,7 @@ class Block:
             data = model.data(self.batch) if self.batch.count else None
             # A loss is likely to be evaluated again, and a query is not.
             is_repeated = loss or self.is_for_training
-            splits = model.splits(self.batch) if data is not None and is_repeated else None
+            splits = model.splits(self.batch, may_bundle=True) if data is not None and is_repeated else None
             self._native[model] = None if data is None else NativeBlock(model, data, splits)
         return self._native.get(model)
 

@@ -34,7 +34,10 @@ typedef struct {
 /* Sparse features times a parameter, which is seen as [features, width]. These are its slots in `patterns`, and then
  * those in `splits`. */
 enum { FIRSTS, ENTRIES, COLUMNS, FORMS, WIDE_PLACES };
-enum { WIDE_STARTS, WIDE_ROWS, WIDE_SCALES, SINGLE_STARTS, PLACES, SINGLES, SINGLE_SCALES, SPLIT_SLOTS };
+enum { WIDE_STARTS, WIDE_ROWS, WIDE_SCALES, SINGLE_STARTS, PLACES, SINGLES, SINGLE_SCALES, SPLIT_ARRAYS };
+/* A product's split may leave out bundles (bundles.py). It is followed by a split for those, as one sample with padded
+ * columns; by their number, and the number in each row; and by each row's. */
+enum { BUNDLE_COUNTS = 2 * SPLIT_ARRAYS, BUNDLES_OF_ROWS, SPLIT_SLOTS };
 typedef struct {
   int64_t field, parameter, width, step, stride, wide_count, first_slot;
 } Product;
@@ -91,6 +94,7 @@ typedef struct {
   void *const *patterns, *const *data, *const *splits, *const *parameters, *const *gradients;
   int64_t count, **starts; /* the samples; and by field, each one's first row */
   GradientSum *gradient;
+  real **bundles[2]; /* by product: the bundles' sums, and their cotangents; or NULL until it needs them */
   real **wide_sums; /* by product: the session's own wide rows for a gradient, or NULL until it needs them */
 
   jmp_buf failure;

@@ -17,7 +17,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.c_calls import REAL, In, Out, Packed, Pointers, PointerTable
 from ebmdsl.backends.cores import available_cores
-from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.interface import Array, Over, SparseProduct, padded_width
 from ebmdsl.backends.precision import LARGEST_RATIO
 from ebmdsl.backends.threads import recycle_freed_memory, run_each
 from ebmdsl.data.batch import Batch
@@ -28,6 +28,7 @@ from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.program import ENERGY, Loss
 from ebmdsl.runtime.native import native
+from ebmdsl.runtime.native.bundles import factored
 from ebmdsl.runtime.native.description import Description, functions_of, sources_of
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 from ebmdsl.runtime.sparse import Pattern
@@ -36,6 +37,7 @@ _contiguous, _INDEX = np.ascontiguousarray, np.dtype(np.int64)
 _INT32, _INT64, _REALS = (In(dtype, optional=True) for dtype in (np.int32, np.int64, REAL))
 _SHARED_TYPES = {"bool": np.dtype(bool), "int": np.dtype(np.int64), "text": np.dtype(np.int64)}
 _SPLIT = (_INT64, _INT32, _REALS, _INT64, _INT64, _INT32, _REALS)
+_SPLIT_SLOTS = (*_SPLIT, *_SPLIT, _INT64, _INT32)
 _PATTERN = (_INT64, _INT64, _INT32, _INT32, _INT64)
 
 
@@ -107,7 +109,7 @@ class NativeModel:
         data += map(In, self._shared_dtypes)
         data += [In(np.uint8), _INT64] * sum(len(function.prepared_kinds) for function in described.functions)
         self._data_table = PointerTable("data", data, batch.dtype)
-        self._split_table = PointerTable("splits", _SPLIT * len(self._products), batch.dtype)
+        self._split_table = PointerTable("splits", _SPLIT_SLOTS * len(self._products), batch.dtype)
         self._parameter_table = PointerTable(
             "parameters", [_REALS] * (len(patterns) + len(self._products)), batch.dtype
         )
@@ -232,27 +234,34 @@ class NativeModel:
                     arrays += array.reshape(-1).view(np.uint8), samples.searchsorted(bounds) * row_bytes
         return arrays, is_rounded
 
-    def splits(self, batch: Batch) -> Pointers | None:
-        """The table `splits`, which repays its making if the batch is evaluated again; None if it would be empty."""
+    def splits(self, batch: Batch, may_bundle: bool) -> Pointers | None:
+        """The table `splits`, which repays its making if the batch is evaluated again; None if it would be empty.
+
+        Bundles suit only calls on the whole batch, since each call computes them all.
+        """
         if not self._products:
             return None
         arrays: list[Array | None] = []
-        for features, name, axis in self._products:
-            if (matrix := self._patterns[name].matrix(axis)).forms is None:
-                arrays += [None] * len(_SPLIT)
-                continue
-            outer = self._program.schema.field(features).outer
-            p = matrix.product(name, batch.column(features), self._dtype, batch.kernels)
-            starts = np.searchsorted(p.single_places, batch.data.starts(outer) * p.columns)  # by sample
-            arrays += (
-                p.wide_starts,
-                p.wide_rows,
-                p.wide_scales,
-                starts,
-                p.single_places,
-                p.single_entries,
-                p.single_scales,
-            )
+        for field, name, axis in self._products:
+            slots: list[Array | None] = []
+            if (matrix := self._patterns[name].matrix(axis)).forms is not None:
+                features, outer = batch.column(field), self._program.schema.field(field).outer
+                if may_bundle and "factored" not in features.products:
+                    features.products["factored"] = factored(features)
+                parts = features.products["factored"] if may_bundle else None
+                product = matrix.product(name, parts.rest if parts else features, self._dtype, batch.kernels)
+                slots += _split_arrays(product, batch.data.starts(outer))
+                if parts:
+                    entries, stride = (
+                        matrix.entry_product(parts.bundles, self._dtype),
+                        padded_width(matrix.columns, self._dtype),
+                    )
+                    count, each = len(parts.bundles.starts) - 1, parts.bundles_of_rows.shape[1]
+                    slots += _split_arrays(
+                        batch.kernels.split_product(entries, matrix.forms, stride), np.array([0, count])
+                    )
+                    slots += np.array([count, each], np.int64), parts.bundles_of_rows
+            arrays += slots + [None] * (len(_SPLIT_SLOTS) - len(slots))
         return self._split_table.pack(arrays)
 
     def parameters(self, values: Sequence[Array], wide_rows: Sequence[Array | None]) -> Pointers:
@@ -346,6 +355,12 @@ class NativeBlock(NamedTuple):
     model: NativeModel
     data: Pointers
     splits: Pointers | None
+
+
+def _split_arrays(p: SparseProduct, first_rows: Array) -> tuple[Array | None, ...]:
+    """A split's slots, for samples that start at these rows."""
+    starts = np.searchsorted(p.single_places, first_rows * p.columns)
+    return p.wide_starts, p.wide_rows, p.wide_scales, starts, p.single_places, p.single_entries, p.single_scales
 
 
 def _address(function: Any) -> int:
