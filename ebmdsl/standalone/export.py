@@ -125,14 +125,15 @@ def _filled(program: Program, interface: Interface, body: str) -> dict[str, byte
         constants["PATH_MARGINALS_OFFSET"] = interface.offset("probabilities", path)
     constants |= {"EBM_DOUBLE": 1, "MARK_COUNT": len(MARKS), "MOST_JOINED": MAX_JOINED_CHARACTERS}
     defines = "".join(f"#define {key} {value}\n" for key, value in constants.items())
-    stamp, arrays = stamp_of(defines + body), interface.label_arrays()
+    arrays, label_definitions = interface.label_arrays(), interface.label_definitions()
+    stamp = stamp_of(label_definitions + defines + body)
     values = {
         "name": name,
         "NAME": name.upper(),
         "source": c_comment(shipped(program.engine.source).name)[3:-3],
         **{struct: interface.struct(struct) for struct in interface.structs},
         "label_declarations": "".join(f"extern const char *const {a}[{len(texts)}];\n" for a, texts in arrays.items()),
-        "label_definitions": interface.label_definitions(),
+        "label_definitions": label_definitions,
         "label_exports": "".join(f",--export={array}" for array in arrays),
         "tagged": interface.member("answer", tagging.field.name) if tagging else "",
         "offsets": interface.offsets(),
@@ -140,16 +141,13 @@ def _filled(program: Program, interface: Interface, body: str) -> dict[str, byte
         "constants": defines + '#define STAMP "' + "".join(f"\\{byte:03o}" for byte in stamp) + '"',
         **example_parts(program, interface),
     }
-    header = _from_template("header.h", values, tagging is not None)
     # A model's name may make a public name equal to one of the library's own, which then gives way.
-    public = set(re.findall(rf"\b(?:{name}|{name.upper()})_\w+", header))
+    public = {values[prefix] + rest for prefix, rest in re.findall(r"@{(name|NAME)}(\w+)", _template("header.h"))}
+    public |= {*arrays}
     values["body"] = _LITERAL_OR_WORD.sub(lambda found: f"{found[0]}_" if found[0] in public else found[0], body)
-    texts = {
-        f"{name}.h": header,
-        f"{name}.c": _from_template("library.c", values, tagging is not None),
-        f"{name}_example.c": _from_template("example.c", values, tagging is not None),
-        "Makefile": _from_template("Makefile", values, tagging is not None),
-    }
+    templates = {f"{name}.h": "header.h", f"{name}.c": "library.c", f"{name}_example.c": "example.c"}
+    templates["Makefile"] = "Makefile"
+    texts = {file: _Template(_template(t, tagging is not None)).substitute(values) for file, t in templates.items()}
     return {file: text.encode() for file, text in texts.items()} | {f"{name}.weights": program.weights.file(stamp)}
 
 
@@ -157,8 +155,7 @@ class _Template(string.Template):
     delimiter = "@"
 
 
-def _from_template(file: str, values: dict[str, str], has_spans: bool) -> str:
-    """A template of `library/`, filled in. Its lines that start with "?" are only for a model that has spans."""
+def _template(file: str, has_spans: bool = True) -> str:
+    """A template of `library/`. Its lines that start with "?" are only for a model that has spans."""
     lines = Path(__file__).with_name("library").joinpath(f"{file}.in").read_text("utf-8").splitlines(keepends=True)
-    kept = (line.removeprefix("?") for line in lines if has_spans or not line.startswith("?"))
-    return _Template("".join(kept)).substitute(values)
+    return "".join(line.removeprefix("?") for line in lines if has_spans or not line.startswith("?"))

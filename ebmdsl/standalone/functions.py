@@ -47,10 +47,8 @@ def write_function(program: Program, name: str, purpose: str, function: ArrayFun
 def _evaluated(program: Program, function: ArrayFunction) -> list[Array]:
     """The results of a function that reads neither samples nor parameters."""
     names: dict[str, Any] = {}
-    exec(
-        write_module(Module([Function("constants", "What is the same in every call.", function)], program.schema)),
-        names,
-    )
+    module = Module([Function("constants", "What is the same in every call.", function)], program.schema)
+    exec(write_module(module), names)
     return list(names["constants"](program.batch)[0])
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import unicodedata
 from collections.abc import Sequence
 
@@ -16,6 +15,8 @@ from ebmdsl.program.schema import Extent, Field, SizeFormula
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.standalone.c_text import braced, c_definition
 from ebmdsl.standalone.weights import Held, Weights
+
+_HELD_AS: dict[str, Held] = {"i64": "AS_INT64", "float": "AS_FLOAT", "double": "AS_DOUBLE"}
 
 
 class NotServedError(Exception):
@@ -137,12 +138,11 @@ class Program:
         values = np.concatenate([values, missing])
         row = f"key_or(call->model, (Keys){self._table_keys(source)}, {args[0]}, {table.unknown_row % len(values)})"
         is_real, places = values.dtype.kind == "f", zip(args[1:], values.shape[1:], strict=True)
-        c_type, held = ("float", "AS_FLOAT") if is_real and _fits_float(values) else ("double", "AS_DOUBLE")
-        c_type, held = (c_type, held) if is_real else ("i64", "AS_INT64")
+        c_type = "i64" if not is_real else "float" if _fits_float(values) else "double"
         for place, length in places:  # a guard may skip the check of a place
             row = f"({row}) * {length} + int_maximum(int_minimum({place}, {length - 1}), 0)"
-        entry = f"((const {c_type} *){weights.pointer(values, held)})[{row}]"  # type: ignore[arg-type]
-        return entry if math.prod(values.shape) else "0"
+        entry = f"((const {c_type} *){weights.pointer(values, _HELD_AS[c_type])})[{row}]"
+        return entry if values.size else "0"
 
 
 def _fits_float(values: Array) -> bool:

@@ -385,6 +385,15 @@ def test_it_refuses_what_it_cannot_do_exactly(source, reason, tmp_path):
         model.write_c(tmp_path)
 
 
+def test_weights_fit_a_library_with_other_values_but_not_with_other_labels(tmp_path):
+    def stamp(labels, seed):
+        source = f"domain D = {labels}\noutput y : D\nparam w[D]\nfactor f: w[y]"
+        *_, weights = randomise(compiled(source, "same"), seed).write_c(tmp_path)
+        return weights.read_bytes()[:16]
+
+    assert stamp("{a, b}", 0) == stamp("{a, b}", 1) != stamp("{b, a}", 0)
+
+
 def test_a_model_must_have_its_vocabulary(tmp_path):
     with pytest.raises(ebmdsl.UsageError, match="train it first"):
         compiled(TAGGER, "tagger").write_c(tmp_path)

@@ -85,10 +85,23 @@ static void trace(Graph *graph, const Ranking *ranking, i64 rank, Configuration 
   }
 }
 
+/* A bound on the number of distinct outputs. Showing that there are no more would take a search of the whole graph. */
+static i64 most_outputs(const Call *call) {
+  i64 most = 1;
+  for (int n = 0; n < VARIABLE_COUNT; n++) {
+    const Variable *variable = call->variables + n;
+    if (UNKNOWNS[n].form == IS_SEQUENCE) return LONGEST_AXIS;
+    for (i64 left = variable->count; UNKNOWNS[n].is_output && !variable->given && left && most < LONGEST_AXIS; left--)
+      most *= int_maximum(variable->width, 1);
+  }
+  return most;
+}
+
 /* Adds up to `wanted` configurations with distinct outputs, best first, with the latents minimised. */
 static void add_least(Graph *graph, i64 wanted, Configurations *found) {
   Call *call = graph->call;
   Ranking ranking = {.graph = graph};
+  wanted = int_minimum(wanted, most_outputs(call));
   const i64 count = !(solve(graph, INF) < INF) ? 0 : wanted == 1 ? 1 : rank_derivations(&ranking, wanted);
   for (i64 rank = 0; rank < count && !call->status && APPEND(*found); rank++) {
     found->at[found->count - 1] = (Configuration){.number = found->count};
