@@ -46,6 +46,7 @@ MODULES = {
         name: f"unseen.{name}"
         for name in ("edit_distance", "change_points", "pitch", "convolutional_code", "latin_square")
     },
+    **{name: f"unseen.{name}" for name in ("mixture", "topics", "ranking")},
     "reader": "reader",
     "start_up": "start_up",
     "editor": "editor",
