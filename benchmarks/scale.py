@@ -59,9 +59,9 @@ def write_copies(data, folder):
     return paths
 
 
-def _fit(paths, threads, keep, output=None, client=None):
+def _fit(paths, threads, keep, output=None, client=None, dtype="float32"):
     """`keep` is None for data in memory."""
-    model = ebmdsl.compile(MODELS / "chunk.ebm", backend="c", threads=threads)
+    model = ebmdsl.compile(MODELS / "chunk.ebm", backend="c", dtype=dtype, threads=threads)
     start, cpu = time.perf_counter(), [time.process_time()]
     data = model.read(paths) if keep is None else model.stream(paths, keep=keep)
     history = model.fit(data, epochs=ITERATIONS, cluster=client, callback=lambda _: cpu.append(time.process_time()))
@@ -74,8 +74,15 @@ def _fit(paths, threads, keep, output=None, client=None):
 def training(shards, threads, output):
     in_fresh_process(_fit, shards[:1], threads, None, output)  # builds the kernels
     for way, keep in {"in memory": None, "streamed": 0}.items():
-        small, large = (in_fresh_process(_fit, paths, threads, keep) for paths in (shards[:1], shards))
-        require(abs(large.value / small.value - 1) < 1e-4, f"the objectives {small.value} and {large.value}")
+        small, large = (in_fresh_process(_fit, paths, threads, keep, output) for paths in (shards[:1], shards))
+        # Sums in float32 round differently on more data, and each step of L-BFGS magnifies that. So the two runs must
+        # agree step for step in float64, and in float32 at the same parameters.
+        one, many = (
+            in_fresh_process(_fit, paths, threads, keep, None, None, "float64") for paths in (shards[:1], shards)
+        )
+        require(abs(many.value / one.value - 1) < 1e-8, f"the objectives {one.value} and {many.value} in float64")
+        here, _ = ebmdsl.load(output).loss_and_grad(shards[0])
+        require(abs(large.value / here - 1) < 1e-5, f"the objectives {here} and {large.value} at the same parameters")
         yield Finding(f"CoNLL-2000 1x, {way}: {ITERATIONS} iterations", small.seconds, str(small))
         yield Finding(f"CoNLL-2000 {COPIES}x, {way}: {ITERATIONS} iterations", large.seconds, large.beside(small))
         result = f"{large.cpu_iteration:.2f} s of CPU; objective {large.value:.6f}"
