@@ -504,14 +504,20 @@ class Model(CompiledModel):
         limit: int | None = None,
         theme: str = "light",
         legend: bool = False,
+        math: bool = False,
+        labels: Mapping[str, str] | None = None,
+        hide: str | Sequence[str] = (),
+        pins: Mapping[str, tuple[float, float]] | None = None,
     ) -> os.PathLike[str]:
-        """Draw the factor graph, in the format of the path's suffix; the options are those of `ebmdsl render`.
+        """Draw a view of the model, in the format of the path's suffix; the options are those of `ebmdsl render`.
 
         Returns the file written, which is a .dot file if Graphviz is missing.
         """
         from ebmdsl.draw.render import Request, render
 
-        request = Request(view, data, sample, sizes, clamp, answer, start, limit, theme, legend)
+        request = Request(
+            view, data, sample, sizes, clamp, answer, start, limit, theme, legend, math, labels, hide, pins
+        )
         return render(self.compilation.graph, path, request, self)
 
     def _repr_svg_(self) -> str | None:

@@ -17,7 +17,7 @@ from ebmdsl import files
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.data.formats import uai
-from ebmdsl.data.formats.by_suffix import read_network
+from ebmdsl.data.formats.by_suffix import network_name, read_network
 from ebmdsl.data.formats.factors import FactorList
 from ebmdsl.data.formats.numbers import PLAIN
 from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
@@ -102,6 +102,24 @@ class Network:
 
     def __repr__(self) -> str:
         return f"<Network {self._name}, {len(self.variables)} variables>"
+
+    def render(
+        self,
+        path: files.PathLike,
+        view: str | None = None,
+        *,
+        theme: str = "light",
+        legend: bool = False,
+        math: bool = False,
+        labels: Mapping[str, str] | None = None,
+        hide: str | Sequence[str] = (),
+        pins: Mapping[str, tuple[float, float]] | None = None,
+    ) -> os.PathLike[str]:
+        """Draw the "directed" or "undirected" graph, as `Model.render` does, and return the file written."""
+        from ebmdsl.draw.render import Request, render_network
+
+        request = Request(view, theme=theme, legend=legend, math=math, labels=labels, hide=hide, pins=pins)
+        return render_network(self._graph, network_name(self._name), path, request)
 
     def solve(
         self,

@@ -36,7 +36,7 @@ def arcs(sample: Sample) -> Scene:
     """Lay out the sample's answer, with the given labels where they differ; or with no answer, the labels."""
     output = sample.schema.constrained
     assert output is not None
-    scene = Scene(printable(sample.graph.name, 60), notes=sample.notes(counts_labels=False))
+    scene = Scene(notes=sample.notes(counts_labels=False))
     (count,) = sample.shape(output)
     window = sample.window(output.shape[0], count, _MOST_WORDS if output.is_tree else _MOST_ITEMS)
     shown = [arc for arc in _arcs_of(sample, output) if arc.item in window]

@@ -37,7 +37,7 @@ def derivation(sample: Sample) -> Scene:
     """Lay out a sample's best derivation; without an answer, one that shows what the rules allow."""
     if sample.starts:
         raise UsageError("a derivation is drawn from its root, and takes no start; limit sets the number of states")
-    scene = Scene(printable(sample.graph.name, 60), notes=sample.notes())
+    scene = Scene(notes=sample.notes())
     branches = _branches(sample)
     levels = _cropped(branches[0], sample.limit or _MAX_STATES)
     if (drawn := sum(map(len, levels))) < len(branches):

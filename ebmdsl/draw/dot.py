@@ -4,17 +4,19 @@ A scene (`scene.py`) is a laid-out diagram. Its positions are complex numbers x 
 pointing down; in Graphviz, y points up.
 """
 
+import html
 import re
 import shutil
 from collections.abc import Mapping
 
 import graphviz
 
-from ebmdsl.draw.notation import EDGES, NODES, RING_GAP
+from ebmdsl.draw.markup import Style, has_math, runs
+from ebmdsl.draw.notation import EDGES, NODES, RING_GAP, SCRIPT_SCALE
 from ebmdsl.draw.scene import Edge, Node, Scene, Text
 from ebmdsl.errors import BackendError
 
-_FONT = "Helvetica"
+_FONT, _MATH_FONT = "Helvetica", "Times"
 _ARROW_SIZE, _ARROW_POINTS = 0.55, 10  # an arrowhead's scale, and its length in points at the scale 1
 _DPI, _MAX_PIXELS = 144, 8000  # a PNG's resolution, which is lowered to keep its diagonal within this many pixels
 # Graphviz's comments, and its titles, which a browser would show as tips though they are only ids.
@@ -68,11 +70,40 @@ def _run_graphviz(dot: graphviz.Graph, format: str) -> bytes | None:
         raise BackendError(f"Graphviz could not draw the {format} file: {error}") from None
 
 
-def _escaped(text: str, line_end: str = "") -> str:
-    """The text as a literal DOT label. `line_end` is Graphviz's escape to end each line with, if not centred."""
+def _label(text: str, size: int, is_flush_left: bool = False) -> str:
+    """The text as a DOT label, in which no character of it has a special meaning."""
+    if has_math(text):
+        align = "LEFT" if is_flush_left else "CENTER"
+        rows = (f'<TR><TD ALIGN="{align}">{_formula(line, size)}</TD></TR>' for line in text.split("\n"))
+        return f"<{_table(''.join(rows))}>"
+    line_end = r"\l" if is_flush_left else ""
+    text = "".join(run for _, run in runs(text))
     lines = [graphviz.escape(line.replace("&", "&amp;")) for line in text.split("\n")]
     escaped: str = graphviz.nohtml((line_end or r"\n").join(lines) + line_end)
     return escaped
+
+
+def _table(rows: str) -> str:
+    return f'<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0">{rows}</TABLE>'
+
+
+def _formula(line: str, size: int) -> str:
+    """A line as a table with a cell for each run.
+
+    Graphviz's own SUB and SUP become SVG's baseline-shift, which not every viewer knows. So a script is smaller text
+    at the bottom or top of its cell.
+    """
+    cells = []
+    for style, run in runs(line) or [(Style.TEXT, " ")]:
+        place = {Style.SUBSCRIPT: "BOTTOM", Style.SUPERSCRIPT: "TOP"}.get(style, "MIDDLE")
+        points = size if place == "MIDDLE" else round(size * SCRIPT_SCALE)
+        parts = [run] if style == Style.TEXT else re.findall(r"(?:[^\W\d_][\u0300-\u036f]*)+|[\W\d_]+", run)
+        for part in parts:
+            text = graphviz.escape(html.escape(part)).replace("]", "&#93;")
+            text = f"<I>{text}</I>" if style != Style.TEXT and part[0].isalpha() else text
+            font = f'FACE="{_FONT if style == Style.TEXT else _MATH_FONT}" POINT-SIZE="{points}"'
+            cells.append(f'<TD VALIGN="{place}" HEIGHT="{round(1.6 * size)}"><FONT {font}>{text}</FONT></TD>')
+    return _table(f"<TR>{''.join(cells)}</TR>")
 
 
 def _point(at: complex) -> str:
@@ -92,8 +123,8 @@ def _node(node: Node, colours: _Colours) -> dict[str, str]:
     if style.is_dashed:
         parts.append("dashed")
     attributes = _box(node.at, node.extent) | {
-        "label": _escaped(node.text),
-        "shape": "circle" if style.shape == "circle" else "box",
+        "label": _label(node.text, node.size),
+        "shape": "ellipse" if node.is_ellipse else "circle" if style.shape == "circle" else "box",
         "fixedsize": "shape",
         "style": ",".join(parts),
         "fillcolor": colours[style.fill] if style.fill else "none",
@@ -103,7 +134,7 @@ def _node(node: Node, colours: _Colours) -> dict[str, str]:
         "fontsize": str(node.size),
     }
     if name := node.name:  # Graphviz has one font for label and xlabel, and the name takes it
-        attributes |= {"xlabel": _escaped(name.text), "xlp": _point(name.at)}
+        attributes |= {"xlabel": _label(name.text, name.size), "xlp": _point(name.at)}
         attributes |= {"fontcolor": colours[name.colour], "fontsize": str(name.size)}
     return attributes
 
@@ -119,7 +150,7 @@ def _edge(edge: Edge, colours: _Colours) -> dict[str, str]:
         attributes |= {"dir": "forward", "arrowsize": str(_ARROW_SIZE)}
     attributes["pos"] = " ".join([*tip, *map(_point, edge.cubic(until))])
     if label := edge.label:
-        attributes |= {"label": _escaped(label.text), "lp": _point(label.at)}
+        attributes |= {"label": _label(label.text, label.size), "lp": _point(label.at)}
         attributes |= {"fontcolor": colours[label.colour], "fontsize": str(label.size)}
     return attributes
 
@@ -127,4 +158,4 @@ def _edge(edge: Edge, colours: _Colours) -> dict[str, str]:
 def _text(text: Text, colours: _Colours) -> dict[str, str]:
     attributes = _box(text.at, text.extent) | {"fontcolor": colours[text.colour], "fontsize": str(text.size)}
     attributes |= {"style": "filled", "fillcolor": colours["paper"]} if text.hides_lines else {}
-    return attributes | {"label": _escaped(text.text, r"\l" if text.is_flush_left else "")}
+    return attributes | {"label": _label(text.text, text.size, text.is_flush_left)}

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Sequence
 
 from ebmdsl.draw import marks
-from ebmdsl.draw.ground import Element, Factor, Ground, in_arrays
+from ebmdsl.draw.ground import Element, Factor, Ground, element_name, in_arrays
 from ebmdsl.draw.notation import SMALL
 from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.reads import weights_read
@@ -28,6 +28,16 @@ def _anchors(factor: Factor) -> list[Element]:
     return in_arrays(factor.variables) or factor.variables
 
 
+def _checks_among(factors: Sequence[Factor]) -> list[Factor]:
+    """The instances of the rules that read three or more scattered elements of the one row, as parity checks do."""
+    variables = {variable for factor in factors for variable in factor.variables}
+    if len({name for name, _ in variables}) != 1 or any(len(index) != 1 for _, index in variables):
+        return []
+    scopes = ((factor.rule, [index[0] for _, index in factor.variables]) for factor in factors)
+    rules = {rule for rule, places in scopes if len(places) > 2 and max(places) - min(places) >= len(places)}
+    return [factor for factor in factors if factor.rule in rules and len(factor.variables) > 1]
+
+
 class FactorNodes:
     """Places a square for each factor near its variables, greedily, where it and its edges overlap least."""
 
@@ -39,7 +49,8 @@ class FactorNodes:
     def draw(self, factors: Sequence[Factor]) -> None:
         """Add the factors' squares and edges to the scene."""
         patterns: dict[object, list[Factor]] = collections.defaultdict(list)
-        for factor in sorted(factors, key=self._placement_order):
+        self._draw_row(checks := _checks_among(factors))
+        for factor in sorted((factor for factor in factors if factor not in checks), key=self._placement_order):
             patterns[self._translation_class(factor)].append(factor)
         for translates in patterns.values():
             self._draw_translates(translates)
@@ -144,21 +155,37 @@ class FactorNodes:
             offset, centroid = usual, self._centroid(factor)
             if self._occupancy.is_solid(centroid + usual, _SQUARE - 4 - 4j):
                 offset = min(offsets, key=functools.partial(self._cost, [factor]))
-            node = self._nodes[factor] = marks.factor(self._scene, factor.rule.kind, centroid + offset)
-            self._scene.edges += (edges := self._edges(factor, node))
-            for edge in (edge for edge in edges if edge.kind != "aside"):
-                if edge.control is None:
-                    self._occupancy.bend(edge)
-                self._occupancy.add_edge(edge)
-            self._occupancy.add_node(node)
-            if factor.hidden:
-                self._scene.stub(node, 1 - 0.5j)
+            self._draw_at(factor, centroid + offset)
+
+    def _draw_row(self, checks: Sequence[Factor]) -> None:
+        """Spread the factors evenly in a row above their variables, with straight edges, as in a Tanner graph."""
+        ends = self._places([variable for check in checks for variable in check.variables])
+        for number, check in enumerate(checks):
+            left, right = min(ends, key=lambda at: at.real), max(ends, key=lambda at: at.real)
+            width = max(abs(right - left), 30 * len(checks))
+            height = 1j * (self._circles.widest / 2 + max(50, width / 4))
+            self._draw_at(check, (left + right) / 2 + width * ((number + 0.5) / len(checks) - 0.5) - height, False)
+
+    def _draw_at(self, factor: Factor, at: complex, may_bend: bool = True) -> None:
+        node = self._nodes[factor] = marks.factor(self._scene, factor.rule.kind, at)
+        node.key = element_name((factor.rule.name, factor.index))
+        self._scene.edges += (edges := self._edges(factor, node))
+        for edge in (edge for edge in edges if edge.kind != "aside"):
+            if not may_bend and edge.second.kind != "input":
+                edge.control = None
+            elif edge.control is None:
+                self._occupancy.bend(edge)
+            self._occupancy.add_edge(edge)
+        self._occupancy.add_node(node)
+        if factor.hidden:
+            self._scene.stub(node, 1 - 0.5j)
 
     def label(self, factors: Sequence[Factor], names_all: bool) -> None:
         """Label each factor with its energy, and the first instance of each rule with its name and weights.
 
         The weights are the parameters that the rule reads. With `names_all`, every instance gets its rule's name.
         """
+        names = self._ground.sample.names
         first_instances = {factor.rule: factor for factor in reversed(factors)}
         sides: dict[object, complex] = {}  # the side on which each class of shifted copies last had its label
         for factor in dict.fromkeys([*first_instances.values(), *factors]):
@@ -167,8 +194,8 @@ class FactorNodes:
                 first_instances[factor.rule] is factor,
                 self._translation_class(factor),
             )
-            name = printable(factor.rule.name, 14) if is_first or names_all else ""
-            weights = weights_read([factor.rule.body], self._ground.sample.schema) if is_first else []
+            name = names.factor(factor.rule.name, 14) if is_first or names_all else ""
+            weights = names.weights(weights_read([factor.rule.body], self._ground.sample.schema)) if is_first else []
             is_satisfied = factor.rule.kind == "forbid" and not factor.energy
             energy = "" if factor.energy is None or is_satisfied else format_number(factor.energy)
             above, below = (text_extent(text, SMALL) if text else 0j for text in (name, energy))
@@ -182,6 +209,7 @@ class FactorNodes:
             top = at - 0.5j * extent.imag
             if name:
                 node.name = Text(name, top + 0.5j * above.imag, SMALL, "muted" if energy else "ink")
-            marks.line_up_weights(self._scene, weights, top + 1j * (above.imag + middle.imag / 2))
-            if energy:
-                self._scene.write(energy, top + 1j * (extent.imag - below.imag / 2), SMALL)
+            with self._scene.attaching_to(node):
+                marks.line_up_weights(self._scene, weights, top + 1j * (above.imag + middle.imag / 2))
+                if energy:
+                    self._scene.write(energy, top + 1j * (extent.imag - below.imag / 2), SMALL)

@@ -29,7 +29,7 @@ Element = tuple[str, tuple[int, ...]]
 # in its source.
 _MAX_ARRAYS, _MAX_INSTANCES, _MAX_READS = 24, 4000, 40_000
 _MAX_IN_GRID = 20  # the most elements along an axis of a grid, whatever limit the user gives
-_MAX_LAYERS = 2  # the most 2-D slices to draw of an array with more than two axes
+_SLICES, _IN_SLICE = 3, 4  # the most 2-D slices to draw of a volume, and by default the most along an axis of each
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,18 @@ class Window:
         """Whether nothing of the field is cropped."""
         return tuple(map(len, self.ranges)) == self.lengths
 
+    @property
+    def whole(self) -> "Window":
+        """The window on all of the field."""
+        return Window(self.field, self.lengths, tuple(map(range, self.lengths)))
+
+    def elements_read(self, read: Read, at: int) -> list[Element]:
+        """The elements that the read touches in its instance number `at`. An unknown index covers the window's axis."""
+        axes = (
+            part if index is None else [int(index[at])] for index, part in zip(read.indices, self.ranges, strict=False)
+        )
+        return [(read.name, index) for index in itertools.product(*axes)]
+
     def flat(self, index: tuple[int, ...]) -> int:
         """The row-major position of `index` in the whole field."""
         return int(np.ravel_multi_index(index, self.lengths)) if index else 0
@@ -80,12 +92,13 @@ class Factor:
     hidden: list[Element]  # the variables of its scope that lie outside the windows
     inputs: list[Element]
     energy: float | None  # None if no answer is drawn
+    index: tuple[int, ...] = ()  # the values of the rule's loops
 
 
 def element_name(element: Element) -> str:
-    """A name such as `y[2,0]`, with the field's name cut to 14 characters."""
+    """A name such as `y[2,0]`, for messages and pins."""
     name, index = element
-    return printable(name, 14) + (f"[{','.join(map(str, index))}]" if index else "")
+    return printable(name, 200) + (f"[{','.join(map(str, index))}]" if index else "")
 
 
 def in_arrays(elements: Sequence[Element]) -> list[Element]:
@@ -99,10 +112,12 @@ class Ground:
     `omissions` lists what was cropped, for the caption. `is_grid` says that a variable is drawn with two or more axes.
     """
 
-    def __init__(self, sample: Sample, in_row: int, in_grid: int, has_energies: bool = False) -> None:
+    def __init__(
+        self, sample: Sample, in_row: int, in_grid: int, has_energies: bool = False, most_fields: int = _MAX_ARRAYS
+    ) -> None:
         """`in_row` limits the elements along an axis if all arrays are rows, and `in_grid` otherwise."""
         self.sample, self.omissions = sample, list[str]()
-        self.windows = self._windows(in_row, in_grid)
+        self.windows = self._windows(in_row, in_grid, max(most_fields, in_row))
         self.is_grid = any(window.is_variable and len(window.ranges) > 1 for window in self.windows.values())
         energies = self._energies() if has_energies else {}
         term_factors: dict[tuple[Rule, tuple[int, ...]], list[Factor]] = collections.defaultdict(list)
@@ -113,7 +128,8 @@ class Ground:
         for number, listed in enumerate(listings):
             for row, term_factor in self._term_factors(listed):
                 term_factor.energy = float(energies[number][row]) if number in energies else None
-                term_factors[listed.term.rule, tuple(listed.loops[row].tolist())].append(term_factor)
+                term_factor.index = tuple(listed.loops[row].tolist())
+                term_factors[listed.term.rule, term_factor.index].append(term_factor)
         self.factors = [factor for terms in term_factors.values() for factor in _merged(terms)]
         self.factors = [factor for factor in self.factors if factor.variables or not factor.hidden]
 
@@ -121,6 +137,10 @@ class Ground:
     def variables(self) -> list[Element]:
         """The elements of outputs and latents that are drawn."""
         return [element for window in self.windows.values() if window.is_variable for element in window.elements]
+
+    def is_variable(self, element: Element) -> bool:
+        """Whether the element belongs to an output or a latent."""
+        return self.windows[element[0]].is_variable
 
     def _rank(self, field: Field) -> int:
         """How many of a field's leading axes get a node for each index."""
@@ -142,26 +162,23 @@ class Ground:
         summands = [summand for term in terms for total in term.totals for summand in total.summands]
         return [read for term in (*terms, *summands) for read in guarded_reads(term)]
 
-    def _windows(self, in_row: int, in_grid: int) -> dict[str, Window]:
+    def _windows(self, in_row: int, in_grid: int, most: int) -> dict[str, Window]:
         """The window of each variable, and of each input that a term reads, by name."""
         sample, used = self.sample, {read.data.name for read, *_ in self._reads}
         fields = [field for field in sample.schema.fields if field.role in ("output", "latent") or field.name in used]
-        most = max(_MAX_ARRAYS, in_row)
         if len(fields) > most:
             self.omissions.append(f"{most} of {len(fields)} variables and inputs are drawn")
             kept = sorted(fields, key=lambda field: field.role not in ("output", "latent"))[:most]
             fields = [field for field in fields if field in kept]
         ranks = {field.name: self._rank(field) for field in fields}
         is_grid = any(rank > 1 for rank in ranks.values())
-        limit = in_grid if is_grid else in_row
+        limit = _IN_SLICE if any(rank > 2 for rank in ranks.values()) else in_grid if is_grid else in_row
         windows = {}
         for field in fields:
             lengths = sample.shape(field)[: ranks[field.name]]
             ranges = [sample.window(extent, n, limit) for extent, n in zip(field.shape, lengths, strict=False)]
             ranges = [part[:_MAX_IN_GRID] for part in ranges] if is_grid else ranges
-            ranges[:-2] = [
-                part[: _MAX_LAYERS if axis == len(ranges) - 3 else 1] for axis, part in enumerate(ranges[:-2])
-            ]
+            ranges[:-2] = [part[: _SLICES if axis == len(ranges) - 3 else 1] for axis, part in enumerate(ranges[:-2])]
             windows[field.name] = Window(field, lengths, tuple(ranges))
         partial = [array for array in windows.values() if not array.is_whole and all(array.lengths)]
         described = []
@@ -197,7 +214,8 @@ class Ground:
             shows = window.shows(read) if window else np.zeros(len(read.instances), bool)
             chosen = np.isin(read.instances, rows)
             for at in np.concatenate([np.flatnonzero(chosen & shows), np.flatnonzero(chosen & ~shows)[:_MAX_READS]]):
-                term_factor, elements = term_factors[int(read.instances[at])], _elements(read, int(at), window)
+                term_factor = term_factors[int(read.instances[at])]
+                elements = window.elements_read(read, int(at)) if window else [(read.name, ())]
                 if is_variable:
                     (term_factor.variables if shows[at] else term_factor.hidden).extend(elements)
                 elif shows[at]:
@@ -212,15 +230,6 @@ class Ground:
         if (hidden[rows] == 0).sum() > _MAX_INSTANCES:
             self.omissions.append(f"at most {_MAX_INSTANCES} instances of each factor are looked at")
         return np.sort(rows[np.argsort(hidden[rows], kind="stable")[:_MAX_INSTANCES]])
-
-
-def _elements(read: Read, at: int, window: Window | None) -> list[Element]:
-    """The elements that the read touches in its instance number `at`. An unknown index covers the window's axis."""
-    axes = zip(read.indices, window.ranges if window else (), strict=False)
-    return [
-        (read.name, i)
-        for i in itertools.product(*(part if index is None else [int(index[at])] for index, part in axes))
-    ]
 
 
 def _merged(term_factors: Sequence[Factor]) -> list[Factor]:

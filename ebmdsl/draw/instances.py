@@ -6,7 +6,7 @@ integers, whose summands are terms too.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.driver import function_source
 from ebmdsl.compiler.ir.array_function import ArrayFunction
+from ebmdsl.compiler.ir.builder import Builder
 from ebmdsl.compiler.ir.lower import Lowering
 from ebmdsl.compiler.ir.tensor import RaggedAxis, Tensor
 from ebmdsl.compiler.operations import Op
@@ -43,6 +44,7 @@ class Listing:
     term: Term
     loops: Array  # [instances, the rule's loops]: the value of each loop's index
     reads: Sequence[Read]
+    indices: Mapping[Index, Array]  # the value in each instance of every loop of the term, which may have more
 
 
 def _bound(term: Term) -> set[Index]:
@@ -76,13 +78,14 @@ def listing(term: Term, batch: Batch) -> Listing:
     lowering, results = Lowering(), list[Tensor]()
     b, total_reads = lowering.builder, {total.read for total in term.totals}
     wanted: list[tuple[str, list[bool]]] = []  # for each read, the field's name and which indices each instance fixes
+    indices_bound = list(dict.fromkeys([*term.rule.loops, *_bound(term)]))
     outer: RaggedAxis | None = None  # the axis of the term's own instances
     for part in (term, *(summand for total in term.totals for summand in total.summands)):
         context = lowering.instances(part.steps, part.rule.name, part.rule.span)
         assert context.ragged_axis is not None
         if outer is None:
             outer = context.ragged_axis
-            columns = [b.iota(outer), *(lowering.lower(ex.index(axis), context) for axis in term.rule.loops)]
+            columns = [b.iota(outer), *(lowering.lower(ex.index(axis), context) for axis in indices_bound)]
             results += [b.spread(column, [outer]) for column in columns]
         for read, guard, indices in guarded_reads(part):
             if read not in total_reads:
@@ -90,14 +93,19 @@ def listing(term: Term, batch: Batch) -> Listing:
                 columns = [b.iota(outer), *(lowering.lower(expr, context) for expr in exprs)]
                 results += [b.spread(column, [context.ragged_axis]) for column in columns]
                 wanted.append((read.data.name, [index is not None for index in indices]))
-    names: dict[str, Any] = {"np": np, "ops": ops, "inf": math.inf, "nan": math.nan}
-    exec(function_source("listing", "Indices.", ArrayFunction(b, results)), names)
-    arrays = map(np.asarray, names["listing"](batch)[0])
-    loops = np.column_stack([next(arrays) for _ in range(1 + len(term.rule.loops))])[:, 1:]
+    arrays = iter(evaluated(b, results, batch))
+    values = np.column_stack([next(arrays) for _ in range(1 + len(indices_bound))])[:, 1:]
     reads = []
     for name, are_fixed in wanted:
         instances, is_made = next(arrays), next(arrays) != 0
         reads.append(
             Read(name, instances[is_made], [next(arrays)[is_made] if is_fixed else None for is_fixed in are_fixed])
         )
-    return Listing(term, loops, reads)
+    return Listing(term, values[:, : len(term.rule.loops)], reads, dict(zip(indices_bound, values.T, strict=True)))
+
+
+def evaluated(builder: Builder, tensors: Sequence[Tensor], batch: Batch) -> list[Array]:
+    """The values of tensors that the batch alone decides, from code that is generated for them."""
+    names: dict[str, Any] = {"np": np, "ops": ops, "inf": math.inf, "nan": math.nan}
+    exec(function_source("evaluated", "For a diagram.", ArrayFunction(builder, tensors)), names)
+    return list(map(np.asarray, names["evaluated"](batch)[0]))

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ebmdsl.draw.annotation import annotate
-from ebmdsl.draw.ground import Element, Ground, element_name
+from ebmdsl.draw.ground import Element, Ground
 from ebmdsl.draw.notation import NORMAL, SMALL
 from ebmdsl.draw.sample import Sample
-from ebmdsl.draw.scene import Node, Scene, printable, text_extent, wrapped
+from ebmdsl.draw.scene import Node, Scene, text_extent, wrapped
 from ebmdsl.inference.graph.kernels import reference_order
 from ebmdsl.inference.graph.kernels.interface import Shape
 
@@ -79,7 +79,8 @@ class _Tree:
         )
         free = [element for element in ground.variables if not self._is_clamped(sample, ground, element)]
         self._variables = free[:_MAX_VARIABLES]
-        self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes(), omissions=ground.omissions)
+        self._naming = sample.names
+        self.scene = Scene(notes=sample.notes(), omissions=ground.omissions)
         if len(free) > _MAX_VARIABLES:
             self.scene.omissions.append(f"the first {_MAX_VARIABLES} of {len(free)} variables are taken")
         if self.scene.omissions:
@@ -127,15 +128,17 @@ class _Tree:
         return roots
 
     def _names(self, variables: set[int], size: int) -> str:
-        names = [element_name(self._variables[number]) for number in sorted(variables)]
+        names = [self._naming.element(self._variables[number]) for number in sorted(variables)]
         if len(names) > _MAX_NAMES:
             names[_MAX_NAMES - 1 :] = [f"and {len(names) - _MAX_NAMES + 1} more"]
         return wrapped(names, _WIDTH, size)
 
     def _details(self, clique: Clique) -> str:
         """A clique's small print: the names of its factors, and the size of its table."""
-        rules = collections.Counter(printable(self._factors[number].rule.name, 14) for number in sorted(clique.factors))
-        names = [f"{name} ×{count}" if count > 1 else name for name, count in rules.most_common(_MAX_NAMES)]
+        rules = collections.Counter(
+            self._naming.factor(self._factors[number].rule.name, 14) for number in sorted(clique.factors)
+        )
+        names = [f"{name} ×{count}" if count > 1 else name for name, count in rules.most_common(_MAX_NAMES) if name]
         lines = [wrapped(names, _WIDTH)]
         entries = math.prod(self._counts[number] for number in clique.variables)
         lines += (

@@ -71,7 +71,7 @@ class _Lattice:
         problem, checked = sample.problem(), sample.graph.lattice
         assert checked is not None and sample.engine.program.lattice is not None
         self._sample, self._axes, self._domains = sample, checked.axes, sample.engine.program.lattice.axes
-        self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes(has_marginals=False))
+        self.scene = Scene(notes=sample.notes(has_marginals=False))
         count = _arc_count(problem, sample.over)
         self._all = self._best_path(count) if count > _MAX_LISTED else self._listed(problem)
         self._lengths = problem.further_shapes[checked.name][0].tolist()
@@ -318,11 +318,15 @@ class _Lattice:
         bottom = high.imag + 14
         if len(self._axes) > 1:
             for place, column in enumerate(self._columns):
-                text = f"{printable(self._axes[0].name)} = {column}" if not place else str(column)
+                text = f"{self._sample.names.of(self._axes[0].name)} = {column}" if not place else str(column)
                 scene.write(text, complex(self._step * place, bottom), NORMAL, "muted")
             for line, row in enumerate(self._rows):
                 text = self._row_name(row)
-                text = text if line else f"{', '.join(printable(axis.name) for axis in self._axes[1:])} = {text}"
+                text = (
+                    text
+                    if line
+                    else f"{', '.join(self._sample.names.of(axis.name) for axis in self._axes[1:])} = {text}"
+                )
                 scene.write(
                     text,
                     complex(low.real - 8 - text_extent(text, NORMAL).real / 2, self._pitch * line),

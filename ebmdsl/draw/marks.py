@@ -7,11 +7,11 @@ A factor's *weights* are the parameters and neural nets that it reads. A *kind* 
 from collections.abc import Sequence
 
 from ebmdsl.draw.notation import EDGES, NODES, NORMAL, RING_GAP
-from ebmdsl.draw.scene import Node, Scene, printable, square, text_extent
+from ebmdsl.draw.scene import Node, Scene, square, text_extent
 
 FACTOR_SIDE = 13
 _MAX_WEIGHTS, _WEIGHT_HEIGHT = 7, 15  # the most names to list for a factor, and the height of each
-# A parameter or a net: its kind of node, and its name.
+# A parameter or a net: its kind of node, and its name or the text for that.
 Weight = tuple[str, str]
 
 # The legend's text for each kind, in the legend's order.
@@ -35,6 +35,13 @@ _MEANINGS = {
     "chosen": "on the best path",
     "clique": "clique",
     "separator": "separator",
+    "layer": "layer, with its result's shape",
+    "module": "function",
+    "term": "factor",
+    "constraint": "hard constraint",
+    "graph": "lattice or machine",
+    "operation": "operation",
+    "pair": "factor of two variables",
     "derives": "computed from",
     "path": "best path",
     "cut": "leads to what was cut",
@@ -51,19 +58,18 @@ def diameter_for(text: str, size: int, is_real: bool = False) -> float:
 
 def factor(scene: Scene, kind: str, at: complex) -> Node:
     """Add a factor's square; a hard constraint gets a cross."""
+    node = scene.node(kind, at, square(FACTOR_SIDE))
     if kind == "forbid":
-        scene.write("×", at, NORMAL, "paper")
-    return scene.node(kind, at, square(FACTOR_SIDE))
+        node.parts.append(scene.write("×", at, NORMAL, "paper"))
+    return node
 
 
 def _listed(weights: Sequence[Weight]) -> list[tuple[str, str, complex]]:
     """The kind, text and extent of each weight to draw. A long list ends in a count of the rest."""
     if len(weights) > _MAX_WEIGHTS:
         weights = [*weights[: _MAX_WEIGHTS - 1], ("parameter", f"{len(weights) - _MAX_WEIGHTS + 1} more")]
-    widths = (text_extent(printable(name), NORMAL).real + (12 if kind == "net" else 4) for kind, name in weights)
-    return [
-        (kind, printable(name), complex(w, _WEIGHT_HEIGHT)) for (kind, name), w in zip(weights, widths, strict=True)
-    ]
+    widths = (text_extent(name, NORMAL).real + (12 if kind == "net" else 4) for kind, name in weights)
+    return [(kind, name, complex(w, _WEIGHT_HEIGHT)) for (kind, name), w in zip(weights, widths, strict=True)]
 
 
 def weights_extent(weights: Sequence[Weight], is_stacked: bool) -> complex:

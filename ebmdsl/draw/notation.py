@@ -31,6 +31,7 @@ THEMES = {
 }
 # Sizes of type, in points. TeX's standard fonts come in all of them.
 SMALL, NORMAL, LARGE = 8, 10, 12
+SCRIPT_SCALE = 0.75  # of a subscript or superscript
 # Between the two rings of a real variable.
 RING_GAP = 2.5
 
@@ -58,7 +59,8 @@ class EdgeStyle:
 
 # "forbid" is a hard constraint, "mistake" a prediction that differs from its label, and "bar" a bar of a chart.
 # "terminal" is the start or end of a trellis or lattice. "state" and "value" are its nodes, round or wide, which on the
-# best path become "best" and "chosen". A "point" is an invisible end for an edge.
+# best path become "best" and "chosen". A "point" is an invisible end for an edge. The kinds from "layer" to "energy"
+# are the boxes of an architecture.
 NODES = {
     "input": NodeStyle("circle", "shade"),
     "output": NodeStyle("circle"),
@@ -79,11 +81,19 @@ NODES = {
     "chosen": NodeStyle("rounded", "tint", "weight", weight=2.2),
     "clique": NodeStyle("rounded", "tint"),
     "separator": NodeStyle("box", line="muted", weight=0.7),
+    "layer": NodeStyle("box", "tint", "weight", weight=0.8),
+    "module": NodeStyle("box", line="muted", weight=0.8),
+    "term": NodeStyle("box", "factor", "factor", "paper"),
+    "constraint": NodeStyle("box", "alert", "alert", "paper"),
+    "graph": NodeStyle("rounded", "factor", "factor", "paper"),
+    "operation": NodeStyle("rounded"),
+    "energy": NodeStyle("box", "paper", None),
     "point": NodeStyle("circle", None, None),
 }
 EDGES = {
     "reads": EdgeStyle("ink"),  # from a factor to a variable or an input; also the default
     "aside": EdgeStyle("muted", 0.6),  # from a factor among array elements to a scalar variable
+    "pair": EdgeStyle("factor", 0.6),  # a factor of two variables, drawn without its square
     "uses": EdgeStyle("weight", dashes="dotted"),  # from a factor to its parameters
     "derives": EdgeStyle("muted", dashes="dotted"),  # from features to the input that they are computed from
     "cut": EdgeStyle("alert", 1.2, "dashed"),  # a stub, towards what was cropped

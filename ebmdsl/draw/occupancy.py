@@ -85,9 +85,13 @@ class OccupancyGrid:
         ]
         return float(ink[np.where(ink >= _SOLID_COST, beyond[0], beyond[1] & counts_lines)].sum())
 
+    def runs_through_node(self, edge: Edge) -> bool:
+        """Whether the edge runs through a node or a text, apart from its own ends."""
+        return self.edge_cost(edge, counts_lines=False) >= 3 * _SOLID_COST
+
     def bend(self, edge: Edge) -> None:
         """If the edge runs through a node or a text, replace it by the cheapest of several curves."""
-        if self.edge_cost(edge, counts_lines=False) < 3 * _SOLID_COST:
+        if not self.runs_through_node(edge):
             return
         span = edge.second.at - edge.first.at
         base = edge.first.at + span / 2 if edge.control is None else edge.control

@@ -14,6 +14,8 @@ from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.draw import marks
 from ebmdsl.draw.layered_layout import Frame, Item, lay_out
+from ebmdsl.draw.markup import has_math
+from ebmdsl.draw.names import Names
 from ebmdsl.draw.notation import LARGE, NORMAL, SMALL
 from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.reads import fields_read, length_of, subscript, weights_read
@@ -22,7 +24,7 @@ from ebmdsl.program.schema import Field
 
 # The rows, from the top. Sources are the inputs that factors read only by way of features.
 _VARIABLES, _FACTORS, _INPUTS, _SOURCES = range(4)
-_MAX_FACTORS, _MAX_FIELDS = 16, 24
+MAX_FACTORS, _MAX_FIELDS = 16, 24
 # More or longer subscripts than this are listed under their factor, and not written along edges.
 _LONGEST_EDGE_LABEL, _MAX_LISTED = 10, 4
 _MIN_DIAMETER, _TO_WEIGHTS = 36, 20  # of a field's circle; and from a factor's centre to its list of weights
@@ -50,6 +52,7 @@ class _Plate:
 class _Factor:
     kind: str  # "factor", "forbid" for a hard constraint, or "lattice"
     name: str
+    text: str  # what is written for it
     loops: tuple[Index, ...]
     exprs: Sequence[Expr]  # all its expressions
     reads: list[Expr]  # the reads of fields in those
@@ -59,29 +62,29 @@ class _Factor:
     listing: str = ""  # the subscripts that are written under the factor, and not on its edges
 
 
-def plates(graph: Graph) -> Scene:
+def plates(graph: Graph, names: Names) -> Scene:
     """Lay out a model's plate diagram, which needs no data."""
-    return _Plates(graph).scene
+    return _Plates(graph, names).scene
 
 
-def _factors_of(graph: Graph) -> list[_Factor]:
+def _factors_of(graph: Graph, names: Names) -> list[_Factor]:
     """The factors to draw. All the rules of a lattice count as one."""
     found = []
     for rule in graph.rules:
         if rule.kind in ("factor", "forbid") and not ex.is_const(rule.body, 0):  # or a constant has switched it off
             exprs = [rule.condition, rule.body]
-            found.append(_Factor(rule.kind, printable(rule.name), rule.loops, exprs, fields_read(exprs)))
+            found.append(_Factor(rule.kind, rule.name, names.factor(rule.name), rule.loops, exprs, fields_read(exprs)))
     if lattice := graph.lattice:
         exprs = [table.body for table in lattice.tables]
         exprs += [part for arc in lattice.arcs for part in (*arc.conditions, *arc.columns)]
         lines = [
-            f"lattice {printable(lattice.name)}",
-            ", ".join(f"{a.name} in {length_of(a, {})}" for a in lattice.axes),
+            f"lattice {names.factor(lattice.name)}".rstrip(),
+            names.expression(printable(", ".join(f"{a.name} in {length_of(a, {})}" for a in lattice.axes), 44)),
         ]
-        lines += [f"with {', '.join(machine.kind for machine in lattice.machines)}"] if lattice.machines else []
-        text = "\n".join(printable(line, 44) for line in lines)
+        lines += [printable(f"with {', '.join(m.kind for m in lattice.machines)}", 44)] if lattice.machines else []
+        text = "\n".join(lines)
         writes = [lattice.output] if lattice.output else [each.variable.name for each in lattice.assigned]
-        found.insert(0, _Factor("lattice", text, (), exprs, fields_read(exprs), writes))
+        found.insert(0, _Factor("lattice", lattice.name, text, (), exprs, fields_read(exprs), writes))
         found[0].subscripts = {variable.name: [""] for variable in lattice.variables}
     return found
 
@@ -93,10 +96,10 @@ def _is_numeric(lengths: Sequence[str]) -> bool:
 class _Plates:
     """Builds the diagram, in `scene`. `_items` and `_nodes` are keyed by a field's name, or by a factor."""
 
-    def __init__(self, graph: Graph) -> None:
-        self.scene, self._schema = Scene(printable(graph.name, 60)), graph.schema
-        factors = _factors_of(graph)
-        self._factors = factors[:_MAX_FACTORS]
+    def __init__(self, graph: Graph, names: Names) -> None:
+        self.scene, self._schema, self._names = Scene(), graph.schema, names
+        factors = _factors_of(graph, names)
+        self._factors = factors[:MAX_FACTORS]
         while self._factors[1:] and len({r.data.name for factor in self._factors for r in factor.reads}) > _MAX_FIELDS:
             self._factors.pop()
         # For each set of features, the inputs that it is computed from.
@@ -128,7 +131,7 @@ class _Plates:
             self._add_factor(factor, plate)
         self._nest()
         links = [(name, factor) for factor in self._factors for name in factor.subscripts]
-        pairs = [(a, b) for a, names in self._sources.items() for b in dict.fromkeys(names)]
+        pairs = [(a, b) for a, sources in self._sources.items() for b in dict.fromkeys(sources)]
         self._derived = [pair for pair in pairs if {*pair} <= self._fields.keys()]
         ends = [(self._items[a], self._items[b]) for a, b in (*links, *self._derived)]
         if self._items:
@@ -150,15 +153,15 @@ class _Plates:
         return tuple(map(str, field.shape[:rank]))
 
     def _add_field(self, field: Field, used: set[str | None]) -> None:
-        text, is_real = printable(field.name), field.kind == "real" and field.role != "input"
-        size = LARGE if len(text) <= 2 else NORMAL
+        text, is_real = self._names.of(field.name), field.kind == "real" and field.role != "input"
+        size = LARGE if len(text) <= 2 or has_math(text) else NORMAL
         extent = square(max(_MIN_DIAMETER, marks.diameter_for(text, size, is_real)))
         if field.kind == "features":
             extent = complex(max(_MIN_DIAMETER, text_extent(text, size).real + 16), 28)
         node = self._nodes[field.name] = self.scene.node(
             "features" if field.kind == "features" else field.role, 0, extent
         )
-        node.text, node.size, node.has_ring = text, size, is_real
+        node.text, node.size, node.has_ring, node.key = text, size, is_real, field.name
         is_source = field.name not in used and any(field.name in names for names in self._sources.values())
         row = _VARIABLES if field.role in ("output", "latent") else _SOURCES if is_source else _INPUTS
         self._items[field.name] = Item(row, extent / 2, extent / 2, _INPUTS if row == _VARIABLES else None)
@@ -175,7 +178,7 @@ class _Plates:
         plate = self._plates.setdefault(lengths if is_shared else factor, _Plate(lengths))
         plate.indices = plate.indices or tuple(axis.name for axis in factor.loops)
         names = dict(zip(factor.loops, plate.indices, strict=True))
-        factor.weights = weights_read(factor.exprs, self._schema)
+        factor.weights = self._names.weights(weights_read(factor.exprs, self._schema))
         factor.subscripts = {name: texts for name, texts in factor.subscripts.items() if name in self._fields}
         for read in factor.reads:
             if read.data.name in self._fields:
@@ -209,11 +212,12 @@ class _Plates:
 
     def _add_factor(self, factor: _Factor, plate: _Plate) -> None:
         """Reserve space in the plate for a factor: its name to the left, weights to the right and listing below."""
-        listed = [f"{n}[{t}]" for n, texts in factor.subscripts.items() if self._is_listed(n) for t in texts if t]
+        reads = [(n, t) for n, texts in factor.subscripts.items() if self._is_listed(n) for t in texts if t]
+        listed = [self._names.indexed(name, printable(text, 40)) for name, text in reads]
         if len(listed) > _MAX_LISTED:
             listed[_MAX_LISTED - 1 :] = [f"and {len(listed) - _MAX_LISTED + 1} more"]
-        factor.listing = "\n".join(printable(line, 44) for line in listed)
-        name, weights = text_extent(factor.name, NORMAL), marks.weights_extent(factor.weights, True)
+        factor.listing = "\n".join(listed)
+        name, weights = text_extent(factor.text, NORMAL), marks.weights_extent(factor.weights, True)
         below = text_extent(factor.listing, SMALL) + 4j if listed else 0j
         half = marks.FACTOR_SIDE / 2
         left, right = half + 5 + name.real, _TO_WEIGHTS + weights.real if factor.weights else half
@@ -242,8 +246,11 @@ class _Plates:
     def _draw(self) -> None:
         scene = self.scene
         frames = [plate for plate in self._plates.values() if plate is not self._page]
+        outlines = {}
         for plate in frames:
-            scene.node("plate", (plate.frame.low + plate.frame.high) / 2, plate.frame.high - plate.frame.low)
+            outlines[plate] = scene.node(
+                "plate", (plate.frame.low + plate.frame.high) / 2, plate.frame.high - plate.frame.low
+            )
         for name in self._fields:
             self._nodes[name].at = self._items[name].at
         for factor in self._factors:
@@ -254,29 +261,32 @@ class _Plates:
                 occupancy.add_box(name_beside.at, name_beside.extent)
         labels = self._draw_edges(occupancy)
         for plate in frames:
-            extent, low, high = text_extent(plate.caption, NORMAL), plate.frame.low, plate.frame.high
+            caption = self._names.expression(plate.caption)
+            extent, low, high = text_extent(caption, NORMAL), plate.frame.low, plate.frame.high
             ends = (high.real - 7 - extent.real / 2, low.real + 7 + extent.real / 2)
             height = low.imag + 10 if plate.frame.has_caption_on_top else high.imag - 10
             at = occupancy.choose([complex(end, height) for end in ends], extent)
-            scene.write(plate.caption, at, NORMAL, "muted").hides_lines = True
+            with scene.attaching_to(outlines[plate]):
+                scene.write(caption, at, NORMAL, "muted").hides_lines = True
         for edge, (text, away) in labels.items():
             occupancy.label(edge, Text(text, size=SMALL), (0.6, 0.7, 0.5, 0.78, 0.4), away)
 
     def _draw_factor(self, factor: _Factor, item: Item) -> None:
-        scene, name = self.scene, Text(factor.name)
+        scene, name = self.scene, Text(factor.text)
         if factor.kind == "lattice":
             node = scene.node("lattice", item.at, name.extent + 24 + 14j, name.text)
         else:
             node = marks.factor(scene, factor.kind, item.at)
             name.at, node.name = item.at - node.extent.real / 2 - 5 - name.extent.real / 2, name
-        self._nodes[factor] = node
-        if factor.weights:
-            left = item.at + (node.extent.real - marks.FACTOR_SIDE) / 2 + _TO_WEIGHTS
-            marks.stack_weights(scene, factor.weights, left)
-            scene.edge(node, scene.node("point", left, 1 + 1j), "uses")
-        if factor.listing:
-            at = item.at + 1j * (item.after.imag - text_extent(factor.listing, SMALL).imag / 2)
-            scene.write(factor.listing, at, SMALL).hides_lines = True
+        self._nodes[factor], node.key = node, factor.name
+        with scene.attaching_to(node):
+            if factor.weights:
+                left = item.at + (node.extent.real - marks.FACTOR_SIDE) / 2 + _TO_WEIGHTS
+                marks.stack_weights(scene, factor.weights, left)
+                scene.edge(node, scene.node("point", left, 1 + 1j), "uses")
+            if factor.listing:
+                at = item.at + 1j * (item.after.imag - text_extent(factor.listing, SMALL).imag / 2)
+                scene.write(factor.listing, at, SMALL).hides_lines = True
 
     def _draw_edges(self, occupancy: OccupancyGrid) -> Mapping[Edge, tuple[str, complex]]:
         """Draw the edges. Returns each one's label, with the direction away from its parallel edges."""
@@ -284,9 +294,8 @@ class _Plates:
         for factor in self._factors:
             for name, texts in factor.subscripts.items():
                 texts, first, second = [""] if self._is_listed(name) else texts, self._nodes[name], self._nodes[factor]
-                texts = (
-                    list(map(printable, texts)) if len(texts) < 3 else ["\n".join(texts)]
-                )  # two edges have two sides
+                texts = list(map(self._names.expression, texts))
+                texts = texts if len(texts) < 3 else ["\n".join(texts)]  # two edges have two sides
                 first, second = (second, first) if name in factor.writes else (first, second)
                 span = second.at - first.at
                 # An edge that comes from far to one side may have to turn in, to keep clear of names and nodes.

@@ -7,7 +7,7 @@ is one position of a grid, and `widths` gives the width of each array's nodes.
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ebmdsl.draw.ground import Element, Ground, Window
 
@@ -22,12 +22,24 @@ def grid_of(window: Window, windows: Mapping[str, Window]) -> Window | None:
     return next((grid for grid in grids if grid.lengths == window.lengths), None)
 
 
-def places(ground: Ground, widths: Mapping[str, float], step: float, pitch: float) -> dict[Element, complex]:
-    """The centre of each element. `step` is the least spacing along a row, and `pitch` that between two arrays."""
+def places(
+    ground: Ground, widths: Mapping[str, float], step: float, pitch: float, upper: Collection[str] = ()
+) -> dict[Element, complex]:
+    """The centre of each element. `step` is the least spacing along a row, and `pitch` that between two arrays.
+
+    The arrays of variables that are named in `upper` go above the others.
+    """
     windows = [window for window in ground.windows.values() if window.elements]
     order = {"output": 0, "latent": 1, "features": 2, "input": 2}
     groups: dict[object, list[Window]] = collections.defaultdict(list)
-    for window in sorted((window for window in windows if window.ranges), key=lambda window: order[window.field.role]):
+    windows.sort(
+        key=lambda window: (
+            (not (window.is_variable and window.field.name in upper), order[window.field.role])
+            if window.ranges
+            else (False, -1)
+        )
+    )
+    for window in (window for window in windows if window.ranges):
         is_alone = window.is_variable and len(window.ranges) == 1
         groups[window.field.name if is_alone else window.lengths].append(window)
     for group in groups.values():
@@ -50,7 +62,7 @@ def places(ground: Ground, widths: Mapping[str, float], step: float, pitch: floa
 
 
 def _place_group(group: Sequence[Window], step: float, top: complex) -> dict[Element, complex]:
-    """The positions of arrays of one shape, interleaved in a single row or grid."""
+    """The positions of arrays of one shape, interleaved in a single row or grid. Slices lie side by side."""
     found = {}
     for place, window in enumerate(group):
         if len(window.ranges) == 1:
@@ -64,7 +76,7 @@ def _place_group(group: Sequence[Window], step: float, top: complex) -> dict[Ele
         for depth, layer in enumerate(layers):
             for (down, row), (across, column) in itertools.product(enumerate(rows), enumerate(window.ranges[-1])):
                 index = (*layer, row, column)[-len(window.ranges) :]
-                at = complex(across - (len(window.ranges[-1]) - 1) / 2 + 0.3 * depth, down + depth * (len(rows) + 0.5))
+                at = complex(across - (len(window.ranges[-1]) - 1) / 2 + depth * (len(window.ranges[-1]) + 0.8), down)
                 found[window.field.name, index] = top + step * (at + offset)
     return found
 

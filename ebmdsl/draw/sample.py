@@ -19,6 +19,7 @@ from ebmdsl.data.dataset import Dataset, replaced
 from ebmdsl.data.encoding import encode
 from ebmdsl.data.label_sets import flattened
 from ebmdsl.data.vocabulary import Vocabulary
+from ebmdsl.draw.names import Names
 from ebmdsl.draw.scene import format_number, printable
 from ebmdsl.errors import NumericError, UsageError, unknown_choice
 from ebmdsl.explain.breakdown import labelled_with
@@ -54,6 +55,15 @@ class Request:
     limit: int | None = None  # the most elements to draw along an axis, or the most cliques; each view has a default
     theme: str = "light"
     legend: bool = False
+    math: bool = False  # whether names become mathematics
+    labels: Mapping[str, str] | None = None  # the text to write for a name
+    hide: str | Sequence[str] = ()  # some of `names.HIDEABLE`
+    pins: Mapping[str, tuple[float, float]] | None = None  # where a node's centre lies
+
+    @functools.cached_property
+    def names(self) -> Names:
+        """What to write for each name."""
+        return Names(self.labels, self.math, self.hide)
 
 
 class Sample:
@@ -71,7 +81,7 @@ class Sample:
         """`lists_arcs` says that the view shows all of a lattice's arcs, which generated code never lists."""
         self.graph, self.model, self.engine, self.schema = graph, model, model.engine.on_host(), graph.schema
         self.is_given, self.over = request.data is not None, _over(request.clamp)
-        self._wants_answer, self._number = request.answer, request.sample
+        self._wants_answer, self._number, self.names = request.answer, request.sample, request.names
         self.limit = None if request.limit is None else valid_integer("the limit", request.limit, 2)
         if self.limit and self.limit > _MAX_LIMIT:
             raise UsageError(f"the limit is at most {_MAX_LIMIT}, not {self.limit}; use start to draw another part")
@@ -162,11 +172,15 @@ class Sample:
             self.engine.vocabulary.require_learned()
         return self.is_given and self.is_trained if self._wants_answer is None else self._wants_answer
 
+    @functools.cached_property
+    def params(self) -> Parameters:
+        """The model's parameters, sized by the labels that the diagram assumes."""
+        params = self.engine.params
+        return params if self.vocabulary is self.engine.vocabulary else params.with_vocabulary(self.vocabulary)
+
     def problem(self, block: Block | None = None, beta: float = math.inf) -> Problem:
         """The inference problem of the sample, or of another `block`, at the current parameters."""
-        params = self.engine.params
-        params = params if self.vocabulary is self.engine.vocabulary else params.with_vocabulary(self.vocabulary)
-        return (block or self.block).energy(params.point(self.batch.kernels), beta).tabulated()
+        return (block or self.block).energy(self.params.point(self.batch.kernels), beta).tabulated()
 
     @functools.cached_property
     def summed(self) -> Outcome | None:

@@ -3,15 +3,18 @@
 Positions and extents are complex numbers, x + iy, in typographic points, with y pointing down.
 """
 
+import contextlib
+import itertools
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.draw.notation import LARGE, NODES, NORMAL, SMALL
+from ebmdsl.draw.markup import Style, runs
+from ebmdsl.draw.notation import LARGE, NODES, NORMAL, SCRIPT_SCALE, SMALL
 
 _LINE_SPACING = 1.2  # as a multiple of the font size
 _CAPTION_WIDTH = 330  # a caption wraps at the diagram's width, or at this if that is more
@@ -19,7 +22,7 @@ _CAPTION_WIDTH = 330  # a caption wraps at the diagram's width, or at this if th
 
 @dataclass(eq=False)
 class Text:
-    """A piece of text, perhaps of several lines."""
+    """A piece of text, perhaps of several lines, and perhaps with formulas; see `markup.py`."""
 
     text: str
     at: complex = 0j  # its centre
@@ -36,7 +39,7 @@ class Text:
 
 @dataclass(eq=False)
 class Node:
-    """A circle or box centred on `at`, in the style that its kind has in `notation.py`."""
+    """A circle, ellipse or box centred on `at`, in the style that its kind has in `notation.py`."""
 
     kind: str  # a key of NODES
     at: complex
@@ -45,12 +48,24 @@ class Node:
     size: int = NORMAL
     has_ring: bool = False  # the second outline of a real variable
     name: Text | None = None  # a label beside the node
+    key: str = ""  # the name by which the user can pin it
+    parts: list["Node | Text"] = field(default_factory=list)  # those of the scene that move with it
+
+    @property
+    def is_ellipse(self) -> bool:
+        """Whether it is a round node that is wider than it is high."""
+        return NODES[self.kind].shape == "circle" and self.extent.real > self.extent.imag
+
+    def move(self, shift: complex) -> None:
+        """Move it, with its name and its parts."""
+        for part in (self, *filter(None, [self.name]), *self.parts):
+            part.at += shift
 
     def contains(self, points: Array, margin: float = 0.0) -> Array:
         """Whether each of the `points` is inside the node, or within `margin` of it."""
         offsets, half = points - self.at, self.extent / 2
         if NODES[self.kind].shape == "circle":
-            return np.asarray(abs(offsets) <= half.real + margin)
+            return np.asarray(np.hypot(offsets.real / (half.real + margin), offsets.imag / (half.imag + margin)) <= 1)
         return np.asarray((abs(offsets.real) <= half.real + margin) & (abs(offsets.imag) <= half.imag + margin))
 
 
@@ -64,32 +79,48 @@ class Edge:
     control: complex | None = None  # the control point of a quadratic Bézier curve
     label: Text | None = None
     has_arrow: bool = False
+    via: Sequence[complex] = ()  # for a longer curve, the control points of a quadratic B-spline
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether it has no control point."""
+        return self.control is None and not self.via
+
+    def _pieces(self) -> Array:
+        """[pieces, 3]: the start, control point and end of each quadratic Bézier curve that it consists of."""
+        start, end = self.first.at, self.second.at
+        controls = self.via or [(start + end) / 2 if self.control is None else self.control]
+        joints = [start, *((a + b) / 2 for a, b in itertools.pairwise(controls)), end]
+        return np.array([joints[:-1], controls, joints[1:]], complex).T
 
     def points(self, fractions: Array | None = None) -> Array:
         """Points at these `fractions` of the curve, from 0 to 1. By default they are about 2 pt apart."""
-        start, end = self.first.at, self.second.at
-        control = (start + end) / 2 if self.control is None else self.control
+        pieces = self._pieces()
         if fractions is None:
-            fractions = np.linspace(0, 1, 2 + int((abs(control - start) + abs(end - control)) / 2))
-        return np.asarray((1 - fractions) ** 2 * start + 2 * fractions * (1 - fractions) * control + fractions**2 * end)
+            fractions = np.linspace(0, 1, 2 + int(len(pieces) * abs(np.diff(pieces)).sum(1).max() / 2))
+        numbers = np.minimum(fractions * len(pieces), len(pieces) - 1).astype(int)
+        (start, control, end), t = pieces[numbers].T, fractions * len(pieces) - numbers
+        return np.asarray((1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end)
 
     def fraction_outside(self, margin: float) -> float:
         """The fraction of the curve at which it comes within `margin` of its second node."""
-        fractions = np.linspace(0, 1, 400)
+        fractions = np.linspace(0, 1, 400 * max(len(self.via), 1))
         return float(fractions[self.second.contains(self.points(fractions), margin).argmax()])
 
     def cubic(self, until: float = 1.0) -> list[complex]:
-        """The four control points of the curve as a cubic Bézier, up to the fraction `until`."""
-        start, end = self.first.at, complex(self.points(np.array([until]))[0])
-        control = start + until * (((start + self.second.at) / 2 if self.control is None else self.control) - start)
-        return [start, (start + 2 * control) / 3, (end + 2 * control) / 3, end]
+        """The curve up to the fraction `until` as cubic Béziers: its start, and three more points for each."""
+        pieces, points = self._pieces().tolist(), [self.first.at]
+        for number, (start, control, end) in enumerate(pieces[: max(math.ceil(until * len(pieces)), 1)]):
+            t = min(until * len(pieces) - number, 1)
+            control, end = start + t * (control - start), (1 - t) ** 2 * start + 2 * t * (1 - t) * control + t**2 * end
+            points += [(start + 2 * control) / 3, (end + 2 * control) / 3, end]
+        return points
 
 
 @dataclass
 class Scene:
-    """The nodes, edges and texts of one diagram, with its title and caption."""
+    """The nodes, edges and texts of one diagram, with its caption."""
 
-    title: str
     nodes: list[Node] = field(default_factory=list)
     edges: list[Edge] = field(default_factory=list)
     texts: list[Text] = field(default_factory=list)
@@ -119,25 +150,34 @@ class Scene:
         written.is_flush_left = True
         return written
 
+    @contextlib.contextmanager
+    def attaching_to(self, node: Node) -> Iterator[None]:
+        """The nodes and texts that are added in this block become the node's `parts`."""
+        nodes, texts = len(self.nodes), len(self.texts)
+        yield
+        node.parts += [*self.nodes[nodes:], *self.texts[texts:]]
+
     def stub(self, node: Node, direction: complex, length: float = 22) -> None:
         """Add a short dashed edge, to show that the graph continues beyond the diagram."""
         end = node.at + direction / abs(direction) * (node.extent.real / 2 + length)
-        self.edge(node, self.node("point", end, 1 + 1j), "cut")
+        with self.attaching_to(node):
+            self.edge(node, self.node("point", end, 1 + 1j), "cut")
 
     def bounds(self) -> tuple[complex, complex]:
         """The top left and bottom right corners of the bounding box."""
         labels = [*(node.name for node in self.nodes), *(edge.label for edge in self.edges)]
         boxes: list[Node | Text] = [*self.nodes, *self.texts, *filter(None, labels)]
         corners = [box.at + side * box.extent / 2 for box in boxes for side in (-1, 1)]
-        curves = [edge.points() for edge in self.edges if edge.control is not None]
+        curves = [edge.points() for edge in self.edges if not edge.is_straight]
         points = np.concatenate([corners or [0j], *curves])
         return complex(points.real.min(), points.imag.min()), complex(points.real.max(), points.imag.max())
 
-    def add_caption(self) -> None:
+    def add_caption(self, title: str) -> None:
         """Write the title above the diagram, and the notes and omissions below it."""
         low, high = self.bounds()
         middle, width, top = (low.real + high.real) / 2, max(high.real - low.real, _CAPTION_WIDTH), high.imag + 12
-        self.write(self.title, complex(middle, low.imag - 18), LARGE)
+        if title:
+            self.write(title, complex(middle, low.imag - 18), LARGE)
         lines = [(note, "muted") for note in self.notes] + [(f"Cut: {cut}.", "alert") for cut in self.omissions]
         for line, colour in lines:
             text = wrapped(line.split(" "), width, NORMAL, " ")
@@ -151,15 +191,20 @@ def _width_in_ems(character: str) -> float:
         return 0
     if character in "mwMW%@…∞" or unicodedata.east_asian_width(character) in "WF":
         return 1
-    if character in "<>&#+=~^×±−":
+    if character in "<>&#+=~^×±−∈→":
         return 0.8
     return 0.36 if character in " !'(),./:;I[\\]fijlrt|-" else 0.72 if character.isupper() else 0.62
+
+
+def _line_width_in_ems(line: str) -> float:
+    scales = {Style.SUBSCRIPT: SCRIPT_SCALE, Style.SUPERSCRIPT: SCRIPT_SCALE}
+    return sum(scales.get(style, 1) * sum(map(_width_in_ems, run)) for style, run in runs(line))
 
 
 def text_extent(text: str, size: int) -> complex:
     """A text's width and height. It overestimates Helvetica, since the viewer or TeX chooses the font."""
     lines = text.split("\n")
-    return size * complex(max(sum(map(_width_in_ems, line)) for line in lines), _LINE_SPACING * len(lines))
+    return size * complex(max(map(_line_width_in_ems, lines)), _LINE_SPACING * len(lines))
 
 
 def wrapped(words: Sequence[str], width: float, size: int = SMALL, joint: str = ", ") -> str:

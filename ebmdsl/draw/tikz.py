@@ -4,17 +4,18 @@ A scene (`scene.py`) is a laid-out diagram. Its positions are complex numbers x 
 pointing down. `colours` is a theme of `notation.py`.
 """
 
+import itertools
+import re
 import unicodedata
 from collections.abc import Mapping
 
+from ebmdsl.draw.markup import ACCENTS, GREEK, SYMBOLS, Run, Style, runs
 from ebmdsl.draw.notation import EDGES, NODES, RING_GAP
 from ebmdsl.draw.scene import Edge, Node, Scene, Text
 
 _PAGE_MARGIN = 10
-_GREEK = (
-    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon varphi chi "
-    "psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
-)
+# The LaTeX for each character that has a command of its own in a formula.
+_IN_MATH = {c: f"\\{name}" for name, c in (GREEK | SYMBOLS).items()} | {"−": "-"}
 # The LaTeX for each character that cannot be written as it is. The default font encoding has other glyphs in the places
 # of some, and joins others into ligatures.
 _SPECIAL = {
@@ -24,12 +25,8 @@ _SPECIAL = {
     "$": r"{\char36}",
     "-": r"-\kern0pt{}",
     " ": r"\ ",
-    "×": r"$\times$",
-    "−": "$-$",
-    "±": r"$\pm$",
-    "∞": r"$\infty$",
     "…": r"\dots{}",
-    **{c: f"$\\{name}$" for c, name in zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)},
+    **{c: f"${command}$" for c, command in _IN_MATH.items()},
     "ß": r"\ss{}",
     **{c: f"\\{name}{{}}" for c, name in zip("æÆœŒøØłŁ", ("ae", "AE", "oe", "OE", "o", "O", "l", "L"), strict=True)},
 }
@@ -97,6 +94,37 @@ def _character(character: str) -> str:
     return f"\\ebmchar{{{character}}}{{{ord(character):04X}}}"
 
 
+def _line(line: str) -> str:
+    """One line of marked-up text; see `markup.py`."""
+    groups = itertools.groupby(runs(line), lambda run: run[0] == Style.TEXT)
+    return "".join(
+        escaped("".join(r for _, r in group)) if is_text else _formula(list(group)) for is_text, group in groups
+    )
+
+
+def _formula(parts: list[Run]) -> str:
+    source, scripts = "", set[Style]()
+    for style, run in parts:
+        body = "".join(map(_math_symbol, re.findall(r"[A-Za-z]{2,}(?![\u0300-\u036f])|.[\u0300-\u036f]*", run)))
+        if style == Style.MATH:
+            source, scripts = source + body, set()
+        else:  # TeX refuses two subscripts in a row
+            source += ("{}" if style in scripts else "") + ("_" if style == Style.SUBSCRIPT else "^") + f"{{{body}}}"
+            scripts.add(style)
+    return f"${source}$"
+
+
+def _math_symbol(symbol: str) -> str:
+    """A word, or one character with its accents, inside a formula."""
+    if accent := next((name for name, mark in ACCENTS.items() if symbol[1:].endswith(mark)), None):
+        return f"\\{accent}{{{_math_symbol(symbol[:-1])}}}"
+    if symbol in _IN_MATH:
+        return "-" if symbol == "−" else f"{_IN_MATH[symbol]} "
+    if re.fullmatch("[A-Za-z]{2,}", symbol):
+        return f"\\mathit{{{symbol}}}"
+    return symbol if re.fullmatch(r"[][A-Za-z0-9 ()+*/,.:;=<>|!']", symbol) else f"\\mbox{{{escaped(symbol)}}}"
+
+
 def _point(at: complex) -> str:
     return f"({round(at.real, 1) + 0:g},{round(at.imag, 1) + 0:g})"
 
@@ -118,23 +146,37 @@ def _edge_style(kind: str) -> str:
 def _content(text: str, size: int) -> tuple[str, str]:
     """The font, and the lines. After a line's end, `\\\\` must not take a bracket for its option."""
     font = rf"font=\sffamily\fontsize{{{size}}}{{{1.2 * size:g}}}\selectfont"
-    return font, r"\\{}".join(map(escaped, text.split("\n")))
+    return font, r"\\{}".join(map(_line, text.split("\n")))
 
 
 def _node(node: Node, name: str) -> str:
     font, lines = _content(node.text, node.size)
     options = f"ebm {node.kind}, minimum width={node.extent.real:.1f}bp, minimum height={node.extent.imag:.1f}bp"
-    drawn = rf"\node[{options}{f', {font}' if lines else ''}] at ({name}) {{{lines}}};"
-    radius = node.extent.real / 2 - RING_GAP
-    ring = rf" \draw[ebm {node.kind}, fill=none, line width=0.7bp] ({name}) circle ({radius:.1f}bp);"
-    return drawn + ring if node.has_ring else drawn
+    drawn = ""
+    if NODES[node.kind].shape == "circle" and (
+        lines or node.is_ellipse
+    ):  # a node of TikZ would grow with its text, and has no ellipse
+        drawn, options = (
+            rf"\path[ebm {node.kind}] {_ellipse(name, node.extent / 2)}; ",
+            f"text=ebm-{NODES[node.kind].text}",
+        )
+    drawn += rf"\node[{options}{f', {font}' if lines else ''}] at ({name}) {{{lines}}};"
+    ring = _ellipse(name, node.extent / 2 - RING_GAP * (1 + 1j))
+    return rf"{drawn} \draw[ebm {node.kind}, fill=none, line width=0.7bp] {ring};" if node.has_ring else drawn
+
+
+def _ellipse(centre: str, radii: complex) -> str:
+    return f"({centre}) ellipse ({radii.real:.1f}bp and {radii.imag:.1f}bp)"
 
 
 def _edge(edge: Edge, ids: Mapping[Node, str]) -> str:
-    _, near, far, end = edge.cubic(edge.fraction_outside(1) if edge.has_arrow else 1)
-    way = "--" if edge.control is None else f".. controls {_point(near)} and {_point(far)} .."
-    arrow, target = (", ->", _point(end)) if edge.has_arrow else ("", f"({ids[edge.second]})")
-    return rf"\draw[ebm {edge.kind}{arrow}] ({ids[edge.first]}) {way} {target};"
+    points = list(map(_point, edge.cubic(edge.fraction_outside(1) if edge.has_arrow else 1)))
+    if not edge.has_arrow:
+        points[-1] = f"({ids[edge.second]})"
+    pieces = zip(points[1::3], points[2::3], points[3::3], strict=True)
+    curve = " ".join(f".. controls {near} and {far} .. {end}" for near, far, end in pieces)
+    way, arrow = f"-- {points[-1]}" if edge.is_straight else curve, ", ->" if edge.has_arrow else ""
+    return rf"\draw[ebm {edge.kind}{arrow}] ({ids[edge.first]}) {way};"
 
 
 def _text(text: Text) -> str:

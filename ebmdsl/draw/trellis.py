@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.draw.ground import Element, element_name
+from ebmdsl.draw.ground import Element
 from ebmdsl.draw.notation import NORMAL, SMALL
 from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.sample import Sample
@@ -64,7 +64,7 @@ class _Trellis:
         # `_graphs` holds the factors' tables. `_links` maps a pair of variables to the number of their factor.
         self._graphs, self._links = self._solver.task.graphs, dict[tuple[int, int], int]()
         order = self._order(self._solver)
-        self.scene = Scene(printable(sample.graph.name, 60), notes=sample.notes())
+        self.scene = Scene(notes=sample.notes())
         first = min(next(iter(sample.starts.values()), 0), len(order))
         part = order[first : first + (sample.limit or _MAX_COLUMNS)]
         # The variable before the first one drawn, if any; and whether the chain's end is drawn.
@@ -183,7 +183,7 @@ class _Trellis:
     def _caption(self, element: Element) -> str:
         shape = self._sample.shape(self._sample.schema.field(element[0]))
         words = self._sample.words(shape[0]) if len(shape) == 1 else []
-        return element_name(element) + (f"\n{words[element[1][0]]}" if words else "")
+        return self._sample.names.element(element) + (f"\n{words[element[1][0]]}" if words else "")
 
     def _draw_arcs(self, step: float) -> dict[Edge, float]:
         """Draw the arcs of finite energy, and return those energies. The arcs to the end have none."""

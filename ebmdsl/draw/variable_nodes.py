@@ -11,10 +11,12 @@ from collections.abc import Mapping, Sequence
 
 from ebmdsl.draw.annotation import Annotation, annotate
 from ebmdsl.draw.ground import Element, Factor, Ground, element_name, in_arrays
+from ebmdsl.draw.markup import has_math
 from ebmdsl.draw.notation import LARGE, NORMAL, RING_GAP, SMALL
 from ebmdsl.draw.occupancy import OccupancyGrid
 from ebmdsl.draw.positions import grid_of, places
-from ebmdsl.draw.scene import Node, Scene, Text, printable, square, text_extent
+from ebmdsl.draw.scene import Node, Scene, Text, square, text_extent
+from ebmdsl.draw.thinning import bipartite_links
 
 _MIN_DIAMETER, SITE_INPUT_DIAMETER = 32, 15
 _ROW_HEIGHT, _BAR_LENGTH = 10, 30  # of a chart of marginals
@@ -30,8 +32,17 @@ class VariableNodes:
     has a chart of marginals.
     """
 
-    def __init__(self, scene: Scene, ground: Ground, factors: Sequence[Factor]) -> None:
+    def __init__(
+        self,
+        scene: Scene,
+        ground: Ground,
+        factors: Sequence[Factor],
+        has_squares: bool = True,
+        arcs: Sequence[tuple[Element, Element]] = (),
+    ) -> None:
+        """`has_squares` says that factors will stand between the circles. The tails of `arcs` go above their heads."""
         self._scene, self._ground, self._windows = scene, ground, ground.windows
+        self._names = ground.sample.names
         inputs = (window for window in ground.windows.values() if not window.is_variable)
         self.site_inputs = {window.field.name for window in inputs if grid_of(window, ground.windows)}
         charted = self._charted_variables(factors)
@@ -48,8 +59,11 @@ class VariableNodes:
             extents[element[0]] = max(extents[element[0]], self._extent(element), key=abs)
         widths = {name: extent.real for name, extent in extents.items()}
         self.widest = max(widths.values(), default=0)
-        self.step, self.pitch = self._spacing(factors)
-        self.nodes = self._draw(places(ground, widths, self.step, self.pitch), extents)
+        self.step, self.pitch = self._spacing(factors, has_squares)
+        upper = {a for (a, _), (b, _) in arcs if a != b} - {
+            b for (a, _), (b, _) in arcs if a != b and ground.is_variable((a, ()))
+        }
+        self.nodes = self._draw(places(ground, widths, self.step, self.pitch, upper), extents)
 
     def _charted_variables(self, factors: Sequence[Factor]) -> set[str]:
         """The variables that get a chart of their marginals: those of the top row, if no factor arches over it."""
@@ -67,7 +81,7 @@ class VariableNodes:
 
     def _lines(self, element: Element) -> list[Text]:
         """The lines of text inside an element's circle, positioned relative to its centre."""
-        annotation, name = self._annotations[element], element_name(element)
+        annotation, name = self._annotations[element], self._names.element(element)
         minor = "ink" if annotation.is_clamped or not self._windows[element[0]].is_variable else "muted"
         if element[0] in self.site_inputs:
             lines = [Text("")]
@@ -79,6 +93,8 @@ class VariableNodes:
                 if annotation.confidence and not annotation.probabilities
                 else []
             )
+        elif has_math(name) or self._names.has_label(element_name(element)):
+            lines = [Text(name, 0, LARGE if text_extent(name, LARGE).real < _MIN_DIAMETER - 6 else NORMAL)]
         elif self._is_in_grid(element):
             lines = [Text(",".join(map(str, element[1])), 0, SMALL)]
         else:
@@ -102,14 +118,16 @@ class VariableNodes:
         reach = max(abs(complex(line.extent.real / 2, abs(line.at) + line.extent.imag / 2 - 2)) for line in lines)
         return square(max(_MIN_DIAMETER, 2 * (reach + 2 + RING_GAP * self._has_ring(element))))
 
-    def _spacing(self, factors: Sequence[Factor]) -> tuple[float, float]:
+    def _spacing(self, factors: Sequence[Factor], has_squares: bool) -> tuple[float, float]:
         """The distance between two elements of an array, and that between two arrays."""
         has_energies = any(factor.energy for factor in factors)
-        step = self.widest + 44 + 16 * bool(self.site_inputs) + 14 * has_energies
+        step = self.widest + (44 if has_squares else 28) + 16 * bool(self.site_inputs) + 14 * has_energies
         if self._ground.is_grid:
             step += 24 * bool(self.site_inputs and self._ground.sample.schema.parameters)
         else:
-            names = (text_extent(printable(factor.rule.name, 14), SMALL).real for factor in factors)
+            names = (
+                text_extent(self._names.factor(factor.rule.name, 14), SMALL).real for factor in factors if has_squares
+            )
             charts = (_chart_extent(annotation).real for annotation in self._annotations.values())
             step = max(step, self.widest + max(names, default=0) + 16, max(charts, default=0) + 14)
         if any(factor.variables != in_arrays(factor.variables) != [] for factor in factors):
@@ -117,7 +135,9 @@ class VariableNodes:
         rows = [
             len(window.elements) for window in self._windows.values() if window.is_variable and len(window.ranges) == 1
         ]
-        return step, self.widest + 64 + (0.16 * step * max(rows) if rows[1:] else 0)
+        return step, self.widest + (64 if has_squares else 34) + (
+            0.16 * step * max(rows) if rows[1:] and (has_squares or bipartite_links(factors)) else 0
+        )
 
     def _draw(self, spots: Mapping[Element, complex], extents: Mapping[str, complex]) -> dict[Element, Node]:
         """Add a node at each distinct position in `spots`, and return each element's node."""
@@ -128,34 +148,38 @@ class VariableNodes:
                 kind = "features" if field.kind == "features" else field.role
                 kind = "input" if annotation.is_clamped or element[0] in self.site_inputs else kind
                 node = sites[at] = self._scene.node("mistake" if annotation.truth else kind, at, extents[element[0]])
-                node.has_ring = self._has_ring(element)
+                node.has_ring, node.key = self._has_ring(element), element_name(element)
                 if len(lines) == 1:
                     node.text, node.size = lines[0].text, lines[0].size
                 else:
-                    self._scene.texts += [dataclasses.replace(line, at=at + line.at) for line in lines]
+                    with self._scene.attaching_to(node):
+                        self._scene.texts += [dataclasses.replace(line, at=at + line.at) for line in lines]
         return {element: sites[spots[element]] for element in self._annotations}
 
     def label(self, occupancy: OccupancyGrid) -> None:
         """Add the charts and names that stand beside the circles. Call it once the factors are drawn."""
         for element, annotation in self._annotations.items():
             node = self.nodes[element]
-            if annotation.source and element[0] not in self.site_inputs:
-                self._scene.write(
-                    annotation.source, occupancy.beside(node, text_extent(annotation.source, NORMAL), [1j])
-                )
-            if (annotation.probabilities or annotation.truth) and not self._is_in_grid(element):
-                self._draw_chart(annotation, occupancy.beside(node, _chart_extent(annotation)))
+            with self._scene.attaching_to(node):
+                if annotation.source and element[0] not in self.site_inputs:
+                    extent = text_extent(annotation.source, NORMAL)
+                    self._scene.write(annotation.source, occupancy.beside(node, extent, [1j]))
+                if (annotation.probabilities or annotation.truth) and not self._is_in_grid(element):
+                    self._draw_chart(annotation, occupancy.beside(node, _chart_extent(annotation)))
         # A grid's circles are too small for names, so only its last variable and its first input are named.
         for name, window in self._windows.items():
             if window.elements and self._is_in_grid(last := window.elements[-1]) and name not in self.site_inputs:
-                self._name(occupancy, element_name(last), last, 1j)
+                if not has_math(self.nodes[last].text) and len(last[1]) == 2:  # a volume's slices have names
+                    self._name(occupancy, self._names.element(last), last, 1j)
                 same_shape = [n for n, other in self._windows.items() if grid_of(other, self._windows) is window]
                 if inputs := [other for other in same_shape if other in self.site_inputs]:
-                    self._name(occupancy, ", ".join(map(printable, inputs)), self._windows[inputs[0]].elements[0], -1j)
+                    self._name(
+                        occupancy, ", ".join(map(self._names.of, inputs)), self._windows[inputs[0]].elements[0], -1j
+                    )
 
     def _name(self, occupancy: OccupancyGrid, text: str, element: Element, side: complex) -> None:
         at = occupancy.beside(self.nodes[element], text_extent(text, NORMAL), [side])
-        self._scene.write(text, at, NORMAL, "muted")
+        self.nodes[element].parts.append(self._scene.write(text, at, NORMAL, "muted"))
 
     def _draw_chart(self, annotation: Annotation, middle: complex) -> None:
         scene, extent = self._scene, _chart_extent(annotation)

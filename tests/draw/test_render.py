@@ -1,6 +1,5 @@
 """Diagrams: what each view holds. tests/draw/test_render_files.py has the formats and the command."""
 
-import functools
 import itertools
 import re
 
@@ -13,8 +12,8 @@ import ebmdsl
 from ebmdsl.draw import lattice
 from ebmdsl.draw.junction import cliques_of
 from ebmdsl.draw.notation import NODES, SMALL, THEMES
-from ebmdsl.draw.render import Request, scene_of
-from tests.support.paths import ROOT, TESTS
+from tests.support.paths import ROOT
+from tests.support.scenes import bundled, draw, nodes, overlaps, words
 
 MODELS = sorted((ROOT / "models").glob("*.ebm"))
 CHAIN = """
@@ -29,28 +28,9 @@ CHAIN = """
 DAYS = {"x": [[0, 2, 3], [1.5, 0.5, 2], [3, 1.25, 0]], "y": ["dry", "dry", None]}
 
 
-@functools.cache
-def bundled(name, **consts):
-    path = TESTS / "cases/graph" / f"{name}.ebm"
-    return ebmdsl.compile(path if path.exists() else ROOT / "models" / f"{name}.ebm", consts=consts)
-
-
 @pytest.fixture(scope="module")
 def chain():
     return ebmdsl.compile(source=CHAIN)
-
-
-def draw(model, view=None, **options):
-    return scene_of(model.compilation.graph, Request(view, **options), model)
-
-
-def nodes(scene, *kinds):
-    return [node for node in scene.nodes if node.kind in kinds]
-
-
-def words(scene):
-    labels = [*scene.texts, *(node.name for node in scene.nodes), *(edge.label for edge in scene.edges)]
-    return [own.text for own in (*filter(None, labels), *scene.nodes) if own.text]
 
 
 def name_of(node):
@@ -71,20 +51,6 @@ def value_of(text):
     return float(text.replace("−", "-"))
 
 
-def overlaps(scene):
-    """Of any two nodes, and of a factor's name with a node."""
-    solid = [node for node in scene.nodes if node.kind not in ("plate", "point")]
-
-    def meet(a, b):
-        apart, reach = a.at - b.at, (a.extent + b.extent) / 2
-        if any(hasattr(own, "kind") and NODES[own.kind].shape == "circle" for own in (a, b)):
-            return abs(apart) < min(reach.real, reach.imag) - 1
-        return abs(apart.real) < reach.real - 1 and abs(apart.imag) < reach.imag - 1
-
-    pairs = [*itertools.combinations(solid, 2), *itertools.product([n.name for n in solid if n.name], solid)]
-    return [(a.text, b.text) for a, b in pairs if meet(a, b)]
-
-
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: path.stem)
 def test_nothing_overlaps_in_a_bundled_model(path):
     model = bundled(path.stem)
@@ -95,6 +61,7 @@ def test_nothing_overlaps_in_a_bundled_model(path):
         assert plate.contains(corners).all() or not plate.contains(corners).any()
     if not model.compilation.graph.lattice:
         assert overlaps(draw(model, "unrolled")) == []
+    assert overlaps(draw(model, "architecture")) == []
 
 
 def test_plates_show_what_each_factor_reads():
@@ -299,8 +266,11 @@ def test_a_cut_graph_shows_the_answer_of_the_whole(chain):
 
 def test_too_many_statements_are_cut():
     lines = [f"output v{n} : 2\nfactor f{n}: v{n} * v{n // 2}\n" for n in range(40)]
-    scene = draw(ebmdsl.compile(source="".join(lines)))
+    model = ebmdsl.compile(source="".join(lines))
+    scene = draw(model, "plates")
     assert scene.omissions[0] == "16 of 40 factors are drawn" and overlaps(scene) == []
+    whole = draw(model)  # by default such a network is drawn without its factors
+    assert len(nodes(whole, "output")) == 40 and len(whole.edges) == 39 and not whole.omissions
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,13 @@ def check_model(source: Source, constants: Mapping[str, Any], parsed: Parsed | N
     return _Checker(source, given_constants(constants, source), parsed or parse_model(source)).run()
 
 
+def checked_scope(graph: Graph) -> tuple[Sequence[tree.Node], Scope]:
+    """A checked model's statements, and the scope in which their expressions can be evaluated again."""
+    checker = _Checker(graph.source, graph.constants, parsed := parse_model(graph.source))
+    checker.run()
+    return parsed.statements, checker.scope
+
+
 class Analysis(NamedTuple):
     """What an editor shows of a model, which may have faults."""
 
@@ -100,6 +107,11 @@ class _Checker:
         losses = self._scope_of(prelude(), Scope(BUILT_IN | standard, None, is_built_in=True), is_built_in=True)
         self._scope = self._scope_of(self._statements, Scope(self._symbols(), losses))
         self.resolved = self._scope.resolved
+
+    @property
+    def scope(self) -> Scope:
+        """The model's names."""
+        return self._scope
 
     def run(self) -> Graph:
         known = [node.name.text for node in self._all(tree.Const)]

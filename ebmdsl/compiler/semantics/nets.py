@@ -8,7 +8,7 @@ data, each of which is treated alone.
 import collections
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -142,8 +142,27 @@ def _commutes(pool: Pooling, stage: _Stage | _Bias) -> bool:
 
 def _through(stages: Sequence[_Stage], value: Value, rows: int, span: Span) -> Value:
     """The result of passing the value through the stages."""
+    *_, result = value, *_results(_in_cheapest_order(stages), value, rows, span)
+    return stored("net", Argument(result, span).number)
+
+
+def trace(net: Net, argument: Argument) -> list[tuple[Layer | str, tuple[Index, ...]]]:
+    """Each layer of the net, or a function's source text, with the axes of its result for this argument."""
+    shapes: list[tuple[Index, ...]] = []
+
+    def record(value: Value, rows: int) -> Value:
+        shapes.extend(result.axes[rows:] for result in _results(net.stages, value, rows, argument.span))
+        return value
+
+    by_rows(argument.value, record)
+    stages = (stage.layer if isinstance(stage, _Owned) else stage.span.text for stage in net.stages)
+    return list(zip(stages, shapes, strict=True))
+
+
+def _results(stages: Sequence[_Stage | _Bias], value: Value, rows: int, span: Span) -> Iterator[Value]:
+    """The value after each of the stages."""
     rank = None
-    for stage in _in_cheapest_order(stages):
+    for stage in stages:
         given = Argument(value, span)
         if isinstance(stage, _Step):
             value = _apply_step(stage, value, rows)
@@ -155,7 +174,7 @@ def _through(stages: Sequence[_Stage], value: Value, rows: int, span: Span) -> V
             rank = len(stage.layer.sizes) if isinstance(stage.layer, Convolution) else rank
         else:
             raise fault("a layer needs a net to hold its weights", stage.span, "declare one: net G = dense(10) >> tanh")
-    return stored("net", Argument(value, span).number)
+        yield value
 
 
 def _apply_step(step: _Step, value: Value, rows: int) -> Value:

@@ -80,6 +80,11 @@ def _reader(format: str) -> Callable[[Start, int | None], Iterator[FileChunk]]:
     return importlib.import_module(f"ebmdsl.data.formats.{format}").read_chunks  # type: ignore[no-any-return]
 
 
+def network_name(path: files.PathLike) -> str:
+    """The name of a network's file, without its folder and its suffixes."""
+    return Path(Path(path).name.removesuffix(".gz")).stem
+
+
 def read_network(path: files.PathLike, table_order: str | None = None) -> FactorList:
     """Reads a .bif file, or else a UAI file whose tables are in `table_order`, which is one of `TABLE_ORDERS`."""
     from ebmdsl.data.formats import bif, uai
