@@ -1,7 +1,9 @@
 import argparse
 import importlib
+import sys
 from pathlib import Path
 
+from benchmarks import tables
 from benchmarks.report import HEADER
 
 # Each module is imported only if it is asked for, because a peer's threads would disturb the others.
@@ -55,16 +57,35 @@ MODULES = {
     "limits": "chain_limits",
 }
 
-if __name__ == "__main__":
+
+def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time ebmdsl beside its peers.")
     parser.add_argument("data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
     parser.add_argument("--only", nargs="+", choices=MODULES, default=list(MODULES))
     parser.add_argument("--threads", type=int, help="default: all cores")
-    options = parser.parse_args()
+    parser.add_argument("--write", action="store_true", help="put the figures into the tables of docs/benchmarks.md")
+    options = parser.parse_args(arguments)
     if not options.data.is_dir():
         parser.error(f"there is no folder {options.data}")
+    if options.write and options.threads not in (None, 1):
+        parser.error("the tables have figures for all cores and for one thread, so --write takes only --threads 1")
     print(HEADER, flush=True)
-    for name in options.only:
-        benchmark = getattr(importlib.import_module(f"benchmarks.{MODULES[name]}"), name)
-        for row in benchmark(options.data, options.threads):
-            print(row, flush=True)
+    unplaced = []
+    try:
+        for name in options.only:
+            benchmark = getattr(importlib.import_module(f"benchmarks.{MODULES[name]}"), name)
+            for row in benchmark(options.data, options.threads):
+                print(row, flush=True)
+                # Each row is written at once, so a run that stops keeps what it has measured.
+                try:
+                    if options.write:
+                        tables.write(row, tables.PAGE, one_thread=options.threads == 1)
+                except LookupError as error:
+                    unplaced.append(f"not written to {tables.PAGE.name}: {row.work} ({error})")
+    finally:
+        for message in unplaced:
+            print(message, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -98,7 +98,7 @@ def _rows(kind, title, lattice, threads):
     times = side_by_side(their_scores, lambda: model.energy(pairs))
     yield Row(f"{title}, scores of {PAIRS} pairs of about 250 residues", f"parasail {scan}", *times, agreement)
     times = side_by_side(their_alignments, lambda: model.predict(pairs, arrays=True))
-    yield Row("The same, with the alignments", f"parasail {trace}", *times, "equal scores")
+    yield Row(f"{title}, alignments of {PAIRS} pairs", f"parasail {trace}", *times, "equal scores")
 
 
 def alignments(data, threads):

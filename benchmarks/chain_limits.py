@@ -62,9 +62,10 @@ def thin_rows(kernels, rows=16_000, depth=128, labels=26):
         work = f"Thin product, {len(a):,} x {len(b):,} x {b.shape[1]}"
         yield near_limit(work, seconds, 2 * rows * depth * labels, "multiply/add")
     inputs *= np.random.default_rng(0).random(inputs.shape) < 0.2
-    for name, a, b in [("The first with 80% zeros", inputs, weights), ("The second with 80% zeros", seed.T, inputs)]:
+    for a, b in [(inputs, weights), (seed.T, inputs)]:
         seconds = least_cpu_seconds(functools.partial(kernels.matrix_product, a, b))
-        yield near_limit(name, seconds, 2 * np.count_nonzero(inputs) * labels, "multiply/add")
+        work = f"Thin product with 80% zeros, {len(a):,} x {len(b):,} x {b.shape[1]}"
+        yield near_limit(work, seconds, 2 * np.count_nonzero(inputs) * labels, "multiply/add")
 
 
 def limits(data, threads):

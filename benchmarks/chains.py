@@ -29,7 +29,7 @@ loss nll()
 PENALTY = "regularizer 3e-4 * (sqnorm(W) + sqnorm(A){})"
 TRIPLES = {
     "A second-order tagger with 17 tags, an epoch": "factor triple for t in T: B[upos[t-2], upos[t-1], upos[t]]",
-    "The same, looking ahead, with the table's axes in another order": """
+    "A second-order tagger that looks ahead, with the table's axes in another order, an epoch": """
 fn turn(before, here, after) = B[here, after, before]
 factor triples: sum(turn(upos[t], upos[t+1], upos[t+2]) for t in T if t + 2 < T)
 """,
@@ -87,7 +87,7 @@ factor start: first[y[0]] - softmin(first)
 factor move for t in T: A[y[t-1], y[t]] - softmin(A[y[t-1]])
 factor emit for t in T: sqnorm((x[t] - mu[y[t]]) * exp(-logsd[y[t]])) / 2 + sum(logsd[y[t]]) + D * 0.9189385332
 """,
-    "The same, with variances and a normalised table in `let`s": """
+    "Posteriors of a Gaussian HMM, with variances and a normalised table in `let`s": """
 let variance = exp(2 * logsd)
 let step[a in State, b in State] = A[a, b] + logsumexp(-A[a])
 factor start: first[y[0]]

@@ -88,13 +88,14 @@ def _cky_rows(title, lattice, threads):
     error = np.abs(marginals()[:, :LABELS].reshape(score.shape) - theirs("marginals")).max()
     require(error < 1e-4, f"the marginals differ by {error}")
     require(np.array_equal(best().reshape(*score.shape[:3], 1) == np.arange(LABELS), theirs("argmax")), "other trees")
-    work = f"{title}, {SENTENCES} sentences of {WORDS} words, {LABELS} labels: marginals"
+    work = f"{title}, {SENTENCES} sentences of {WORDS} words, {LABELS} labels"
     yield Row(
-        work, "torch-struct TreeCRF", *side_by_side(lambda: theirs("marginals"), marginals), f"within {error:.0e}"
+        f"{work}: marginals",
+        "torch-struct TreeCRF",
+        *side_by_side(lambda: theirs("marginals"), marginals),
+        f"within {error:.0e}",
     )
-    yield Row(
-        "The same: the best trees", "torch-struct TreeCRF", *side_by_side(lambda: theirs("argmax"), best), "equal"
-    )
+    yield Row(f"{work}: the best trees", "torch-struct TreeCRF", *side_by_side(lambda: theirs("argmax"), best), "equal")
 
 
 def cky(data, threads):
@@ -171,7 +172,12 @@ def _folding_rows(title, lattice, threads):
     error = np.abs(marginals() - their_marginals()).max()
     require(best() == their_best() and error < 1e-4, f"energies {their_best()}, {best()}; marginals {error}")
     yield Row(f"{title}, {BASES} bases: the best", "Plain C", *side_by_side(their_best, best), f"energy {best():.0f}")
-    yield Row("The same: the marginals", "Plain C", *side_by_side(their_marginals, marginals), f"within {error:.0e}")
+    yield Row(
+        f"{title}, {BASES} bases: the marginals",
+        "Plain C",
+        *side_by_side(their_marginals, marginals),
+        f"within {error:.0e}",
+    )
 
 
 def folding(data, threads):
@@ -182,5 +188,7 @@ def folding(data, threads):
     short, long = ([{"base": random.integers(4, size=length)}] for length in (BASES // 2, BASES))
     times = side_by_side(lambda: model.marginals(short), lambda: model.marginals(long))
     yield Finding(
-        f"Marginals of {BASES} bases", times[1], f"{times[1] / times[0]:.1f} times as long as {BASES // 2} bases"
+        f"Folding, the growth from {BASES // 2} to {BASES} bases",
+        times[1],
+        f"{times[1] / times[0]:.1f} times as long as {BASES // 2} bases",
     )

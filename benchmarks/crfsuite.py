@@ -144,7 +144,7 @@ def perceptron(data, threads, rounds=3, epochs=20):
     as_lists = [[{"f": features, "y": labels} for features, labels in each] for each in (sequences, held_out)]
     ways = {
         "`chunk`, 20 epochs of the averaged perceptron": (MODELS / "chunk.ebm").read_text(),
-        "The same perceptron, with the features as lists of strings": LISTED_FEATURES,
+        "`chunk` with the features as lists of strings, 20 epochs of the averaged perceptron": LISTED_FEATURES,
     }
     seconds, f1 = {name: [] for name in ("peer", *ways)}, {}
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=ebmdsl.EbmWarning):
@@ -183,7 +183,7 @@ def ocr(data, threads):
     source = (MODELS / "ocr.ebm").read_text()
     for work, extra in [
         ("`ocr`, to within 0.1% of the final objective", ""),
-        ("The same, with the bias regularized as in CRFsuite", f"regularizer {DECAY} * sqnorm(b)"),
+        ("`ocr` with its bias regularized, to within 0.1% of the final objective", f"regularizer {DECAY} * sqnorm(b)"),
     ]:
         histories, figures, _ = train_ours(source + extra, training, test, threads)
         ends = theirs[-1]["objective"], histories[0][-1]["objective"]

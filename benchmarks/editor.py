@@ -20,10 +20,10 @@ def editor(data, threads):
     for request in dict.fromkeys(request for request, _ in seconds):
         medians = {path: statistics.median(seconds[request, path]) for path in MODELS}
         slowest, largest = max(medians, key=medians.get), max(MODELS, key=lambda path: path.stat().st_size)
-        result = f"`{largest.stem}`, the longest: {1000 * medians[largest]:.0f} ms"
-        yield Finding(
-            f"Language server, {request} after an edit: the slowest, `{slowest.stem}`", medians[slowest], result
+        result = (
+            f"the slowest is `{slowest.stem}`; the longest, `{largest.stem}`, takes {1000 * medians[largest]:.0f} ms"
         )
+        yield Finding(f"Language server, {request} after an edit", medians[slowest], result)
 
 
 async def _session():

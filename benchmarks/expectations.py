@@ -77,8 +77,8 @@ def expectations(data, threads):
 
 def minimum_risk(data, threads):
     model = ebmdsl.compile(MODELS / "ocr.ebm", threads=threads)
-    for loss, after in (("nll()", ""), ("expected_cost()", ", after that")):
+    for loss, after in (("nll()", ""), ("expected_cost()", ", after `nll()`")):
         last = model.fit(data / "ocr-letters/train.npz", loss=loss)[-1]
         figures = model.evaluate(data / "ocr-letters/test.npz", "expected_cost()")
         result = f"letters {figures['accuracy']:.4f}, expected mistakes a word {figures['loss']:.3f}"
-        yield Finding(f"`ocr` under `{loss}`{after}: {last['epoch']} epochs", last["seconds"], result)
+        yield Finding(f"The risk of `ocr` under `{loss}`{after}", last["seconds"], f"{result}; {last['epoch']} epochs")

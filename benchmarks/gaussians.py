@@ -34,8 +34,8 @@ factor move for t in T: gaussian(y[t+1] - F @ y[t], Q)
 WITH_GAPS = AS_ONE_VECTOR.replace("input  x", "output x").replace("output y", "latent y")
 SMOOTHERS = {
     "Kalman smoothing, 200 series of 500 steps": (AS_ONE_VECTOR, 0),
-    "The same smoother, written with matrices and `solve`": (WITH_MATRICES, 0),
-    "The same smoother, with a tenth of the observations missing": (WITH_GAPS, 0.1),
+    "Kalman smoothing, written with matrices and `solve`": (WITH_MATRICES, 0),
+    "Kalman smoothing, with a tenth of the observations missing": (WITH_GAPS, 0.1),
 }
 
 
@@ -92,7 +92,7 @@ loss free_energy_loss()
 """
 HMMS = {
     "Training `gaussian_hmm` with 8 states on the vowels": ((MODELS / "gaussian_hmm.ebm").read_text(), 8),
-    "The same with 4 states, written with variances and no random start": (WITH_VARIANCES, 4),
+    "Training a Gaussian HMM with 4 states, written with variances and no random start": (WITH_VARIANCES, 4),
 }
 
 

@@ -59,7 +59,7 @@ def elimination():
     kernels, graphs = grid(random.normal(size=(16, 40, 2)), random.normal(size=(2, 2)))
     free = np.full(len(graphs.structure.counts), -1, np.int32)
     (plan,) = Planner(graphs.structure, kernels).plans(free < 0, None, np.ones(1, bool), 2.0**28)
-    question, name = Question([plan], free), f"Min-sum elimination of a binary 16 x 40 grid, at width {plan.width}"
+    question, name = Question([plan], free), "Min-sum elimination of a binary 16 x 40 grid"
     seconds = least_cpu_seconds(lambda: kernels.eliminate(graphs, question, math.inf, math.inf, False))
     yield near_limit(f"{name}, by arithmetic", seconds, 2 * plan.steps, "add/min")  # the least that a step takes
     # Memory is recycled, so about two messages are held at a time.

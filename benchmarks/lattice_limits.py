@@ -61,7 +61,9 @@ def lattice_limits(data, threads):
     work = f"Rescaled forward-backward, CTC at {BATCH} x {FRAMES} x {LABELS}"
     yield row(work, 2 * count(blocks, 4, 3), "multiply/add", passes, own, blocks, 1.0, True)
     scores = logits.reshape(-1, SYMBOLS)
-    yield row("Normalising its logits", 2 * scores.nbytes, store_for(2 * scores.nbytes), kernels.normalised, scores)
+    yield row(
+        "Normalising the logits of CTC", 2 * scores.nbytes, store_for(2 * scores.nbytes), kernels.normalised, scores
+    )
 
     a, b = normal(2, PAIRS, LENGTH, DEPTH)
     blocks, shape = lattices_of("warp", {"a": a, "b": b}), f"{PAIRS} x {LENGTH} x {LENGTH}"
@@ -69,13 +71,21 @@ def lattice_limits(data, threads):
         f"Min-sum on a band, warping {shape}", count(blocks, 2, 0), "add/min", passes, own, blocks, math.inf, False
     )
     # Each way, an arc takes an exponential of about 20 operations.
-    work = "Forward-backward on slices, in log space, the same"
+    work = f"Forward-backward in log space, warping {shape}"
     yield row(work, count(blocks, 50, 0), "multiply/add", passes, own, blocks, 1.0, True)
 
     images, weights, seed = normal(64, 12, 12, 16), normal(32, 5, 5, 16), normal(64, 8, 8, 32)
     window, amount, own = Window((5, 5), (1, 1), (0, 0), (8, 8)), 2 * seed.size * weights[0].size, convolutions(kernels)
     work = "Convolution, 64 x 12 x 12 x 16 by 32 x 5 x 5"
     yield row(work, amount, "multiply/add", own.convolve, images, weights, window)
-    yield row("Its gradient for the weights", amount, "multiply/add", own.convolve_for_weights, seed, images, window)
+    yield row(
+        "The convolution's gradient for the weights",
+        amount,
+        "multiply/add",
+        own.convolve_for_weights,
+        seed,
+        images,
+        window,
+    )
     operands = seed, images, weights, window
-    yield row("Its gradient for the images", amount, "multiply/add", own.convolve_for_images, *operands)
+    yield row("The convolution's gradient for the images", amount, "multiply/add", own.convolve_for_images, *operands)

@@ -87,11 +87,13 @@ def warp(data, threads):
     require(error < 1e-5, f"the distances differ by {error}")
     work, agreement = f"Time warping, all pairs of {len(utterances)} digits", f"distances within {error:.0e}"
     yield Row(work, "dtaidistance", *side_by_side(theirs, ours), agreement)
-    yield Row("The same, with reading", "dtaidistance", *side_by_side(theirs, lambda: model.energy(arrays)), agreement)
+    yield Row(
+        "Time warping, with reading", "dtaidistance", *side_by_side(theirs, lambda: model.energy(arrays)), agreement
+    )
     other = ebmdsl.compile(source=WARP_ON_ARCS, backend="c", threads=threads)
     require(np.allclose(other.energy(arrays), model.energy(arrays), 1e-5), "the two models differ")
     times = side_by_side(theirs, lambda: other.energy(arrays))
-    yield Row("The same, with the distances on the arcs", "dtaidistance", *times, agreement)
+    yield Row("Time warping, with reading and the distances on the arcs", "dtaidistance", *times, agreement)
 
     def their_paths():
         return [dtw.warping_path_fast(doubles[i], doubles[j], use_ndim=True) for i, j in zip(*pairs, strict=True)]

@@ -41,7 +41,8 @@ def losses(data, threads):
         history = model.fit(data / "ocr-letters/train.npz", loss=loss)
         figures, last = model.evaluate(data / "ocr-letters/test.npz"), history[-1]
         result = f"letters {figures['accuracy']:.4f}, words {figures['exact_match']:.4f}"
-        yield Finding(f"`ocr` under `{loss}`: {last['epoch']} epochs of `{last['optimizer']}`", last["seconds"], result)
+        result += f"; {last['epoch']} epochs of `{last['optimizer']}`"
+        yield Finding(f"Training `ocr` under `{loss}`", last["seconds"], result)
 
 
 def linear(data, threads):
@@ -109,5 +110,9 @@ def svm(data, threads):
     ours = objective(model.params["W"].T, model.params["b"], decay)
     require(ours <= 1.002 * optimum, found := f"objective {theirs:.6f}, {ours:.6f}")
     yield Row(
-        "The same SVM, transposed, under `hinge()`, with its bias regularized", "LinearSVC", their_time, seconds, found
+        "An SVM on MNIST, transposed, under `hinge()`, with its bias regularized",
+        "LinearSVC",
+        their_time,
+        seconds,
+        found,
     )

@@ -57,7 +57,7 @@ def digits(data, threads):
         f"first loss {their_loss:.5f}, {our_loss:.5f}; "
         f"test accuracy {peer.accuracy(test):.4f}, {model.evaluate(test)['accuracy']:.4f}"
     )
-    yield Row(f"An epoch of `digits`, of {epochs}", "PyTorch", sum(their_times) / epochs, ours / epochs, agreement)
+    yield Row("An epoch of `digits`", "PyTorch", sum(their_times) / epochs, ours / epochs, agreement)
 
 
 def equal_error_rate(distances, same):

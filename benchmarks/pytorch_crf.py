@@ -127,7 +127,7 @@ def compare(batch, length, labels, threads):
     layer = Layer(model)
     ours = functools.partial(layer_loss, layer, peer)
     agreement = same_values(expected, ours())
-    yield Row(f"The same through `Layer`, {shape}", "pytorch-crf", *side_by_side(peer.loss, ours), agreement)
+    yield Row(f"Loss with gradient through `Layer`, {shape}", "pytorch-crf", *side_by_side(peer.loss, ours), agreement)
 
     for work, ours in [("Decoding", our_paths), ("Decoding through `Layer`", lambda: layer_paths(layer, peer))]:
         agreement = same_paths(model, peer.arrays["score"], peer.paths(), ours())
@@ -157,7 +157,7 @@ def variant(peer, model, lengths, suffix):
     inputs, arrays, layer = {"score": peer.arrays["score"]} | lengths, peer.arrays | lengths, Layer(model)
     losses = {
         "Loss with gradient": lambda: model.loss_and_grad(arrays, inputs=["score"])[0],
-        "The same through `Layer`": lambda: layer_loss(layer, peer),
+        "Loss with gradient through `Layer`": lambda: layer_loss(layer, peer),
     }
     for work, ours in losses.items():
         yield Row(f"{work}, {suffix}", "pytorch-crf", *side_by_side(peer.loss, ours), same_values(peer.loss(), ours()))

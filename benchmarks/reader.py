@@ -56,12 +56,12 @@ def reader(data, threads):
 
     # Against every string of digits. Only this teaches the net to reject a part of a digit, which it needs for
     # reading without the lexicon. From random weights, the two Viterbi losses flatten the energy here.
-    yield train(compiled(0), training, FORWARD, "4 epochs", epochs=4, batch_size=16)
+    yield train(compiled(0), training, FORWARD, "4 epochs with the lexicon off", epochs=4, batch_size=16)
     begun = compiled(0)
-    yield train(begun, training, FORWARD, "1 epoch", epochs=1, batch_size=16)
+    yield train(begun, training, FORWARD, "1 epoch with the lexicon off", epochs=1, batch_size=16)
     for loss, rate in ((VITERBI, 3e-4), (MARGIN, 1e-3)):
         options = {"start": begun, "epochs": 3, "batch_size": 16, "learning_rate": rate}
-        yield train(compiled(0), training, loss, "3 epochs after that one", **options)
+        yield train(compiled(0), training, loss, "3 epochs after 1 of `nll()`", **options)
 
     # Against the lexicon's words alone, every loss learns from random weights.
     for loss in (MARGIN, VITERBI, FORWARD):

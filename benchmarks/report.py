@@ -10,16 +10,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Row:
-    work: str
+    work: str  # unique, and the same in every run: it finds the row in docs/benchmarks.md
     peer: str
     peer_seconds: float
     our_seconds: float
     agreement: str  # what both sides found
 
+    @property
+    def ratio(self):
+        return f"{self.peer_seconds / self.our_seconds:.1f}"
+
     def __str__(self):
-        times = " | ".join(_duration(seconds) for seconds in (self.peer_seconds, self.our_seconds))
-        ratio = self.peer_seconds / self.our_seconds
-        return f"| {self.work} | {self.peer} | {times} | {ratio:.1f} | {self.agreement} |"
+        times = " | ".join(duration(seconds) for seconds in (self.peer_seconds, self.our_seconds))
+        return f"| {self.work} | {self.peer} | {times} | {self.ratio} | {self.agreement} |"
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,13 @@ class Finding:
     result: str
 
     def __str__(self):
-        return f"| {self.work} | | | {_duration(self.seconds)} | | {self.result} |"
+        return f"| {self.work} | | | {duration(self.seconds)} | | {self.result} |"
 
 
 HEADER = "| Work | Peer | Its time | ebmdsl | Ratio | Answers: the peer's, ours |\n|---|---|---|---|---|---|"
 
 
-def _duration(seconds):
+def duration(seconds):
     return f"{seconds:.2f} s" if seconds >= 0.5 else f"{1000 * seconds:.3g} ms"
 
 

@@ -134,7 +134,7 @@ def cluster(shards, folder):
         empty, full = _round(client, 0), _round(client, megabytes)
         yield Finding("A Dask round on 2 workers, with nothing to send", empty, "")
         rate = f"{4 * megabytes / (full - empty):.0f} MB/s, counting both ways to both workers"
-        yield Finding(f"A Dask round with CoNLL-2000's gradient of {megabytes:.2f} MB", full, rate)
+        yield Finding("A Dask round on 2 workers, with CoNLL-2000's gradient", full, f"{megabytes:.2f} MB at {rate}")
         some = shards[:COPIES_ON_DASK]
         alone, shared = in_fresh_process(_fit, some, 1, np.inf), _fit(some, None, np.inf, trained, client)
     # At the same parameters, since two runs in float32 drift apart, as they do on different numbers of threads.

@@ -51,8 +51,8 @@ def compare(model, data, other):
         ours, others = (tagger_in_c(m, Path(folder, n), text.encode()) for n, m in (("a", model), ("b", other)))
         for work, tag, sentences in [
             ("Standalone C, one sentence at a time from its text; the peer from lists of features", ours, lists),
-            ("The same, with `chunk` written another way", others, lists),
-            ("The same, with the peer from `ItemSequence`s", ours, list(map(pycrfsuite.ItemSequence, lists))),
+            ("Standalone C, with `chunk` written another way", others, lists),
+            ("Standalone C, with the peer from `ItemSequence`s", ours, list(map(pycrfsuite.ItemSequence, lists))),
         ]:
 
             def theirs(sentences=sentences):

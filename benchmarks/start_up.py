@@ -54,11 +54,12 @@ def _compare(model, trained, sample, threads):
     require(all(output == printed for _, output in ours), "a warm run printed another answer")
     peer_seconds, our_seconds = (statistics.median(seconds for seconds, _ in runs) for runs in (theirs, ours))
     return Row(
-        f"`ebmdsl predict`, one sample, `{model.name}` ({trained.stat().st_size / 1e6:.2g} MB)",
+        f"`ebmdsl predict`, one sample, `{model.name}`",
         '`python -c "import numpy"`',
         peer_seconds,
         our_seconds,
-        f"{our_seconds / peer_seconds:.2f} times its time; the {len(labels)} labels of `Model.predict`",
+        f"{our_seconds / peer_seconds:.2f} times its time; the {len(labels)} labels of `Model.predict`; "
+        f"a file of {trained.stat().st_size / 1e6:.2g} MB",
     )
 
 

@@ -95,7 +95,7 @@ def compare(model, data, other=None):
 
         yield timed("Tagging CoNLL-2000, from the text file", theirs, ours(model))
         if other:
-            yield timed("The same, with `chunk` written another way", theirs, ours(other))
+            yield timed("Tagging CoNLL-2000, from the text file, with `chunk` written another way", theirs, ours(other))
         sentences = sentences_in(path.read_text())
         samples = [{"word": [t[0] for t in tokens], "pos": [t[1] for t in tokens]} for tokens in sentences]
         yield timed(
@@ -132,7 +132,7 @@ def sentence(data, threads):
     with peer_tagger(weights) as tagger:
         for work, chosen, sentences in [
             ("One sentence at a time, with features as lists of strings", model, lists),
-            ("The same, with `crfsuite` written another way", other, lists),
+            ("One sentence at a time, with lists of strings and `crfsuite` written another way", other, lists),
             ("One sentence at a time, with features as dicts", model, dicts),
         ]:
             yield timed(
