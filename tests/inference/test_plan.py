@@ -126,7 +126,7 @@ MAY_ASK = (
         "compiler/",
         "program/",
     ),
-    *("draw/derivation.py", "draw/lattice.py", "draw/plates.py", "draw/render.py"),
+    *("draw/dataflow.py", "draw/derivation.py", "draw/lattice.py", "draw/plates.py", "draw/render.py"),
     "standalone/lattice.py",
 )
 
