@@ -189,7 +189,8 @@ class ColumnReader:
         if field.kind == "label":
             domain = schema.domain(field.values)
             if domain.values is None:
-                return Coded(coded.codes.reshape(shape), convert(_open_tag if domain.tags_of else _open_label))
+                codes = coded.codes.astype(np.int64, copy=False).reshape(shape)
+                return Coded(codes, convert(_open_tag if domain.tags_of else _open_label))
             places = convert(_label_finder(domain.name, domain.values))
             return self._with_sets(field, *label_sets.split(places, coded.codes)).reshape(shape)
         integers = convert(lambda value: _integer(parsed_number(value) if from_text else value))

@@ -192,16 +192,18 @@ class Packer:
 
     def from_samples(self, samples: Sequence[Any]) -> Dataset:
         """Packs samples that each map names to values."""
-        for number, sample in enumerate(samples):
-            if type(sample) is not dict and not isinstance(sample, Mapping):
+        are_plain = set(map(type, samples)) == {dict}
+        for number, sample in enumerate(() if are_plain else samples):
+            if not isinstance(sample, Mapping):
                 raise DataError(f"{self._where(number)}: a sample maps names to values; this is {_kind(sample)}")
         joined = {}
         for field in self._fields:
-            key, values, gaps = self.key(field.name), [], []
-            for number, sample in enumerate(samples):
-                values.append(value := sample.get(key))
-                if value is None:
-                    gaps.append(number)
+            key = self.key(field.name)
+            values = list(map(dict.get, samples, itertools.repeat(key))) if are_plain else [s.get(key) for s in samples]
+            if values and type(values[0]) is str and (strings := self._join_strings(field, values)):
+                joined[field.name] = strings
+                continue
+            gaps = [n for n, value in enumerate(values) if value is None] if type(None) in map(type, values) else []
             if gaps and (field.role == "input" or (field.name in self.bind and len(gaps) == len(samples))):
                 raise self._missing_field(f"{self._where(gaps[0])}: ", field, samples[gaps[0]])
             if not gaps or len(gaps) < len(samples):
@@ -312,7 +314,7 @@ class Packer:
     def join_samples(self, field: Field, values: Sequence[Any]) -> Joined:
         """Joins a field's values, one for each sample; None stands for a missing one."""
         rank, marks = len(field.shape), self._marks[field.name]
-        if rank == 1 and values and type(values[0]) is str and (joined := self._join_strings(field, values)):
+        if values and type(values[0]) is str and (joined := self._join_strings(field, values)):
             return joined
         if field.role == "input" and field.kind in ("int", "index") and (joined := _join_integers(values, rank)):
             return joined
@@ -350,12 +352,15 @@ class Packer:
     def _join_strings(self, field: Field, values: Sequence[Any]) -> Joined | None:
         """Joins a field of one axis quickly, if each sample gives it as a string of labels."""
         has_marks = bool(self._marks[field.name].values)
-        if field.is_sequence or has_marks or set(map(type, values)) != {str} or not self.takes_strings(field):
+        if len(field.shape) != 1 or field.is_sequence or has_marks or not self.takes_strings(field):
             return None
-        texts = list(map(composed, values))
+        try:
+            texts = values if (text := "".join(values)).isascii() else list(map(composed, values))
+        except TypeError:  # some value is no string
+            return None
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         shape = (len(texts[0]) if _shortest(lengths) == _longest(lengths) else lengths,)
-        return Joined(coded_characters(field, texts), len(texts), shape)
+        return Joined(coded_characters(field, text if texts is values else "".join(texts)), len(texts), shape)
 
     def _items(self, field: Field, value: Any) -> tuple[tuple[int, ...], list[Any]]:
         """As `_numbers`, for a field that is not real. The shape stops after an axis of length 0."""

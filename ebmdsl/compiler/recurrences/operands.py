@@ -111,6 +111,9 @@ class Operands:
             return ex.node(op, expr.kind, self._cut(args[0], place), *map(self._cut, args[1:], branches))
         if op == Op.TO_REAL and args[0].op in _SAME_ON_REALS and not overflow.has_risk(expr):
             return self._cut(ex.node(args[0].op, "real", *(ex.cast(arg, "real") for arg in args[0].args)), place)
+        if op == Op.TO_REAL and args[0].op == Op.IF:
+            condition, *values = args[0].args
+            return self._cut(ex.choose(condition, *(ex.cast(value, "real") for value in values)), place)
         if op == Op.SUM and _is_short_sum(expr):
             return ex.node(op, "real", args[0], self._cut(args[1], place.under(loops=(expr.data,))), data=expr.data)
         is_arithmetic = expr.kind == "real" and (op in _ON_VECTORS or is_square(expr))
