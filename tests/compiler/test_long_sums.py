@@ -40,6 +40,18 @@ RULES = {
     "factor f: min(abs(sum(y[t] == v for t in T) - w) for v in 3)": lambda y, w, **_: abs(
         np.bincount(y, None, 3) - w
     ).min(),
+    "factor f for t in T: w * (sum(y[t-d] for d in 3 if d <= t) % 2)": lambda y, w, **_: (
+        w * (np.convolve(y, [1, 1, 1])[: len(y)] % 2).sum()
+    ),
+    "forbid f: s[0] == s[1] or s[2] > y[0] or s[3] == s[0]": lambda y, s, **_: (
+        np.inf if s[0] == s[1] or s[2] > y[0] or s[3] == s[0] else 0
+    ),
+    "forbid f: y[0] == 0 or H[y[0] - 1, int(s[1] > 0)] > s[2]": lambda y, s, **_: (
+        np.inf if y[0] == 0 or H[y[0] - 1, int(s[1] > 0)] > s[2] else 0
+    ),
+    "factor f for i in 4, j in 4: A[2 * int(s[i] > 0) + int(s[j] > 0)]": lambda s, A, **_: A[
+        2 * (s[:, None] > 0) + (s > 0)
+    ].sum(),
     "factor f: A[y[z]]": lambda y, z, A, **_: A[y[z]],
     "factor f: w * y[z-1] * y[z] if z > 0 else 2": lambda y, z, w, **_: w * y[z - 1] * y[z] if z else 2,
     "factor f: w * y[min(int(y[z]), T-1)]": lambda y, z, w, **_: w * y[min(y[z], len(y) - 1)],
@@ -117,3 +129,9 @@ def test_a_sum_warns_of_its_edges_unless_a_guard_keeps_it_in_range(body, warns):
         model = ebmdsl.compile(source=f"size T\noutput y[T] : 2\nparam w = 1\nfactor f for t in T: {body}")
     assert any("at the edges" in str(warning.message) for warning in caught) == warns
     assert model.energy([{"y": [0] * 4}])[0] == (6 if warns else 9)
+
+
+def test_a_short_sum_that_is_clipped_at_the_start_lies_on_a_chain():
+    rule = "factor f for t in T: x[t] * (sum(y[t-d] for d in 5 if d <= t) % 2)"
+    model = ebmdsl.compile(source=f"size T\ninput x[T] : real\noutput y[T] : 2\n{rule}", backend="numpy")
+    assert "chain of order 4" in model.plan

@@ -32,9 +32,11 @@ from ebmdsl.compiler.semantics.long_sums import (
     spans_variables,
 )
 from ebmdsl.compiler.semantics.nonzeros import nonzero_conditions
+from ebmdsl.compiler.semantics.overflow import has_risk
 from ebmdsl.errors import Diagnostic, fault
 
 _MOST_TERMS = 1000
+_MOST_CASES = 16  # of a short sum that is written out although its guards skip variables
 _MOST_DISTANCES = 8  # the longest loop that is written out because it sets the distance between two reads
 # The reads that can drop an instance: of discrete variables, real ones, and given labels.
 _LABELS = ("variable", "continuous", "truth")
@@ -66,9 +68,8 @@ def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
         if len(terms) > _MOST_TERMS:
             raise fault(f"{rule} splits into more than {_MOST_TERMS} terms", rule.span, "write it with loops")
         in_range = [*known, *body_edges, *needs(rule.condition), *_conditions(steps)]
-        if body.depends_on("variable", "continuous") and not all(
-            implies(in_range, c) for c in required if c.is_structural
-        ):
+        is_written_apart = rule.kind != "forbid" and body.depends_on("variable", "continuous")
+        if is_written_apart and not all(implies(in_range, c) for c in required if c.is_structural):
             message = f"at the edges, {rule} drops terms that are in range along with those that are not"
             warnings = [Diagnostic(message, rule.span, f"give each term its own {rule.kind}", "warning")]
     return terms, warnings
@@ -161,7 +162,8 @@ def _split(expr: Expr, steps: tuple[Step, ...], bound: frozenset[Any]) -> Iterat
         yield from _split(opened.args[1], (*steps, loop, *(c for c in given if c.free <= inner)), inner)
     elif guard := _deciding_guard(expr, bound):
         for holds, step in ((ex.TRUE, guard), (ex.FALSE, ex.apply(Op.LOGICAL_NOT, guard))):
-            yield from _split(ex.rewrite(expr, {guard: holds}.get), (*steps, step), bound)
+            if not step.is_structural or can_hold([*steps, step]):
+                yield from _split(ex.rewrite(expr, {guard: holds}.get), (*steps, step), bound)
     elif picker := _picking_variable(expr, bound):  # y[z] is a term for each value of z
         value = Index(picker.data.name, picker.data.bound)
         chosen, inner = ex.rewrite(expr, {picker: ex.index(value)}.get), bound | {value}
@@ -184,7 +186,28 @@ def _picking_variable(expr: Expr, bound: frozenset[Any]) -> Expr | None:
 def _must_unroll_early(expr: Expr, bound: frozenset[Any]) -> bool:
     """Whether it is a reduction whose guards decide the scope, so that it must be written out before splitting."""
     is_candidate = spans_variables(expr) and expr.free <= bound and can_unroll(expr)
-    return is_candidate and skips_variables(expr) and not is_countable(expr)
+    return is_candidate and skips_variables(expr) and (not is_countable(expr) or _is_clipped_window(expr, bound))
+
+
+def _is_clipped_window(total: Expr, bound: frozenset[Any]) -> bool:
+    """Whether a small sum slides along an axis, and its guards leave few cases, as `if d <= t` does for `y[t-d]`.
+
+    Written out, it can lie on a chain, which running totals cannot.
+    """
+    if not is_small(total) or not _is_sliding_window(_distinct_reads(items := ex.unrolled(total))):
+        return False
+    # Inside a function, the sum is not split at its plus signs.
+    cases = list(itertools.islice(_split(ex.apply(Op.ABS, items), (), bound), _MOST_CASES + 1))
+    conditions = [step for steps, _ in cases for step in steps]
+    return len(cases) <= _MOST_CASES and all(isinstance(c, Expr) and c.is_structural for c in conditions)
+
+
+def _distinct_reads(expr: Expr) -> list[Expr]:
+    return list({element_key(part): part for part in ex.parts(expr) if part.op == Op.VARIABLE}.values())
+
+
+def _is_sliding_window(reads: Sequence[Expr]) -> bool:
+    return all(read.free for read in reads) and (len(reads) < 2 or lags_along_axis(reads) is not None)
 
 
 def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
@@ -201,6 +224,8 @@ def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
         # As in dot(v @ U, h @ V), a sum may only hold others that no table could.
         is_split = spans_variables(expr) or _spans_real_labels(expr) or any(map(_is_too_long, ex.parts(expr)))
         return expr if is_split else None
+    if op == Op.IF and _has_separate_constraints(expr):
+        return ex.node(Op.ADD, expr.kind, ex.choose(args[0], ex.INF, ex.ZERO), args[2])
     if op == Op.POWER and ex.is_const(args[1], 2) and any(map(_is_unwieldy, ex.parts(args[0]))):
         return _as_sum(ex.apply(Op.MULTIPLY, args[0], args[0]), tried)
     linear_slots = {Op.NEGATIVE: [0], Op.TO_REAL: [0], Op.DIVIDE: [0], Op.MULTIPLY: [0, 1]}.get(op, [])
@@ -223,6 +248,21 @@ def _as_sum(expr: Expr, tried: set[Expr]) -> Expr | None:
     return None
 
 
+def _has_separate_constraints(choice: Expr) -> bool:
+    """Whether an `if` forbids `a or b`, and each of those has a narrower scope than both together."""
+    first, then, second = choice.args
+    if then is not ex.INF or not _is_constraint(second) or _is_local(choice):
+        return False
+    # The first may protect a read in the second.
+    has_check = any(part.op in (Op.WITHIN, Op.ENSURE) and not part.is_structural for part in ex.parts(second))
+    return not (has_check or has_risk(second)) and _scope(choice) not in (_scope(first), _scope(second))
+
+
+def _is_constraint(expr: Expr) -> bool:
+    """Whether its only values are 0 and inf."""
+    return all(map(_is_constraint, expr.args[1:])) if expr.op == Op.IF else expr is ex.INF or ex.is_const(expr, 0)
+
+
 def _spans_real_labels(total: Expr) -> bool:
     """Whether the sum runs over given real labels. It is then split, so that a missing one drops only its term."""
     reads = (part for part in ex.parts(total) if part.op == Op.READ and part.data.role == "truth")
@@ -241,7 +281,7 @@ def _is_too_long(expr: Expr) -> bool:
 
 def _is_local(expr: Expr) -> bool:
     """Whether it reads one variable, or two neighbours in an array."""
-    reads = list({element_key(part): part for part in ex.parts(expr) if part.op == Op.VARIABLE}.values())
+    reads = _distinct_reads(expr)
     return len(reads) < 2 or (len(reads) == 2 and neighbour_step(*reads) is not None)
 
 
@@ -290,21 +330,14 @@ def can_hold(steps: Sequence[Step]) -> bool:
 def _by_distance(steps: list[Step], body: Expr) -> list[tuple[list[Step], Expr]]:
     """A piece for each turn of a short loop that sets the distances within a sliding window, as d does in
     `A[d, y[t-d], y[t]]`. Each piece then has a window of one shape, and often a table that its instances share."""
-
-    def reads_of(expr: Expr) -> list[Expr]:
-        return list({element_key(part): part for part in ex.parts(expr) if part.op == Op.VARIABLE}.values())
-
-    def is_sliding_window(reads: Sequence[Expr]) -> bool:
-        return all(read.free for read in reads) and (len(reads) < 2 or lags_along_axis(reads) is not None)
-
-    reads = reads_of(body)
+    reads = _distinct_reads(body)
     if len({read.data for read in reads}) != 1 or len(reads) < 2 or lags_along_axis(reads):
         return [(steps, body)]
     for loop in (step for step in steps if isinstance(step, Loop) and step.extent.op == Op.CONST):
         if not 0 < loop.extent.data <= _MOST_DISTANCES:
             continue
         pieces = [(inner, ex.substitute(body, values)) for inner, values in written_out(steps, [loop])]
-        if pieces and all(is_sliding_window(reads_of(piece)) for _, piece in pieces):
+        if pieces and all(_is_sliding_window(_distinct_reads(piece)) for _, piece in pieces):
             return pieces
     return [(steps, body)]
 
