@@ -123,6 +123,16 @@ def has_integer_differences(task: Task) -> Array:
     return np.asarray(~in_factors & ~structure.any_in_sample(~_Tables.of_variables(task).differ_by_integers()))
 
 
+def has_only_constraints(task: Task) -> Array:
+    """For each sample, whether each table has just one finite value, so that all allowed configurations tie."""
+    structure, runs = task.structure, task.structure.table_runs
+    tables, numbers = _Tables.of_factors(task, runs)
+    is_flat = np.bincount(runs.samples[np.less(*tables.extremes())[numbers]], minlength=structure.samples) == 0
+    if is_flat.any():
+        is_flat &= ~structure.any_in_sample(np.less(*_Tables.of_variables(task).extremes()))
+    return np.asarray(is_flat)
+
+
 def typical_unary_range(task: Task) -> Array:
     """For each sample, the geometric mean of its variables' nonzero ranges of unary energy; inf if there are none."""
     structure, (least, most) = task.structure, _Tables.of_variables(task).extremes()

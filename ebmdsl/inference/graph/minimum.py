@@ -41,8 +41,8 @@ _DECODING_GAP = 10
 _FIRST_BETA, _FREEZING_BETA, _LAST_BETA, _SHARE_BEFORE_FREEZING = 1.0, 5, 40, 0.9
 # Annealing looks at the clock between runs of sweeps, and tries the labels after each run from this share on.
 _FEWEST_RUNS, _LONGEST_RUN, _SHARE_BEFORE_TRIES = 10, 100, 0.8
-# Table entries that the search for a possible configuration may read: a second or so.
-_SEARCH_EFFORT = 2 * 10**8
+# Table entries that the search for a possible configuration may read: a second or so, and less on a first try.
+_SEARCH_EFFORT, _BRIEF_EFFORT = 2 * 10**8, 2 * 10**7
 _TRWS_SLOWNESS = 4  # a try by TRW-S is worth it only where elimination is so slow
 
 
@@ -270,8 +270,19 @@ def try_to_prove(task: Task, outcome: Outcome, slowness: Array) -> None:
             trws(MapSearch(centred, outcome, chosen))
 
 
+def satisfy_constraints(search: MapSearch) -> None:
+    """A brief backtracking search where the energy is only hard constraints, so that any allowed answer is best."""
+    if (chosen := search.open & search.sweeper.facts.has_inf).any():
+        chosen &= centring.has_only_constraints(search.task)
+        labels = search.labels.copy()
+        results = search.sweeper.satisfy(chosen, _BRIEF_EFFORT, labels)
+        search.update_incumbent(chosen & (results == Search.FOUND), labels, may_polish=False)
+        search.outcome.settle(chosen & (results != Search.GAVE_UP))
+
+
 def automatic(search: MapSearch) -> None:
     """TRW-S, and then annealing or loopy min-sum where the bound stays loose."""
+    satisfy_constraints(search)
     trws(search)
     task, outcome = search.task, search.outcome
     is_frustrated = search.open & _has_wide_gap(search) & (outcome.values < np.inf)

@@ -39,22 +39,21 @@ class _Merged:
 
     group: Group
     members: list[tuple[int, Array]]  # each term's number, and its axes in the order of the group's
-    keeps_weights: bool  # the table stays as shared values and weights; only for a lone term that is finite
 
     def table(self, tables: Sequence[Table]) -> Table:
         """The sum of the members' tables, from those of all terms."""
         parts = [
-            _transposed(tables[n].values if self.keeps_weights else tables[n].written_out(), axes)
+            _transposed(tables[n].values if self.group.weighted else tables[n].written_out(), axes)
             for n, axes in self.members
         ]
         return Table(
-            functools.reduce(np.add, parts), tables[self.members[0][0]].weights if self.keeps_weights else None
+            functools.reduce(np.add, parts), tables[self.members[0][0]].weights if self.group.weighted else None
         )
 
     def gradient(self, table: Table, axes: Array, total: Table) -> Table:
         """The gradient for the member with this `table` and `axes`, from `total`, the gradient for the sum."""
         cotangent = _transposed(total.values, np.argsort(axes))
-        if self.keeps_weights:
+        if self.group.weighted:
             return Table(cotangent, total.weights)
         is_summed = table.weights is None and cotangent.ndim > table.values.ndim
         return table.pull_back(cotangent.sum(0) if is_summed else cotangent)
@@ -116,14 +115,14 @@ class GraphAssembly:
         shape = table.values.shape[not instances.term.shared :]
         keeps_weights = table.weights is not None and table.is_finite
         is_shared = instances.term.shared and (keeps_weights or table.weights is None)
-        group = Group(scopes.with_slots(axes), tuple(shape[axis] for axis in axes), is_shared)
+        group = Group(scopes.with_slots(axes), tuple(shape[axis] for axis in axes), is_shared, keeps_weights)
         for merged in self._merged:
             if are_equal(merged.group.scopes, group.scopes):
-                both_shared = merged.group.shared and is_shared and not merged.keeps_weights and not keeps_weights
-                merged.group, merged.keeps_weights = dataclasses.replace(group, shared=both_shared), False
+                both_shared = merged.group.shared and is_shared and not merged.group.weighted and not keeps_weights
+                merged.group = dataclasses.replace(group, shared=both_shared, weighted=False)
                 merged.members.append((number, axes))
                 return
-        self._merged.append(_Merged(group, [(number, axes)], keeps_weights))
+        self._merged.append(_Merged(group, [(number, axes)]))
 
     def by_variable(self, by_position: Array, otherwise: int) -> Array:
         """A value for each variable of the graphs, from one for each position; running totals get `otherwise`."""

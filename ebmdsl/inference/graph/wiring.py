@@ -5,14 +5,14 @@ a table each, or one that is *shared*, perhaps times a weight for each instance.
 
 The kernels want each factor's variables distinct, its table exactly as large as their domains, and, for the sake of
 loopy methods, no two factors on one scope. Most instances are like that: they are *plain*, and their tables are used as
-they are. The others are *irregular*, and are added up entry by entry into tables of their own. Where *stencils*
-describe the groups, and prove that every factor is plain, no instance is listed.
+they are. The others are *irregular*, and are added up entry by entry into new tables, of which equal sums of shared
+tables need only one. Where *stencils* describe the groups, and prove that every factor is plain, no instance is listed.
 """
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -44,6 +44,7 @@ class Group:
     scopes: Listing | Stencil  # the variables that each reads, at least one; a stencil's domains must match `shape`
     shape: tuple[int, ...]  # of one instance's table
     shared: bool  # one table serves all instances
+    weighted: bool = False  # that table comes with weights
 
     @property
     def variables(self) -> Array:
@@ -230,19 +231,36 @@ class Wiring:
 
     def _place_pieces(self, pieces: Sequence[_Irregular]) -> None:
         """Gives each distinct scope a table in the array. All pieces have the same number of distinct variables."""
-        scopes = np.concatenate([piece.scopes for piece in pieces])
+        scopes, cuts = (
+            np.concatenate([p.scopes for p in pieces]),
+            np.cumsum([len(p.scopes) for p in pieces[:-1]], dtype=int),
+        )
         if scopes.shape[1] == 1:
-            table_at = self._value_starts[scopes[:, 0]]
+            table_at, is_added = self._value_starts[scopes[:, 0]], np.ones(len(scopes), bool)
         else:
             firsts, kinds = distinct_rows(scopes)
-            places = self._size + ops.starts(self._counts[scopes[firsts]].prod(1))
+            examples, tables = distinct_rows(self._sums_of_pieces(pieces, np.split(kinds, cuts), len(firsts))[:, None])
+            places = self._size + ops.starts(self._counts[scopes[firsts[examples]]].prod(1))
             samples = np.concatenate([self._groups[piece.group].scopes.samples[piece.instances] for piece in pieces])
-            self._factors.append(_Factors(Listing(samples[firsts], scopes[firsts]), places[:-1]))
-            self._size, table_at = int(places[-1]), places[kinds]
-        for piece, at in zip(pieces, np.split(table_at, np.cumsum([len(p.scopes) for p in pieces])), strict=False):
-            group = self._groups[piece.group]
+            self._factors.append(_Factors(Listing(samples[firsts], scopes[firsts]), places[tables]))
+            self._size, table_at, is_added = int(places[-1]), places[tables[kinds]], examples[tables[kinds]] == kinds
+        for whole, at, added in zip(pieces, np.split(table_at, cuts), np.split(is_added, cuts), strict=True):
+            piece, group = replace(whole, instances=whole.instances[added]), self._groups[whole.group]
             rows = piece.instances[:, None] * (0 if group.shared else math.prod(group.shape))
-            self._maps.append((piece, rows + piece.entries, at[:, None] + np.arange(len(piece.entries))))
+            self._maps.append((piece, rows + piece.entries, at[added, None] + np.arange(len(piece.entries))))
+
+    def _sums_of_pieces(self, pieces: Sequence[_Irregular], scopes: Sequence[Array], count: int) -> Array:
+        """A number for each of `count` scopes, equal only where the pieces add up to equal tables.
+
+        `scopes` has, for each piece, the number of each instance's scope.
+        """
+        sums, unused = np.zeros(count, np.int64), 1
+        for piece, numbers in zip(pieces, scopes, strict=True):
+            reached, repeats = np.unique(numbers, return_counts=True)
+            is_alike = self._groups[piece.group].shared and not self._groups[piece.group].weighted
+            kinds = distinct_rows(np.column_stack([sums[reached], repeats]))[1] if is_alike else np.arange(len(reached))
+            sums[reached], unused = unused + kinds, unused + len(reached)
+        return sums
 
     def _stencil_structure(self, starts: Array) -> Structure:
         structure = StencilStructure(starts, self._kernel_counts(), self._value_starts, self._stencils)

@@ -20,26 +20,26 @@ typedef struct {
   Sweeper *s;
   int64_t first, first_factor, factor_count, effort_left, trail_length, queue_length;
   int8_t *allowed, *supported, *is_queued; /* `supported` is [arity, EBM_WIDTH], for the factor being checked */
-  int32_t *sizes, *queue; /* each variable's number of allowed values; the factors to check */
+  int32_t *sizes, *queue; /* each variable's number of allowed values; the factors of three or more to check */
   double *dead_ends; /* for each variable, 1 plus the dead ends that it has been part of */
   Removal *trail;
+  int32_t *changed; /* the variables whose factors have yet to see that they have lost values */
+  int8_t *has_changed;
+  int64_t change_count;
 } Search;
 
 INLINE int8_t *allowed_of(const Search *search, int64_t v) { return search->allowed + (v - search->first) * EBM_WIDTH; }
 
-INLINE void queue_factor(Search *search, int32_t f) {
-  const Sweeper *s = search->s;
-  if (search->is_queued[f - search->first_factor] || !s->tables[s->factors[f].table].has_inf) return;
-  search->is_queued[f - search->first_factor] = 1;
-  search->queue[search->queue_length++] = f;
+INLINE void note_change(Search *search, int32_t v) {
+  if (!search->has_changed[v - search->first]) search->changed[search->change_count++] = v;
+  search->has_changed[v - search->first] = 1;
 }
 
-static void remove_value(Search *search, int32_t v, int32_t value) {
-  const Sweeper *s = search->s;
+INLINE void remove_value(Search *search, int32_t v, int32_t value) {
   allowed_of(search, v)[value] = 0;
   search->sizes[v - search->first]--;
   search->trail[search->trail_length++] = (Removal){v, value, 0};
-  EACH_EDGE(edge, v) queue_factor(search, edge->factor);
+  note_change(search, v);
 }
 
 /* Marks as supported the values of each finite entry whose labels are all allowed, and returns whether there is one. It
@@ -55,26 +55,72 @@ static int mark_support(Search *search, const Factor *factor, int position, int6
   return any;
 }
 
-/* Removes unsupported values until the queue of factors is empty. Returns 0 at a dead end. */
+/* Removes a factor's unsupported values. Returns 0 at a dead end. */
+static int revise_factor(Search *search, const Factor *factor) {
+  const Sweeper *s = search->s;
+  const int arity = s->tables[factor->table].arity;
+  memset(search->supported, 0, arity * EBM_WIDTH);
+  const int is_consistent = mark_support(search, factor, 0, 0);
+  for (int p = 0; p < arity; p++) {
+    int32_t v = scope_of(s, factor)[p];
+    search->dead_ends[v - search->first] += !is_consistent;
+    for (int32_t k = 0; k < s->counts[v] && is_consistent; k++)
+      if (allowed_of(search, v)[k] && !search->supported[p * EBM_WIDTH + k]) remove_value(search, v, k);
+  }
+  return is_consistent;
+}
+
+/* Removes the values of a pair's other variable that none of v's supports. Returns 0 at a dead end. */
+static int revise_neighbour(Search *search, int32_t v, const Edge *edge, const Table *table) {
+  const int32_t other = edge->other, count = search->s->counts[v], width = search->s->counts[other];
+  const int8_t *own = allowed_of(search, v), *allowed = allowed_of(search, other);
+  const real *rows = edge->position ? table->transposed : table->values;
+  int32_t first = 0;
+  while (!own[first]) first++;
+  for (int32_t k = 0; k < width; k++) {
+    if (rows[(int64_t)first * width + k] < INF || !allowed[k]) continue;
+    int32_t a = first + 1;
+    while (a < count && !(own[a] && rows[(int64_t)a * width + k] < INF)) a++;
+    search->effort_left -= a - first;
+    if (a == count) remove_value(search, other, k);
+  }
+  search->effort_left -= width / 4;
+  if (search->sizes[other - search->first]) return 1;
+  return search->dead_ends[v - search->first]++, search->dead_ends[other - search->first]++, 0;
+}
+
+/* Revises the pairs of a variable that has lost values, and queues its larger factors. Returns 0 at a dead end. */
+static int propagate_change(Search *search, int32_t v) {
+  const Sweeper *s = search->s;
+  EACH_EDGE(edge, v) {
+    const Table *table = &s->tables[s->factors[edge->factor].table];
+    search->effort_left--;
+    if (search->sizes[v - search->first] > table->conflicts) continue;
+    if (table->arity == 2) {
+      if (!revise_neighbour(search, v, edge, table)) return 0;
+    } else if (!search->is_queued[edge->factor - search->first_factor]) {
+      search->is_queued[edge->factor - search->first_factor] = 1;
+      search->queue[search->queue_length++] = edge->factor;
+    }
+  }
+  return 1;
+}
+
+/* Removes unsupported values until nothing changes, by pairs first, which cost least. Returns 0 at a dead end. */
 static int make_consistent(Search *search) {
   const Sweeper *s = search->s;
   int is_consistent = 1;
-  while (search->queue_length) {
+  while (search->change_count || search->queue_length) {
     leave_if_stopped(&search->s->arena, VISIT_WORK);
-    int32_t f = search->queue[--search->queue_length];
-    const Factor *factor = &s->factors[f];
-    int arity = s->tables[factor->table].arity;
-    if (is_consistent) {
-      memset(search->supported, 0, arity * EBM_WIDTH);
-      is_consistent = mark_support(search, factor, 0, 0);
-      for (int p = 0; p < arity; p++) {
-        int32_t v = scope_of(s, factor)[p];
-        search->dead_ends[v - search->first] += !is_consistent;
-        for (int32_t k = 0; k < s->counts[v] && is_consistent; k++)
-          if (allowed_of(search, v)[k] && !search->supported[p * EBM_WIDTH + k]) remove_value(search, v, k);
-      }
+    if (search->change_count) {
+      const int32_t v = search->changed[--search->change_count];
+      search->has_changed[v - search->first] = 0;
+      is_consistent = is_consistent && propagate_change(search, v);
+    } else {
+      const int32_t f = search->queue[--search->queue_length];
+      search->is_queued[f - search->first_factor] = 0;
+      is_consistent = is_consistent && revise_factor(search, &s->factors[f]);
     }
-    search->is_queued[f - search->first_factor] = 0;
   }
   return is_consistent;
 }
@@ -112,16 +158,17 @@ static int satisfy(Sweeper *s, int64_t sample, int64_t effort) {
   memset(RESERVE(&s->arena, s->parts + number, type, length), 0, (length) * sizeof(type))
   Search search = {s, first, first_factor, factors, effort, 0, 0, PART(0, int8_t, count * EBM_WIDTH),
                    PART(1, int8_t, s->largest_arity * EBM_WIDTH), PART(2, int8_t, factors), PART(3, int32_t, count),
-                   PART(4, int32_t, factors), PART(5, double, count), PART(6, Removal, count * EBM_WIDTH)};
-  Removal *choices = PART(7, Removal, count);
+                   PART(4, int32_t, factors), PART(5, double, count), PART(6, Removal, count * EBM_WIDTH),
+                   PART(7, int32_t, count), PART(8, int8_t, count), 0};
+  Removal *choices = PART(9, Removal, count);
 #undef PART
   EACH_VARIABLE(v) {
     for (int32_t k = 0; k < s->counts[v]; k++)
       search.sizes[v - first] += allowed_of(&search, v)[k] = s->unary[v].at[k] < INF;
     if (!search.sizes[v - first]) return NONE_EXISTS;
     search.dead_ends[v - first] = 1;
+    note_change(&search, v);
   }
-  for (int64_t f = 0; f < factors; f++) queue_factor(&search, first_factor + f);
   while (search.effort_left > 0) {
     if (make_consistent(&search)) {
       int32_t v = next_to_branch(&search, count, &cursor);

@@ -31,6 +31,7 @@ typedef struct {
   real minimum, range; /* of its finite entries */
   real height;         /* for the last three forms: the last entry of a row less the first */
   int has_inf;
+  int32_t conflicts; /* the most labels of one variable that can leave a label of another without a finite entry */
 } Table;
 
 typedef struct {
@@ -100,7 +101,7 @@ typedef struct {
   Waves **waves; /* for each sample, or NULL */
   int64_t threads, scratches;
   Scratch scratch_of[MAX_WORKERS];
-  Buffer wave_numbers, parts[8]; /* workspace; the parts are for sweep_search.h */
+  Buffer wave_numbers, parts[10]; /* workspace; the parts are for sweep_search.h */
 } Sweeper;
 
 /* The edge with the number `at`, which is one of v's. */
@@ -156,6 +157,20 @@ static void find_pair_form(Sweeper *s, Table *table) {
     table->form = grows_as_power(table, 1) ? LINEAR : grows_as_power(table, 2) ? QUADRATIC : BANDED;
 }
 
+/* The most infinite entries in a row or a column of a pair's table. */
+static int32_t most_conflicts(const Table *table) {
+  int32_t most = 0;
+  for (int side = 0; side < 2; side++) {
+    const real *entry = side ? table->transposed : table->values;
+    for (int32_t a = 0; a < table->counts[side]; a++) {
+      int32_t count = 0;
+      for (int32_t b = 0; b < table->counts[!side]; b++) count += *entry++ == INF;
+      if (count > most) most = count;
+    }
+  }
+  return most;
+}
+
 static Table describe_table(Sweeper *s, const real *values, const int32_t *scope, int32_t arity) {
   const Graphs *graphs = &s->graphs;
   Table table = {.values = values, .size = 1, .form = DENSE, .arity = arity, .minimum = INF,
@@ -173,6 +188,7 @@ static Table describe_table(Sweeper *s, const real *values, const int32_t *scope
   table.range = maximum > table.minimum ? maximum - table.minimum : 0;
   if (table.arity == 2) find_pair_form(s, &table);
   else if (is_binary && is_parity(&table)) table.form = PARITY;
+  if (table.has_inf) table.conflicts = table.arity == 2 ? most_conflicts(&table) : INT32_MAX;
   if (table.size > s->largest_table) s->largest_table = table.size;
   if (table.arity > s->largest_arity) s->largest_arity = table.arity;
   return table;
