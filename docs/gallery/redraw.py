@@ -50,6 +50,26 @@ def views() -> Iterator[tuple[str, str, ebmdsl.Model, dict[str, Any]]]:
     yield "A dependency tree", "--data FILE", parser, {"data": [words]}
 
 
+def named_views() -> Iterator[tuple[str, str, str, str, dict[str, Any]]]:
+    """A picture's name, a heading, the options of `ebmdsl render`, a model's name, and the same options for Python."""
+    options: dict[str, Any] = {"view": "directed", "math": True}
+    yield "directed", "A directed graph", "--view directed --math", "hmm", options
+    yield "undirected", "An undirected graph", "--view undirected", "denoise", {"view": "undirected"}
+    flags = r"--size T=4 --math --label 'emit=$\phi$' --label 'link=$\psi$' --hide title --hide caption"
+    options = {"sizes": {"T": 4}, "math": True, "labels": {"emit": r"$\phi$", "link": r"$\psi$"}}
+    yield "math", "Mathematics", flags, "ocr", options | {"hide": ["title", "caption"]}
+    yield "layers", "Two layers", "--view unrolled --limit 6", "boltzmann", {"view": "unrolled", "limit": 6}
+    yield "tanner", "A Tanner graph", "--view unrolled", "parity_code", {"view": "unrolled"}
+    for name in ("regressor", "siamese", "two_nets", "digits", "reader", "hybrid"):
+        yield (
+            f"architecture_{name}",
+            f"The architecture of {name}",
+            "--view architecture",
+            name,
+            {"view": "architecture"},
+        )
+
+
 def main() -> None:
     warnings.simplefilter("ignore", ebmdsl.EbmWarning)
     if Path(model("ocr").render(FOLDER.parent / "ocr.svg")).suffix != ".svg":
@@ -62,17 +82,14 @@ def main() -> None:
         "",
         "`make gallery` writes this page and its pictures. [Diagrams](diagrams.md) explains them.",
     ]
-    for number, (heading, flags, own, options) in enumerate(views(), 1):
-        own.render(FOLDER / f"view_{number}.svg", **options)
-        lines += ["", f"## {heading}", "", f"[{own.name}](../models/{own.name}.ebm), with `{flags}`:"]
-        lines += ["", f"![{heading}](gallery/view_{number}.svg)"]
-    lines += [
-        "",
-        "## Filters",
-        "",
-        "[boltzmann](../models/boltzmann.ebm) [on MNIST](dense.md#a-boltzmann-machine-on-mnist),",
+    pictures = [(f"view_{number}", *view) for number, view in enumerate(views(), 1)]
+    pictures += [
+        (picture, heading, flags, model(name), options) for picture, heading, flags, name, options in named_views()
     ]
-    lines += ["with `ebmdsl plot --filters W`:", "", "![The filters of a Boltzmann machine](plots/filters.png)"]
+    for picture, heading, flags, drawn, options in pictures:
+        drawn.render(FOLDER / f"{picture}.svg", **options)
+        lines += ["", f"## {heading}", "", f"[{drawn.name}](../models/{drawn.name}.ebm), with `{flags}`:"]
+        lines += ["", f"![{heading}](gallery/{picture}.svg)"]
     cells = []
     for path in sorted(MODELS.glob("*.ebm")):
         model(path.stem).render(FOLDER / f"{path.stem}.svg")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends import ops
+from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.driver import function_source
 from ebmdsl.compiler.ir.array_function import ArrayFunction
@@ -23,6 +23,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop, Term
+from ebmdsl.data import limits
 from ebmdsl.data.batch import Batch
 from ebmdsl.draw.reads import is_field
 
@@ -106,6 +107,14 @@ def listing(term: Term, batch: Batch) -> Listing:
 
 def evaluated(builder: Builder, tensors: Sequence[Tensor], batch: Batch) -> list[Array]:
     """The values of tensors that the batch alone decides, from code that is generated for them."""
-    names: dict[str, Any] = {"np": np, "ops": ops, "inf": math.inf, "nan": math.nan}
+    names: dict[str, Any] = {
+        "np": np,
+        "ops": ops,
+        "layers": layers,
+        "linalg": linalg,
+        "limits": limits,
+        "inf": math.inf,
+        "nan": math.nan,
+    }
     exec(function_source("evaluated", "For a diagram.", ArrayFunction(builder, tensors)), names)
     return list(map(np.asarray, names["evaluated"](batch)[0]))

@@ -126,7 +126,7 @@ def _draw_network(scene: Scene, nodes: Sequence[Node], pairs: Sequence[_Pair], i
     for node, centre in zip(drawn, layout.centres, strict=True):
         node.at = centre
     for number in sorted(cut):
-        scene.stub(nodes[number], 1 + 0.6j, 10)
+        scene.stub(nodes[number], 1 + 0.6j, 16)
     _join(scene, [(drawn[a], drawn[b]) for a, b in pairs], is_directed, layout.routes)
 
 

@@ -61,11 +61,10 @@ class Normalisers:
         at = functools.partial(self._evaluate, energy, child, self._settings(child, varied))
         shape = self._sample.shape(field)[len(child[1]) :]
         if field.kind != "real" and not shape:
-            totals = ops.logsumexp(-at(np.arange(len(self._sample.labels(field)))), (1,))
-        elif field.kind != "real" or not 0 < math.prod(shape) <= _MAX_COMPONENTS:
+            return _has_equal_totals(at(np.arange(len(self._sample.labels(field)))))
+        if field.kind != "real" or not 0 < math.prod(shape) <= _MAX_COMPONENTS:
             return False
-        else:
-            totals = self._log_integrals(lambda points: at(points.reshape(-1, *shape)), math.prod(shape), field)
+        totals = self._log_integrals(lambda points: at(points.reshape(-1, *shape)), math.prod(shape), field)
         return bool(np.isfinite(totals).all() and np.ptp(totals) <= _TOLERANCE)
 
     def _log_integrals(self, at: Callable[[Array], Array], size: int, field: Field) -> Array:
@@ -157,6 +156,21 @@ class Normalisers:
         batch = self._sample.batch
         batch = replaced(batch, constants={**batch.constants, **constants}, dtype=np.dtype(float), shared={})
         return evaluated(lowering.builder, [result], batch)[0].reshape(count, len(points))
+
+
+def _has_equal_totals(energies: Array) -> bool:
+    """Whether the rows of a table of energies have one total weight.
+
+    The totals must differ far less than the weights do. Or a fixed threshold, beside energies that are much higher,
+    would pass for a distribution.
+    """
+    totals = ops.logsumexp(-energies, (1,))
+    if not np.isfinite(totals).all():
+        return False
+    if np.allclose(energies, energies[0], 0, 1e-12):
+        return True
+    variation = np.ptp(np.exp(-energies - totals.max()), axis=0).max()
+    return bool(variation > 1e-11 and np.ptp(totals) <= min(_TOLERANCE, variation / 10))
 
 
 def _add(first: Expr, second: Expr) -> Expr:

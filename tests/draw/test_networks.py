@@ -99,6 +99,8 @@ def test_a_real_variable_is_integrated(energy, is_conditional):
         ("ocr", "factor 'emit' with factor 'link' gives none for y"),  # though its parameters start at 0
         ("label_bias", "factor 'move' gives none"),
         ("denoise", "try the view undirected"),
+        ("faces", "gives none"),  # whose threshold outweighs the net's energy at any parameters that are tried
+        ("face_pose", "factor 'distance' gives none"),
         ("ctc", "is a lattice"),
     ],
 )
