@@ -6,6 +6,7 @@
 
 #define LARGEST_RATIO 1024
 #define LARGEST_OFFSET_RATIO 32
+#define LARGEST_SUM_RATIO 4096
 #define SAMPLED_ROWS 32
 
 /* The least and the greatest finite number of some; (inf, -inf) if there is none. */
@@ -58,11 +59,11 @@ static int is_far_from_zero(const real *values, int64_t rows, int64_t width) {
   return 0;
 }
 
-/* One table of energies. A shared one has a single row. */
+/* One table of energies. A shared one has a single row. So has a lattice's, of which any two entries may compete. */
 typedef struct {
   const real *values;
   int64_t rows, width;
-  int is_shared;
+  int is_shared, is_lattice;
   Range range;
 } TableSummary;
 
@@ -76,10 +77,15 @@ INLINE void insert_positive(real *sorted, int *count, real size) {
 
 /* Among entries that compete: how far the least typically is from 0, and the greatest from the least. */
 static void offset_and_spread(const TableSummary *table, real *offset, real *spread) {
-  real offsets[SAMPLED_ROWS + 1], spreads[SAMPLED_ROWS + 1];
+  real offsets[4 * SAMPLED_ROWS], spreads[4 * SAMPLED_ROWS];
   int offset_count = 0, spread_count = 0;
-  for (int64_t row = 0; row < table->rows; row += table->rows / SAMPLED_ROWS + 1) {
-    const Range range = table->rows == 1 ? table->range : range_of(table->values + row * table->width, table->width);
+  const int64_t rows = table->is_lattice ? table->width : table->rows;
+  const int64_t step = table->is_lattice ? rows / (2 * SAMPLED_ROWS) | 1 : rows / SAMPLED_ROWS + 1;
+  for (int64_t row = 0; row < rows; row += step) {
+    Range range = table->range;
+    if (table->is_lattice)
+      range = range_of((real[]){table->values[row], table->values[row ? row - step : (rows - 1) / step * step]}, 2);
+    else if (rows > 1) range = range_of(table->values + row * table->width, table->width);
     insert_positive(offsets, &offset_count, range.low < 0 ? -range.low : range.low);
     insert_positive(spreads, &spread_count, range.high - range.low);
   }
@@ -87,9 +93,11 @@ static void offset_and_spread(const TableSummary *table, real *offset, real *spr
   *spread = spread_count ? spreads[spread_count / 2] : 0;
 }
 
-/* Whether rounding these tables to float32 could show in a query at `beta`. The kernels must move each entry's
- * sum to double before they add the next. */
-static int tables_need_float64(const TableSummary *tables, int64_t count, double beta) {
+/* Whether rounding these tables to float32 could show in a query at `beta`. The kernels add up to `run_length`
+ * entries before they move the sum to double. */
+static int tables_need_float64(const TableSummary *tables, int64_t count, double beta, int64_t run_length) {
+  const int is_long = run_length > LARGEST_SUM_RATIO / LARGEST_OFFSET_RATIO;
+  const double offset_ratio = is_long ? (double)LARGEST_SUM_RATIO / run_length : LARGEST_OFFSET_RATIO;
   double largest = 0, offset = 0, unit = 1 / beta;
   for (int64_t n = 0; n < count; n++)
     if (magnitude(tables[n].range) > largest) largest = magnitude(tables[n].range);
@@ -97,13 +105,13 @@ static int tables_need_float64(const TableSummary *tables, int64_t count, double
   for (int is_shared = 1; is_shared >= 0; is_shared--) /* the quickest to judge first */
     for (int64_t n = 0; n < count; n++) {
       if (tables[n].is_shared != is_shared) continue;
-      if (largest <= LARGEST_OFFSET_RATIO * unit) return 0;
+      if (largest <= offset_ratio * unit) return 0;
       real table_offset, spread;
       offset_and_spread(tables + n, &table_offset, &spread);
       offset = table_offset > offset ? table_offset : offset;
       unit = spread > unit ? spread : unit;
     }
-  return largest > LARGEST_RATIO * unit || offset > LARGEST_OFFSET_RATIO * unit;
+  return largest > LARGEST_RATIO * unit || offset > offset_ratio * unit;
 }
 
 #endif

@@ -63,9 +63,7 @@ def elements_of(layout: Layout, outcome: Outcome, field: Field) -> Array:
     """A variable's numbers, or the indices of its labels, in all samples: flat, and row-major in each sample."""
     if field.kind == "real":
         return outcome.reals[field.name]
-    if len(field.shape) <= 1 and len(layout.fields) == 1:  # then each element's position is its own index
-        return outcome.labels
-    return outcome.labels.take(layout.positions[field.name])
+    return layout.by_element(field.name, outcome.labels)
 
 
 def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
@@ -83,7 +81,7 @@ def answers(layout: Layout, outcome: Outcome) -> list[Answer]:
         for result, value in zip(results, _per_sample(data, field, values), strict=True):
             result[name] = value
     for name, listed in outcome.lists.items():
-        items = listed.items.astype(object)
+        items = listed.items.astype(object) if any(listed.domains) else listed.items
         for part, domain in enumerate(listed.domains):
             if domain and not isinstance(labels := layout.batch.vocabulary.labels(domain), range):
                 items[:, part] = np.array([*labels, None], object)[listed.items[:, part]]  # None for an unseen value

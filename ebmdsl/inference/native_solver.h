@@ -32,15 +32,47 @@ typedef struct {
   int has_gradient;
 } Summand;
 
+/* A result whose length only the solver knows. Its memory comes from `realloc`, and the driver's caller frees it. */
+typedef struct {
+  int64_t length, capacity;
+  union {
+    char *bytes;
+    int64_t word; /* so that Python can hold a list as three of those */
+  };
+} List;
+
+/* Makes a list longer. Returns its new part, which is not initialised. */
+static __attribute__((unused)) void *extend(Scratch *scratch, List *list, int64_t bytes) {
+  if (list->length + bytes >= list->capacity) {
+    const int64_t capacity = list->length + bytes + list->capacity + 1;
+    char *larger = realloc(list->bytes, capacity);
+    if (!larger) longjmp(*scratch->failure, 1);
+    list->bytes = larger, list->capacity = capacity;
+  }
+  return list->bytes + (list->length += bytes) - bytes;
+}
+
+/* What a structure such as a lattice has beside the terms. */
+typedef struct {
+  Table *tables; /* the energy's extra tables, of which only `entries`, `values` and `cotangent` count */
+  double scale;  /* the energy's multiple in the problem */
+  /* The results of `NativeSolver.measure`, and their lengths. The first has each sample's `Plan.run_length`. */
+  const int64_t *const *measures, *lengths;
+  /* NULL, or two for each of `NativeSolver.lists`. A minimum that is not differentiable adds each sample's number of
+   * items to the first, and those items to the second, as int32. `find_marginals` adds shapes, and reals. */
+  List *lists;
+} Extras;
+
 typedef struct Problem Problem;
 typedef struct Pass Pass; /* what a query leaves for its gradient */
 
 /* `settings` are the plan's own numbers, such as the addresses of its kernels. NULL leaves it to Python. */
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
-                             int64_t count);
+                             int64_t count, const Extras *extras);
 
 /* Sets each sample's soft minimum in `values`, and for beta = inf its best configuration in `labels`, by position.
- * `labels` must start as zeros. Returns NULL if memory ran out or the user interrupted. */
+ * `labels` must start as zeros. A value of NaN leaves it to Python. Returns NULL if memory ran out or the user
+ * interrupted. */
 static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differentiable, double *values,
                     int32_t *labels);
 

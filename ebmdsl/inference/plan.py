@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
     from ebmdsl.inference.report import Report
     from ebmdsl.inference.tables import Parts, Pointwise
-    from ebmdsl.program.program import Program, Query, Tables
+    from ebmdsl.program.program import Program, Query, Stage, Tables
     from ebmdsl.program.schema import Field
 
 
@@ -56,6 +56,12 @@ class NativeSolver(NamedTuple):
     header: str  # that defines it, relative to the package's folder
     settings: Callable[[], Sequence[int]]  # gives the numbers that it is opened with, and may build kernels for that
     sets: tuple[str, ...] = ("all", "truth", "wrong")  # that its queries may be over
+    takes: Callable[[Batch], bool] | None = None  # whether it serves these samples, if not all; may raise a DataError
+    measure: Stage | None = None  # a generated function, whose `fixed` results it is given
+    # The lists that an answer has beside the variables, each with the domains of an item's parts; see `Listed`. Those
+    # that are `Plan.paths` come first, and have marginals too.
+    lists: tuple[tuple[str, tuple[str | None, ...]], ...] = ()
+    group_scale: int = 1  # of the bytes in a group of samples that the driver hands it
 
 
 class Plan(abc.ABC):

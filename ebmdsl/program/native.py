@@ -30,6 +30,7 @@ class CFunction:
     parameters: tuple[str, ...]  # and the parameters
     products: tuple[Product, ...]
     inputs: tuple[str, ...]  # those that get a gradient
+    fixed_count: int  # of its `fixed` results
     has_backward: bool
     computes_on_data: bool  # so real data must not be rounded to the model's dtype beforehand
     reads_text: bool  # so `shared` differs from batch to batch, since each numbers its strings itself

@@ -1,6 +1,6 @@
 """What the compiler tells the runtime about the recurrence that it generates for a lattice or a chart.
 
-The recurrence reads *operands*. They are in turn the `extra_tables` of the energy's `for_recurrence`; the results of
+The recurrence reads *operands*. They are in turn the `extra_tables` of the energy's `for_recurrence`; the tables of
 `integers`; the prior; and for each of `outputs` its choices, and then for each its mistakes (see inference/passes.py).
 """
 
@@ -14,14 +14,16 @@ FILES = {"samples": "recurrence_samples.c", "waves": "recurrence_waves.c", "thre
 
 @dataclass(frozen=True, eq=False)
 class Recurrence:
-    """`measure` lists, by sample: the `numbers` that the code takes; how many entries each operand has, up to the
-    prior; the elements of each of `outputs`; and last, as a real number, a bound on the lattice's arcs.
+    """`measure` lists, by sample: the sum of the axes' lengths; the `numbers` that the code takes; how many entries
+    each operand has, up to the prior; the elements of each of `outputs`, and then the default of each, or -1; and the
+    length of each variable and each axis. The tables of `integers` follow.
     """
 
     measure: Callable[[Any], Any]
-    integers: Callable[[Any], Any]
+    arcs: Callable[[Any], Any]  # gives, by sample and as a real number, a bound on the lattice's arcs
     read: Callable[[str], str]  # gives the text of one of FILES
     numbers: int
+    integers: int
     shared: tuple[bool, ...]  # for each operand before the prior, whether one copy serves all samples
     # For each of the first real operands, whether float32 may lack its range. The others are data that is not rounded.
     may_overflow: tuple[bool, ...]

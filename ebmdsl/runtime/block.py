@@ -27,7 +27,8 @@ from ebmdsl.runtime import residency
 from ebmdsl.runtime.parameters import ParameterValues
 
 if TYPE_CHECKING:  # a short run never needs the native call
-    from ebmdsl.runtime.native.model import NativeBlock, NativeModel
+    from ebmdsl.runtime.native.block import NativeBlock
+    from ebmdsl.runtime.native.model import NativeModel
 
 
 class Block:
@@ -139,15 +140,14 @@ class Block:
         """What runs this loss on the block in one call into C; for None, the queries. None if nothing does."""
         if not self.batch.is_fused or point.dtype != self.batch.dtype:
             return None
-        from ebmdsl.runtime.native.model import NativeBlock, native_model
+        from ebmdsl.runtime.native.block import native_block
+        from ebmdsl.runtime.native.model import native_model
 
         model = native_model(self.plan, self.batch, loss, point)
-        if model is not None and model not in self._native:
-            data = model.data(self.batch) if self.batch.count else None
+        if model is not None and model not in self._native and self.batch.count:
             # A loss is likely to be evaluated again, and a query is not.
-            is_repeated = loss or self.is_for_training
-            splits = model.splits(self.batch, may_bundle=True) if data is not None and is_repeated else None
-            self._native[model] = None if data is None else NativeBlock(model, data, splits)
+            is_repeated = loss is not None or self.is_for_training
+            self._native[model] = native_block(self.plan, model, self.batch, loss, point, is_repeated)
         return self._native.get(model)
 
     def problem(self, parts: Parts, candidates: Candidates | None = None) -> Problem:

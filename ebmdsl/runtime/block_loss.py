@@ -41,7 +41,7 @@ def block_losses(
     """
     shared = shared if shared and shared.covers(block) else None
     if not shared and not (gradient and gradient.lists_entries) and (native := block.native(loss, point)):
-        losses = native.model.losses(block.batch, native.data, native.splits, point, gradient, cotangents)
+        losses = native.losses(point, gradient, cotangents)
         if not math.isnan(losses[-1]):
             return losses, Exactness(len(losses))
         if cotangents is not None:  # the call has added the gradients of the samples before the first that it declined

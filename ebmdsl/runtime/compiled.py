@@ -239,7 +239,9 @@ class CompiledModel:
 
         Latents and missing labels are minimised. It warns if the result is approximate.
         """
-        return self._query_array(data, True, functools.partial(_soft_minima, math.inf), "the energy is")
+        return self._query_array(
+            data, True, functools.partial(_soft_minima, math.inf), "the energy is", only_reduces=True
+        )
 
     def free_energy(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """An array with each sample's free energy, -log(sum(exp(-beta E))) / beta.
@@ -254,7 +256,7 @@ class CompiledModel:
             outcome = problem.require_possible(problem.clip(problem.solver.reduce(over, beta), over, beta), over)
             return outcome.values.tolist(), [outcome]
 
-        return self._query_array(data, clamp, query, "the free energy is", beta)
+        return self._query_array(data, clamp, query, "the free energy is", beta, only_reduces=True)
 
     def free_energy_estimate(self, data: Any, beta: float = 1.0, clamp: bool = False) -> Array:
         """Each sample's free energy and its standard error, as [samples, 2]. The error is 0 where it is exact.
@@ -318,7 +320,9 @@ class CompiledModel:
             return [marginal_arrays(*solved)] if arrays else marginals_by_name(*solved), [outcome]
 
         copies = _array_copies if arrays else _copies
-        found = self.engine.run_query(dataset, clamp, query, "the marginals are", beta=beta, copies=copies)
+        found = self.engine.run_query(
+            dataset, clamp, query, "the marginals are", beta=beta, copies=copies, only_reduces=True
+        )
         return self._joined(found, are_marginals=True) if arrays else found
 
     def arcs(self, data: Any, beta: float = 1.0, clamp: bool = False) -> list[Arcs]:
@@ -439,14 +443,20 @@ class CompiledModel:
         return values
 
     def _query_array(
-        self, data: Any, clamp: bool, query: BlockQuery[Any], subject: str = "", beta: float = math.inf
+        self,
+        data: Any,
+        clamp: bool,
+        query: BlockQuery[Any],
+        subject: str = "",
+        beta: float = math.inf,
+        only_reduces: bool = False,
     ) -> Array:
         """Runs a query and stacks its results. `subject` opens the warning that they are approximate."""
         dataset = self._for_query(data)
-        return dataset.as_given(
-            np.array(self.engine.run_query(dataset, clamp, query, subject, beta=beta, copies=_copies)),
-            self.engine.kernels,
+        found = self.engine.run_query(
+            dataset, clamp, query, subject, beta=beta, copies=_copies, only_reduces=only_reduces
         )
+        return dataset.as_given(np.array(found), self.engine.kernels)
 
 
 def _as_arrays(layout: Layout, outcome: Outcome) -> list[ResultArrays]:

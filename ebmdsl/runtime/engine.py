@@ -247,6 +247,7 @@ class Engine:
         warns_of_unknown: bool = True,
         beta: float = math.inf,
         copies: Callable[[list[Result], Array], list[Result]] | None = None,
+        only_reduces: bool = False,
     ) -> list[Result]:
         """Run `query` on each block of the dataset, on the engine's threads, and join the samples' results.
 
@@ -255,8 +256,20 @@ class Engine:
 
         A query that depends on the energy alone may give `copies`. If no input is read, it then runs on one sample of
         each combination of sizes, and `copies` takes those results and each sample's index among them.
+        One that `only_reduces`, by `Solver.reduce`, may take the short path.
         """
+
+        def on_this_thread(problem: Problem) -> list[Result]:
+            with np.errstate(all="ignore"):
+                results, outcomes = query(problem, over)
+            if outcomes and (exactness := Exactness.of(*outcomes)).approximate:
+                warn(f"{subject} {exactness}")
+            return results
+
         over: Over = "truth" if clamp else "all"
+        path = self.short_path() if only_reduces and (clamp or self.program.energy.reads_data) else None
+        if path and (short := path.problem(dataset, self.params, over, beta)):
+            return on_this_thread(short)
         prepared = self.prepare(dataset, uses_labels=clamp and warns_of_unknown)
         blocks, values = prepared.blocks, self.parameter_values()
         if copies and not clamp and (distinct := prepared.distinct(self.threads)):
@@ -265,11 +278,7 @@ class Engine:
             )
 
         if len(blocks) == 1 and (problem := blocks[0].native_problem(values, beta)):  # it needs no threads, nor BLAS
-            with np.errstate(all="ignore"):
-                results, outcomes = query(problem, over)
-            if outcomes and (exactness := Exactness.of(*outcomes)).approximate:
-                warn(f"{subject} {exactness}")
-            return results
+            return on_this_thread(problem)
 
         def solve(block: Block) -> tuple[list[Result], Exactness]:
             results, outcomes = query(block.quick_energy(values, beta), over)
@@ -304,7 +313,8 @@ class Engine:
                 return None
             from ebmdsl.runtime.short_path import ShortPath
 
-            path = self._short_path = ShortPath(self.plan, self.batch(_no_samples(), self.vocabulary))
+            template = dataclasses.replace(self.batch(_no_samples(), self.vocabulary), threads=self.threads)
+            path = self._short_path = ShortPath(self.plan, template)
         return path
 
     def loss(self, text: str | None, inputs: tuple[str, ...] = ()) -> Loss:

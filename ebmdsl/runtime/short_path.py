@@ -1,4 +1,4 @@
-"""The best answers, or the losses, for one sample or a few, with as little Python as possible around one native call.
+"""Queries and losses on one sample or a few, with as little Python as possible around one native call.
 
 The usual path cuts the data into blocks for the threads, and gives each a `Problem` that serves any query. For a single
 sentence that takes several times as long as the arithmetic. This path encodes the samples and calls the driver.
@@ -6,8 +6,7 @@ sentence that takes several times as long as the arithmetic. This path encodes t
 
 import math
 
-from ebmdsl.backends.c_calls import Pointers
-from ebmdsl.backends.interface import Array
+from ebmdsl.backends.interface import Array, Over
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Coded, Dataset, replaced
 from ebmdsl.data.encoding import encode
@@ -16,7 +15,10 @@ from ebmdsl.inference.layout import Layout, known_widths
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.plan import Plan
 from ebmdsl.program.program import Loss
-from ebmdsl.runtime.native.model import NativeModel, native_model
+from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.native.block import NativeBlock, native_block
+from ebmdsl.runtime.native.model import native_model
+from ebmdsl.runtime.native.problem import NativeProblem
 from ebmdsl.runtime.parameters import Gradient, Parameters, ParameterValues
 
 # With more entries than this in the unary tables, the usual path costs nothing to speak of, and may use threads.
@@ -24,7 +26,10 @@ _MOST_ENTRIES = 1 << 17
 
 
 class ShortPath:
-    """Serves one vocabulary and dtype, those of `template`: any batch of the model, once it is fused."""
+    """Serves one vocabulary and dtype, those of `template`: any batch of the model, once it is fused.
+
+    Its `threads` are those that the usual path would have, so that a solver can leave heavy work to that.
+    """
 
     def __init__(self, plan: Plan, template: Batch) -> None:
         self._plan, self.template = plan, template
@@ -37,11 +42,20 @@ class ShortPath:
         """Each sample's least energy and its labels; None if the samples need the usual path."""
         if (call := self._call(dataset, params, None)) is None:
             return None
-        model, batch, data, point = call
-        values, labels, _ = model.query(batch, data, None, point, "all", math.inf, False)
-        if math.isnan(values[-1]):
+        block, batch, point = call
+        solved = block.query(point, "all", math.inf, "answers")
+        return solved and (Layout(batch, self._plan.program.order), solved.outcome)
+
+    def problem(self, dataset: Dataset, params: Parameters, over: Over, beta: float) -> NativeProblem | None:
+        """The problem of the energy, for a sum or minimum over this set; None if the samples need the usual path."""
+        if over == "truth" and _has_names(dataset):
             return None
-        return Layout(batch, self._plan.program.order), Outcome.exactly(values, labels)
+        if (call := self._call(dataset, params, None, over)) is None:
+            return None
+        (block, batch, point), plan = call, self._plan
+        return NativeProblem(
+            Layout(batch, plan.program.order), block, point, lambda: Block(plan, batch).energy(point, beta)
+        )
 
     def losses(
         self, dataset: Dataset, params: Parameters, loss: Loss, weights: Array | None
@@ -51,11 +65,11 @@ class ShortPath:
         With `weights`, it also gives the gradients of the weighted sum, for the parameters' stored entries and for the
         inputs that the loss differentiates. They are not checked to be finite.
         """
-        if Coded in map(type, dataset.columns.values()) or (call := self._call(dataset, params, loss)) is None:
-            return None  # labels that come as names may call for a warning
-        model, batch, data, point = call
+        if _has_names(dataset) or (call := self._call(dataset, params, loss)) is None:
+            return None
+        block, _, point = call
         gradient = None if weights is None else Gradient(point)
-        losses = model.losses(batch, data, None, point, gradient, weights)
+        losses = block.losses(point, gradient, weights)
         if math.isnan(losses[-1]):
             return None
         gradients = {} if gradient is None else point.split(gradient.vector())
@@ -64,8 +78,8 @@ class ShortPath:
         return losses, gradients
 
     def _call(
-        self, dataset: Dataset, params: Parameters, loss: Loss | None
-    ) -> tuple[NativeModel, Batch, Pointers, ParameterValues] | None:
+        self, dataset: Dataset, params: Parameters, loss: Loss | None, over: Over = "all"
+    ) -> tuple[NativeBlock, Batch, ParameterValues] | None:
         """What a native call takes, if the samples are few and have not been prepared already."""
         plan, template, rows = self._plan, self.template, len(dataset.numbers)
         for sizes in dataset.sizes.values() if rows else ():
@@ -73,8 +87,14 @@ class ShortPath:
         if not 0 < rows <= self._most_rows or dataset.prepared is not None:
             return None
         point = params.point(template.kernels)
-        if (model := native_model(plan, template, loss, point)) is None:
+        if (model := native_model(plan, template, loss, point)) is None or over not in model.sets:
             return None
         pool = TextPool() if self._has_text else template.pool
         batch = encode(plan.program, replaced(template, data=dataset, pool=pool, shared={}))
-        return None if (data := model.data(batch)) is None else (model, batch, data, point)
+        block = native_block(plan, model, batch, loss, point, is_repeated=False)
+        return block and (block, batch, point)
+
+
+def _has_names(dataset: Dataset) -> bool:
+    """Whether some labels come as names, which may call for a warning."""
+    return any(type(dataset.columns[field.name]) is Coded for field in dataset.fields if field.role == "output")

@@ -1,6 +1,10 @@
 """Chains and single variables that between them take every path of the native call, and random samples for each."""
 
+from unittest import mock
+
 import numpy as np
+
+from ebmdsl.runtime.block import Block
 
 LINKED = """
 size T
@@ -127,3 +131,8 @@ def randomise(model, name, seed=0):
         pattern = model.params.pattern(parameter)
         model.params.store(parameter, pattern, random.normal(size=pattern.stored_shape).astype(np.float32))
     return model
+
+
+def only_in_c():
+    """Meanwhile, no table may be computed by way of Python."""
+    return mock.patch.object(Block, "tabulate", side_effect=AssertionError("the native call declined"))

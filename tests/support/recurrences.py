@@ -175,6 +175,31 @@ lattice parse for i in T, j in T where i <= j to (0, T-1):
             "label": [[1 if (i, j) == (0, min(1, n - 1)) else None for j in range(n)] for i in range(n)],
         },
     ),
+    "factored": (
+        SPANS
+        + """
+output label[T, T] : 3 = 2
+output genre : 2
+latent split[T] : T = 0
+latent mood : 3
+param score[4, 4, 2] = normal(1)
+param own[4, 3] = normal(1)
+param tie[3, 2] = normal(1)
+factor shown for i in T, j in T: own[word[j], label[i, j]] * (i + 1) / 4
+factor far for i in T: tie[0, 0] * split[i] / 4
+factor pair: tie[mood, genre]
+factor constant for i in T: own[word[i], 0]
+forbid bare where T > 4: label[T-1, T-1] == 2
+lattice parse for i in T, j in T, labelled in 2 where i <= j to (0, T-1, 1):
+  start (i, i, 0): tie[mood, genre] * word[i]
+  arc (i, k, 1) & (k+1, j, 1) -> (i, j, 0) for k in T sets split[k] = j: tie[1, genre] * (k - i) / 4
+  arc (i, j, 0) -> (i, j, 1)
+  arc (i, j, 0) -> (i, j, 1) for l in 2 sets label[i, j] = l: score[word[i], word[j], l]""",
+        lambda random, n: (
+            _words(random, n)
+            | {"genre": random.integers(2), "label": [[0, *[None] * (n - 1)], *[[2, *[None] * (n - 1)]] * (n - 1)]}
+        ),
+    ),
     "grammar": (
         SPANS
         + """

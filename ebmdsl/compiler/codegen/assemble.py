@@ -180,7 +180,7 @@ class _Assembler:
         points = tuple(tensor.get(Name).text for tensor in function.points[1:])
         # For an output of spans, hamming counts the BIO tags that differ. No term does that, so the runtime must.
         counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
-        written = self.function(stage, purpose, function, "tables" if is_solved else None)
+        written = self.function(stage, purpose, function, "tables" if is_solved and not of_operands else None)
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
         tables = records.Tables(
             term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks, is_hamming=cost == HAMMING
@@ -188,7 +188,7 @@ class _Assembler:
         tables = dataclasses.replace(tables, reads_data=cost == HAMMING or _reads_data(self._graph, terms))
         if of_operands and not isinstance(self._recurrence, str):
             written = self.function(
-                f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands
+                f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands, "tables"
             )
             other = dataclasses.replace(tables, stage=written, differentiated=with_gradients(self._recurrence, inputs))
             tables = dataclasses.replace(tables, for_recurrence=other)

@@ -54,6 +54,7 @@ class WholeFunction(NamedTuple):
     parameters: tuple[str, ...]
     products: tuple[Product, ...]
     inputs: tuple[str, ...]
+    fixed_count: int
     has_backward: bool
     computes_on_data: bool
 
@@ -99,6 +100,8 @@ def _prepared_tensors(function: ArrayFunction, shared: Collection[Tensor]) -> se
 
 def _computes_on_data(function: ArrayFunction, is_formula: bool) -> bool:
     """Whether a real column or constant is used before it would be rounded to the model's dtype; see `precision.py`."""
+    if function.unrounded:
+        return True
     shared, unrounded = _shared_tensors(function), set[Tensor]()
     for tensor in (tensor for tensor in topological_order(function.roots) if tensor.stage == Stage.BATCH):
         reads_data = not unrounded.isdisjoint(tensor.args)
@@ -164,11 +167,14 @@ class _Writer:
         function, has_backward = self._fused, bool(self._fused.leaf_gradients or self._is_formula)
         for check in function.checks:
             self._value(check)
-        for n, tensor in enumerate(function.fixed[: len(self._original.fixed)]):
+        fixed = function.fixed[: len(self._original.fixed)]
+        for n, tensor in enumerate(fixed):
             index, length = self._value(tensor), self._size(tensor.axes)
+            index = f"memcpy(NEW(i64, 1), &(i64){{{index}}}, sizeof(i64))" if _is_number(tensor) else index
             self._lines.append(f"frame->indices[{n}] = {index}, frame->lengths[{n}] = {length};")
         for n, tensor in enumerate(function.values):
-            self._lines.append(f"frame->values[{n}] = {self._value(tensor)};")
+            value, length = self._value(tensor), self._size(tensor.axes)
+            self._lines.append(f"frame->values[{n}] = {value}, frame->lengths[{len(fixed) + n}] = {length};")
         forward, early, self._lines = self._lines, dict(self._types), []
         for n, tensor in enumerate(function.query_gradients):
             self._lines.append(f"frame->query_gradients[{n}] = {self._value(tensor)};")
@@ -193,6 +199,7 @@ class _Writer:
             ArrayFunction(function.builder, self._shared, shared_checks),
             self._preparation(),
             *(tuple(self._columns), tuple(self._parameters), tuple(self._products), tuple(self._inputs)),
+            len(self._original.fixed),
             has_backward,
             _computes_on_data(self._original, self._is_formula),
         )

@@ -8,7 +8,6 @@ from typing import Any
 from ebmdsl import program as records
 from ebmdsl.compiler.codegen.module import Reference
 from ebmdsl.compiler.ir import functions
-from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.describe import summary
 from ebmdsl.compiler.recurrences.layout import Layout, forms
@@ -74,23 +73,26 @@ def with_gradients(recurrence: Recurrence, inputs: Sequence[str]) -> tuple[bool,
     return tuple(any(array.role == "param" or array.name in inputs for array in own) for own in arrays)
 
 
-def record_of(
-    lattice: Lattice, recurrence: Recurrence, define: Callable[[str, str, ArrayFunction], Any]
-) -> records.Recurrence:
-    """`define` takes a function's name, purpose and body, and returns what stands for it in a record."""
+def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., Any]) -> records.Recurrence:
+    """`define` takes the fields of a `Function`, and returns what stands for it in a record."""
     given, choices = (*recurrence.reals, *recurrence.integers), tuple(recurrence.mistakes)
     shapes = [*(operand.axes for operand in (*given, recurrence.optional[0])), *(table.axes[:-1] for table in choices)]
     terms = [(*each.item.axes, *term.loops) for each in recurrence.unfactored.equations for term in each.terms]
     arcs = functools.reduce(functools.partial(ex.apply, Op.ADD), (_size(axes, "real") for axes in terms), ex.const(0.0))
-    measure = functions.sample_numbers([*recurrence.measured, *map(_size, shapes), arcs], lattice.span)
-    integers = functions.fixed_tables(lattice, [recurrence.tables[operand] for operand in recurrence.integers])
+    lengths = [_size([axis]) for axis in (*lattice.variables, *lattice.axes)]
+    longest = functools.reduce(functools.partial(ex.apply, Op.ADD), lengths[len(lattice.variables) :], ex.ZERO)
+    defaults = {each.variable.name: each.default or ex.const(-1) for each in lattice.assigned}
+    numbers = [longest, *recurrence.measured, *map(_size, shapes), *map(defaults.__getitem__, recurrence.outputs)]
+    integers = [recurrence.tables[operand] for operand in recurrence.integers]
+    measure = functions.fixed_tables(lattice, integers, numbers + lengths)
     rounded = [operand for operand in recurrence.reals if not recurrence.is_data_in_a_formula(operand)]
     available = forms(recurrence)
     return records.Recurrence(
-        define("recurrence_sizes", "The numbers that the recurrence takes, and the sizes of its operands.", measure),
-        define("recurrence_integers", "The recurrence's operands that are whole numbers.", integers),
+        define("recurrence_sizes", "The recurrence's sizes, and its operands of whole numbers.", measure, "tables"),
+        define("recurrence_arcs", "A bound on the number of arcs.", functions.sample_numbers([arcs], lattice.span)),
         Reference("FUSED.source"),  # type: ignore[arg-type]
         len(recurrence.measured),
+        len(integers),
         tuple(not operand.is_per_sample for operand in given),
         tuple(may_overflow(recurrence.tables[operand].body) for operand in rounded),
         recurrence.outputs,

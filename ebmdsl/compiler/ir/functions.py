@@ -131,15 +131,18 @@ def chart_numbers(lattice: Lattice) -> ArrayFunction:
 
 def sample_numbers(numbers: Sequence[ex.Expr], span: Span) -> ArrayFunction:
     """The value of each expression in each sample."""
-    b = (lowering := Lowering()).builder
-    context = Context(span, b.samples)
-    return _function(lowering, [b.spread(lowering.lower(number, context), [b.samples]) for number in numbers])
+    return _function(lowering := Lowering(), _by_sample(lowering, numbers, span))
 
 
-def fixed_tables(lattice: Lattice, fixed: Sequence[Table]) -> ArrayFunction:
-    """Some tables over a lattice's indices, which the data alone decides."""
-    lowering = Lowering()
-    return _function(lowering, [lattices.tabulate(lowering, lattice, table, table.body) for table in fixed])
+def fixed_tables(lattice: Lattice, fixed: Sequence[Table], numbers: Sequence[ex.Expr] = ()) -> ArrayFunction:
+    """Each of the `numbers` by sample; then some tables over a lattice's indices, which the data alone decides."""
+    found = _by_sample(lowering := Lowering(), numbers, lattice.span)
+    return _function(lowering, found + [lattices.tabulate(lowering, lattice, table, table.body) for table in fixed])
+
+
+def _by_sample(lowering: Lowering, numbers: Sequence[ex.Expr], span: Span) -> list[Tensor]:
+    b = lowering.builder
+    return [b.spread(lowering.lower(number, Context(span, b.samples)), [b.samples]) for number in numbers]
 
 
 def monomials(parts: Sequence[Part], inputs: Sequence[str] = ()) -> ArrayFunction:

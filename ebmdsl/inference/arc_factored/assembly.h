@@ -128,7 +128,8 @@ static vec *new_labelled(const Problem *problem, real padding) {
 }
 
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
-                             int64_t count) {
+                             int64_t count, const Extras *extras) {
+  (void)extras;
   const int64_t variables = layout->variable_count, head = settings[HEAD];
   Problem *problem = TAKE(scratch, Problem, 1);
   *problem = (Problem){.scratch = scratch, .settings = settings, .layout = layout, .summands = summands, .count = count,

@@ -59,14 +59,21 @@ class ChartPlan(RecurrencePlan):
         return lines
 
     def problem(self, layout: Layout, cache: Cache, parts: Parts, candidates: Candidates | None = None) -> Problem:
-        recurrence = self.lattice.recurrence
-        if recurrence and not recurrence.is_set_once and self.runs_recurrence(layout.batch):
+        if self._check_sets not in cache and self.runs_recurrence(layout.batch):
+            self._check_sets(layout.batch)
+            cache[self._check_sets] = True
+        return super().problem(layout, cache, parts, candidates)
+
+    def _is_one_call(self, batch: Batch) -> bool:
+        self._check_sets(batch)
+        return super()._is_one_call(batch)
+
+    def _check_sets(self, batch: Batch) -> None:
+        """Raises a DataError if a derivation sets an element twice, or lacks one. Generated code would not notice."""
+        if self.lattice.recurrence and not self.lattice.recurrence.is_set_once:
             from ebmdsl.inference.chart.sets_check import SetsCheck
 
-            if SetsCheck not in cache:
-                self.cache.setdefault(SetsCheck, SetsCheck(self.program)).run(layout.batch)
-                cache[SetsCheck] = True
-        return super().problem(layout, cache, parts, candidates)
+            self.cache.setdefault(SetsCheck, SetsCheck(self.program)).run(batch)
 
     def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:
         from ebmdsl.inference.chart.problem import ChartProblem

@@ -1,24 +1,11 @@
 /* The entry points of a generated recurrence in C. They take the samples a group at a time: one for each lane, or just
  * one. This file follows the generated text, which follows frame.h and packing.h. */
+#include "job.h"
 
 #define GROUP (HAS_SAMPLE_LANES ? LANES : 1)
 #define MOST_ENTRIES 0x1p44
 /* In place of a sample's value, where the build's integers are too narrow for an offset; mirrors passes.py. */
 #define TOO_LARGE (-INFINITY)
-
-typedef struct {
-  int64_t samples, count;
-  const int64_t *order;   /* [count]: the samples of this call, with like sizes side by side */
-  const int64_t *numbers; /* [samples, NUMBERS] */
-  const int64_t *firsts;  /* [OPERANDS, samples]: where each sample's part starts */
-  void *const *operands;
-  double beta;
-  const double *agreed; /* [samples]: the mistakes of the derivations that count */
-  real *kept;           /* the states of as many groups as fit, from the inside pass for the outside one; or of each
-                           * group in turn, for the way back */
-  int64_t kept_size;
-  const double *unerring; /* [samples], with EBM_WRONG: the errors of a derivation that is not wrong */
-} Job;
 
 typedef struct {
   const Job *job;
@@ -261,16 +248,6 @@ int ebm_outside(const Job *job, const double *weights, void *const *gradients, r
 }
 
 /* The way back. The best wrong derivation needs none: the outside pass shows what it sets. */
-
-typedef struct {
-  int64_t ranks;
-  const uint64_t *seeds; /* [samples, ranks] */
-  const int64_t *starts; /* [samples * ranks + 1]: each derivation's slot among the records */
-  int32_t *records;
-  int64_t *lengths; /* [samples, ranks] */
-  double *values;   /* [samples] */
-  double *energies; /* [samples, ranks] */
-} Slots;
 
 #if !EBM_WRONG
 static void traced(Run *run, i64 first, void *const *arguments) {

@@ -16,6 +16,12 @@ class UnservedError(Exception):
     """The recurrence leaves this query to the plan's other algorithms, which also report any fault of the data."""
 
 
+def semiring_of(sums: bool, counts: bool, wrong: bool) -> str:
+    """The definitions that pick a semiring in semirings.h."""
+    flags = {"SUMS": sums, "COUNTS": counts, "WRONG": wrong}
+    return "".join(f"#define EBM_{name} {int(is_set)}\n" for name, is_set in flags.items())
+
+
 class Job(NamedTuple):
     """A pass over a block. A value of NaN marks a faulty energy, and -inf a sample that is too large for the dtype."""
 
@@ -29,8 +35,7 @@ class Job(NamedTuple):
     @property
     def semiring(self) -> str:
         """The definitions that pick it in semirings.h."""
-        flags = {"SUMS": self.beta < np.inf, "COUNTS": self.agreed is not None, "WRONG": self.unerring is not None}
-        return "".join(f"#define EBM_{name} {int(is_set)}\n" for name, is_set in flags.items())
+        return semiring_of(self.beta < np.inf, self.agreed is not None, self.unerring is not None)
 
     @property
     def record_width(self) -> int:

@@ -74,6 +74,11 @@ def _library(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[A
     return Library(source, dtype, _build, [[_TRACE], [_OUTSIDE]])
 
 
+def pass_address(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[Any], number: int) -> int:
+    """The address of the inside pass, the outside pass or the way back, by number. Raises `UnservedError`."""
+    return _library(recurrence, form, semiring, dtype).address((_INSIDE, _OUTSIDE, _TRACE)[number])
+
+
 @functools.cache
 def _pointer_table(totals: tuple[bool, ...], dtype: np.dtype[Any]) -> PointerTable:
     """For some arrays of reals, of which the `totals` are in float64."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.batch import Batch
 from ebmdsl.inference.chart.space import ChartSpace
 from ebmdsl.program.recurrence import Recurrence
 
@@ -27,13 +28,13 @@ class Sizes:
 
     def __init__(self, recurrence: Recurrence, space: ChartSpace) -> None:
         self.recurrence, self.space, batch = recurrence, space, space.batch
-        *found, self.arcs = recurrence.measure(batch)[0]
+        longest, *found = recurrence.measure(batch)[0]
         widths = [space.layout.widths[name] for name in recurrence.outputs]
         count, cut = recurrence.numbers, recurrence.numbers + len(recurrence.shared) + 1
         self.numbers = np.empty((batch.count, count + len(widths)), np.int64)
         for column, values in enumerate([*found[:count], *widths]):
             self.numbers[:, column] = values
-        choices = [elements * width for elements, width in zip(found[cut:], widths, strict=True)]
+        choices = [elements * width for elements, width in zip(found[cut:], widths, strict=False)]
         sizes = np.array([*found[count:cut], *choices, *choices], np.int64)
         ends = sizes.cumsum(1)
         self.firsts = ends - sizes  # [operands, samples]: where each sample's part starts
@@ -43,8 +44,8 @@ class Sizes:
         ).tolist()  # the entries of each operand
         self.has_empty_part: list[bool] = (sizes.min(1) == 0).tolist()
         self.states = space.measure.settings * space.measure.places
-        self.longest = int(sum(space.measure.axes).max())  # type: ignore[union-attr]
-        self._integers = [to_host(table).reshape(-1) for table in recurrence.integers(batch)[0]]
+        self.longest = int(longest.max())
+        self._integers = [to_host(table).reshape(-1) for table in found[len(found) - recurrence.integers :]]
         self.integers = functools.cache(self._as_lanes)
 
     @functools.cached_property
@@ -69,14 +70,18 @@ class Sizes:
                 padded *= np.maximum.reduceat(lengths, starts) / lengths[starts]
             if padded.max() <= _MOST_STATES and self.states.sum() >= (1 - _MOST_IDLE) * _LANES * padded.sum():
                 form, order, step = "samples", alike, _LANES
-        threads = self.space.batch.threads
-        if (
-            threads > 1
-            and (threads := int(min(threads, math.ceil(count / step), self.arcs.sum() // _ARCS_A_THREAD))) > 1
-        ):
+        if (threads := useful_threads(self.recurrence, self.space.batch, math.ceil(count / step))) > 1:
             turns = np.arange(count) // step % threads
             return form, [order[turns == thread] for thread in range(threads)]
         return form, [order]
+
+
+def useful_threads(recurrence: Recurrence, batch: Batch, groups: int) -> int:
+    """How many threads are to share a block, whose samples run in so many groups."""
+    if (threads := min(batch.threads, groups)) < 2:
+        return 1
+    with np.errstate(all="ignore"):
+        return int(max(1, min(threads, recurrence.arcs(batch)[0][0].sum() // _ARCS_A_THREAD)))
 
 
 def _with_like_neighbours(axes: list[Array], count: int) -> Array:

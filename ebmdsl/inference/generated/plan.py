@@ -14,16 +14,19 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ebmdsl.errors import DataError
-from ebmdsl.inference.plan import Plan
+from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.lattice import Chart, ChartRule, Lattice
 
 if TYPE_CHECKING:
-    from ebmdsl.backends.interface import Array
+    from collections.abc import Sequence
+
+    from ebmdsl.backends.interface import Array, Kernels
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.generated.operands import Sizes
-    from ebmdsl.inference.layout import Layout
+    from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.problem import Cache, Candidates, Problem
     from ebmdsl.inference.tables import Parts
+    from ebmdsl.program.program import Tables
 
 # The work of an arc, as runtime/tiering.py counts it: where each is listed, and where the steps share one list.
 _WORK_OF_AN_ARC, _WORK_OF_A_REPEATED_ARC = 32, 2
@@ -74,11 +77,25 @@ class RecurrencePlan(Plan):
     def runs_recurrence(self, batch: Batch) -> bool:
         return batch.is_fused and batch.count > 0 and self._has_recurrence(batch)
 
+    def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
+        if self.lattice.recurrence is None or self.options.beam:
+            return None
+        from ebmdsl.inference.generated.assembly import native_solver
+
+        return native_solver(self.program, kernels.dtype, sources, self._is_one_call)
+
+    def _is_one_call(self, batch: Batch) -> bool:
+        """False where threads would share the block, which one call cannot have them do."""
+        from ebmdsl.inference.generated.operands import useful_threads
+
+        assert self.lattice.recurrence is not None
+        return useful_threads(self.lattice.recurrence, batch, batch.count) == 1
+
     def inference_work(self, batch: Batch) -> int:
         if self.lattice.recurrence is None or not self._has_recurrence(batch):
             return 0
         with np.errstate(all="ignore"):
-            arcs = float(self.lattice.recurrence.measure(batch)[0][-1].sum())
+            arcs = float(self.lattice.recurrence.arcs(batch)[0][0].sum())
         return int(min(arcs, 2**50)) * (_WORK_OF_A_REPEATED_ARC if self.lattice.has_steps else _WORK_OF_AN_ARC)
 
     def workspace_bytes(self, batch: Batch) -> Array:

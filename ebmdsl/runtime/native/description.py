@@ -1,7 +1,8 @@
 """Describing a model and a loss to the driver, as the structs of model.h, which also defines the terms.
 
-A *source* is the record of the energy's tables or of a cost's, and a *function* is the generated C for one of those, or
-for a loss's formula. A *product* is one of sparse features and a parameter, whose `Pattern` says which entries exist.
+A *source* is the record of the energy's tables or of a cost's. A *function* is the generated C for one of those, for
+the solver's `measure`, or for a loss's formula. A *product* is one of sparse features and a parameter, whose `Pattern`
+says which entries exist.
 """
 
 import math
@@ -14,6 +15,7 @@ from ebmdsl.backends.c_calls import Library, Packed, Struct
 from ebmdsl.backends.interface import Array, padded_width
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.inference.layout import known_widths
+from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.native import CFunction, c_form
 from ebmdsl.program.program import ENERGY, Loss, Program, Query, Tables
 from ebmdsl.program.schema import Extent, Field
@@ -30,18 +32,14 @@ _Rows = Sequence[tuple[Any, ...]]  # the fields of some structs
 def sources_of(program: Program, loss: Loss | None) -> dict[str, Tables]:
     """By name, the tables that a loss reads, or those of a query for None. The energy comes first."""
     tables = {ENERGY: program.energy} if loss is None else loss.tables
-    return {name: tables[name] for name in sorted(tables, key=ENERGY.__ne__)}
+    return {name: tables[name].for_recurrence or tables[name] for name in sorted(tables, key=ENERGY.__ne__)}
 
 
-def forms_of(program: Program, loss: Loss | None) -> list[CFunction | str]:
-    """The `c_form` of each source, and then of the loss's formula."""
-    stages = [source.stage for source in sources_of(program, loss).values()] + ([loss.stage] if loss else [])
-    return list(map(c_form, stages))
-
-
-def functions_of(program: Program, loss: Loss | None) -> list[CFunction] | None:
-    """The C for each source, and then for the loss's formula; None if any has none."""
-    forms = forms_of(program, loss)
+def functions_of(program: Program, loss: Loss | None, solver: NativeSolver) -> list[CFunction] | None:
+    """The C for each source, for the solver's `measure`, and for the loss's formula; None if any has none."""
+    stages = [*(source.stage for source in sources_of(program, loss).values()), solver.measure]
+    stages += [loss.stage] if loss else []
+    forms = [c_form(stage) for stage in stages if stage]
     functions = [form for form in forms if isinstance(form, CFunction)]
     return functions if len(functions) == len(forms) else None
 
@@ -50,20 +48,29 @@ class Description:
     """Numbers all that some functions read. The attributes give the order of the arrays in the driver's tables."""
 
     def __init__(
-        self, program: Program, loss: Loss | None, vocabulary: Vocabulary, patterns: Mapping[str, Pattern]
+        self,
+        plan: Plan,
+        solver: NativeSolver,
+        loss: Loss | None,
+        vocabulary: Vocabulary,
+        patterns: Mapping[str, Pattern],
     ) -> None:
+        program, self._solver, self._extra_may_overflow = plan.program, solver, plan.operands_may_overflow
         self._program, self._loss, self._vocabulary, self._patterns = program, loss, vocabulary, patterns
         self._widths = known_widths(vocabulary)
         self.labels = max(self._widths.values(), default=1)  # without the variables whose values a size counts
-        self.functions = functions = functions_of(program, loss) or []
+        self.functions = functions = functions_of(program, loss, solver) or []
         self.products = [product for function in functions for product in function.products]
         self.sizes = (*program.schema.sizes, *program.schema.size_formulas)
         read = {name for function in functions for name in function.columns}
         read |= {product.features for product in self.products}
-        self.columns = [field for field in program.schema.fields if field.name in read or field.role == "output"]
+        read |= {field.name for field in program.schema.discrete if field.role == "output"}
+        self.columns = [field for field in program.schema.fields if field.name in read]
         self.inputs = [field for field in self.columns if any(field.name in each.inputs for each in functions)]
         dense = {name for function in functions for name in function.parameters}
         self.keyed = [name for name, pattern in patterns.items() if pattern.keys is not None and name in dense]
+        self._extra_count = len(sources_of(program, loss)[ENERGY].differentiated or ())
+        self.has_unrounded_tables = self._extra_count > len(self._extra_may_overflow)
         self._extents: list[int] = []
 
     def pack(
@@ -80,7 +87,8 @@ class Description:
         first_prepared = first_shared + sum(len(function.shared_kinds) for function in self.functions)
         for number, function in enumerate(self.functions):
             its_terms = [*sources.values()][number].terms if number < len(sources) else ()
-            counts = len(its_terms), sum(1 + len(term.variables) for term in its_terms)
+            extras = self._extra_tables() if number == 0 else []
+            counts = len(its_terms) + len(extras), function.fixed_count
             prepared = first_prepared, len(function.prepared_kinds)
             functions.append((*addresses[number], len(terms), *counts, first_shared, first_product, *prepared))
             first_shared += len(function.shared_kinds)
@@ -88,9 +96,12 @@ class Description:
             first_prepared += 2 * len(function.prepared_kinds)
             for term in its_terms:
                 arity, is_shared = len(term.variables), term.shared and not term.weighted
-                terms.append((arity, is_shared, term.may_overflow, len(term_variables), term.weighted))
+                terms.append(
+                    (native.TERM_TABLE, arity, is_shared, term.may_overflow, len(term_variables), term.weighted)
+                )
                 term_variables += map(order.index, term.variables)
                 term_lags += term.lags or reversed(range(arity))
+            terms += extras
         asked = self._loss.queries if self._loss else (Query("all", math.inf),)
         problems = list(dict.fromkeys(query.summands for query in asked))
         parts = [(n, [*sources].index(name), scale) for n, summands in enumerate(problems) for name, scale in summands]
@@ -103,6 +114,7 @@ class Description:
             parameter_count=len(self._patterns),
             product_count=len(self.products),
             function_count=len(functions),
+            measure=len(sources) if self._solver.measure else NO_SLOT,
             term_count=len(terms),
             part_count=len(parts),
             problem_count=len(problems),
@@ -123,6 +135,11 @@ class Description:
             queries=_structs(native.QUERY, queries),
         )
 
+    def _extra_tables(self) -> list[tuple[int, ...]]:
+        """A `Term` for each of the energy's."""
+        rounded = [(native.EXTRA_TABLE, 0, 0, may_overflow, 0, 0) for may_overflow in self._extra_may_overflow]
+        return rounded + [(native.UNROUNDED_EXTRA_TABLE, 0, 0, 0, 0, 0)] * (self._extra_count - len(rounded))
+
     def _shape(self, shape: Sequence[Extent]) -> tuple[int, int]:
         """Adds a shape to the list of extents. Returns where it starts, and its rank."""
         self._extents += [~self.sizes.index(extent) if isinstance(extent, str) else extent for extent in shape]
@@ -135,7 +152,7 @@ class Description:
             is_variable, width = field in self._program.schema.discrete, math.prod(field.inner)
             row_bytes = {"features": 0, "real": dtype.itemsize * width}.get(field.kind, 8 * (is_variable or width))
             gradient = 1 + len(self.products) + self.inputs.index(field) if field in self.inputs else NO_SLOT
-            shape = self._shape(field.shape if is_variable else field.outer)
+            shape = self._shape(field.shape if is_variable else () if field.is_sequence else field.outer)
             rows.append(
                 (
                     slot if field in self.columns else NO_SLOT,
@@ -189,7 +206,7 @@ class Description:
         lengths += [[self.labels] * len(term.variables) for term in self._program.energy.terms if term.weighted]
         width = max([self.labels, *map(math.prod, lengths)])
         dense = sum(math.prod(self._patterns[name].shape) for each in self.functions for name in each.parameters)
-        return max(1, max(_GROUP_BYTES // dtype.itemsize, dense) // width)
+        return max(1, max(_GROUP_BYTES * self._solver.group_scale // dtype.itemsize, dense) // width)
 
 
 def slot_count(field: Field) -> int:

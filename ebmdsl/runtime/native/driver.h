@@ -24,7 +24,9 @@ static int query_all(Session *session, const Query *query, double *values, int32
     const int64_t end = end_of_group(session, NULL, *done, session->count);
     Pass *pass;
     start_group(session, NULL, *done, end);
-    int status = tabulate(session, 0);
+    int status = EBM_OK;
+    for (int64_t number = 0; number < session->model.function_count && !status; number++)
+      status = tabulate(session, number);
     if (status || (status = start_queries(session, query, 1))) return status;
     Problem *problem = problem_of(session, 0);
     if (!problem) return EBM_DECLINED;
@@ -38,18 +40,27 @@ static int query_all(Session *session, const Query *query, double *values, int32
 }
 
 /* Sets each sample's soft minimum of the energy; for beta = inf the best `labels`, by position; and unless it is NULL,
- * `marginals`, [positions, labels]. It first runs the `lookups` of request.h, which fill the features in `data`. */
+ * `marginals`, [positions, labels]. It first runs the `lookups` of request.h, which fill the features in `data`.
+ * `lists` is NULL, or empty ones for the solver to fill, which the caller must then pass to `ebm_take_lists`. */
 int ebm_query(const Model *model, void *const *patterns, void *const *data, void *const *splits,
               void *const *parameters, const char *lookups, int64_t lookup_bytes, int64_t count, int64_t over,
-              double beta, double *values, int32_t *labels, real *marginals) {
+              double beta, double *values, int32_t *labels, real *marginals, int64_t *lists) {
   if (run_requests(lookups, lookup_bytes)) return EBM_NO_MEMORY;
   Session session = {.model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
-                     .count = count};
+                     .count = count, .lists = (List *)lists};
   const Query query = {0, over, beta, beta};
   int64_t done = 0;
   if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);
   const int status = query_all(&session, &query, values, labels, marginals, &done);
   return finish(&session, status, values, done);
+}
+
+/* Frees some lists. Unless `out` is NULL, it first copies them there, each padded to whole words. */
+void ebm_take_lists(int64_t *lists, int64_t count, int64_t *out) {
+  for (List *list = (List *)lists; list < (List *)lists + count; list++) {
+    if (out && list->length) out = (int64_t *)memcpy(out, list->bytes, list->length) + (list->length + 7) / 8;
+    free(list->bytes);
+  }
 }
 
 /* Sets each sample's loss. Unless `gradients` is NULL, it adds the gradient of their sum with these weights. */

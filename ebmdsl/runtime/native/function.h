@@ -55,7 +55,8 @@ struct Frame {
   int64_t *prepared_bytes;
   const double *const *queries;  /* for a formula, [count] each */
 
-  /* For each term, its instances' samples and then their elements of each variable; and each array's length. */
+  /* For each term, its instances' samples and then their elements of each variable; and each array's length, then
+   * each of the `values`'. */
   const int64_t **indices;
   int64_t *lengths;
   const void **values; /* each term's table, and its weights if it has any; or the losses, in double */

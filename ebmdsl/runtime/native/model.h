@@ -42,8 +42,11 @@ typedef struct {
   int64_t field, parameter, width, step, stride, wide_count, first_slot;
 } Product;
 
+/* The energy's extra tables follow its terms, and are described as terms too. The rules for float64 judge only those
+ * that have been rounded. */
+enum { TERM_TABLE, EXTRA_TABLE, UNROUNDED_EXTRA_TABLE };
 typedef struct {
-  int64_t arity, is_shared, may_overflow, first_variable;
+  int64_t kind, arity, is_shared, may_overflow, first_variable;
   int64_t is_weighted; /* its function gives a shared table and then a weight for each instance */
 } Term;
 
@@ -68,6 +71,7 @@ typedef struct {
 typedef struct {
   int64_t size_count, field_count, variable_count, parameter_count, product_count;
   int64_t function_count; /* the energy's comes first, and a loss's formula last */
+  int64_t measure;        /* the number of the solver's own function, or NO_SLOT */
   int64_t term_count, part_count, problem_count, query_count;
   int64_t group_rows; /* how many rows of samples fill the cache */
   int64_t labels;     /* the most values that a variable has; a session adds those that sizes give */
@@ -94,6 +98,7 @@ typedef struct {
   void *const *patterns, *const *data, *const *splits, *const *parameters, *const *gradients;
   int64_t count, **starts; /* the samples; and by field, each one's first row */
   GradientSum *gradient;
+  List *lists; /* see native_solver.h */
   real **bundles[2]; /* by product: the bundles' sums, and their cotangents; or NULL until it needs them */
   real **wide_sums; /* by product: the session's own wide rows for a gradient, or NULL until it needs them */
 

@@ -7,10 +7,11 @@ rows* are a padded copy of the weights of the features that have many.
 
 import ctypes
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,7 @@ from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.features.pending import PendingRows
 from ebmdsl.errors import EbmError, UnbuiltError
 from ebmdsl.inference.layout import known_widths
+from ebmdsl.inference.outcome import Listed, Outcome
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.program import ENERGY, Loss
 from ebmdsl.runtime.native import native
@@ -40,6 +42,8 @@ _SPLIT = (_INT64, _INT32, _REALS, _INT64, _INT64, _INT32, _REALS)
 _SPLIT_SLOTS = (*_SPLIT, *_SPLIT, _INT64, _INT32)
 _PATTERN = (_INT64, _INT64, _INT32, _INT32, _INT64)
 
+Wanted = Literal["values", "answers", "marginals"]  # of a query
+
 
 def native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver | None:
     """The plan's solver in C, if this loss can run in one call; for None, if queries can. It builds nothing."""
@@ -47,7 +51,7 @@ def native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver |
     if batch.kernels.name != "c":
         return None
     is_unlearned = any(field.kind == "label" and field.name not in widths for field in program.schema.discrete)
-    if not program.order or is_unlearned or 0 in widths.values():
+    if not (program.order or plan.paths) or is_unlearned or 0 in widths.values():
         return None
     if loss is not None and (loss.is_random or loss.takes_means or ENERGY not in loss.tables):
         return None
@@ -55,17 +59,17 @@ def native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver |
     solver = plan.refined(widths, sources).native_solver(batch.kernels, widths, sources)
     if solver is None or (loss is not None and any(query.over not in solver.sets for query in loss.queries)):
         return None
-    return solver if functions_of(program, loss) else None
+    return solver if functions_of(program, loss, solver) else None
 
 
 def native_model(plan: Plan, batch: Batch, loss: Loss | None, point: ParameterValues) -> "NativeModel | None":
     """The native form of this loss, or of the queries for None, if there is one. The plan keeps the last of each."""
     key = (batch.vocabulary, batch.kernels, *point.patterns.values())
-    known_key, model = plan.cache.get((NativeModel, loss), (None, None))
+    known_key, model = plan.cache.get((NativeModel, loss, batch.dtype), (None, None))
     if key != known_key:
         solver = native_solver(plan, batch, loss)
         model = solver and NativeModel(plan, batch, loss, point.patterns, solver)
-        plan.cache[NativeModel, loss] = key, model
+        plan.cache[NativeModel, loss, batch.dtype] = key, model
     return model  # type: ignore[no-any-return]
 
 
@@ -79,9 +83,9 @@ class NativeModel:
         self, plan: Plan, batch: Batch, loss: Loss | None, patterns: Mapping[str, Pattern], solver: NativeSolver
     ) -> None:
         self._program, self._dtype, self._patterns, self._solver = plan.program, batch.dtype, dict(patterns), solver
-        self._description = described = Description(plan.program, loss, batch.vocabulary, self._patterns)
+        self._description = described = Description(plan, solver, loss, batch.vocabulary, self._patterns)
         self.library = native.driver_library(batch.dtype, solver.header)
-        self.sets = solver.sets
+        self.sets, self.paths = solver.sets, plan.paths
         self._is_for_queries = loss is None
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
@@ -95,7 +99,7 @@ class NativeModel:
         self._outputs = [field.name for field in plan.program.schema.discrete if field.role == "output"]
         self._value_sizes = [str(f.values) for f in plan.program.schema.discrete if f.values in described.sizes]
         # A formula computes in float64.
-        reals = [batch.dtype] * len(sources_of(plan.program, loss)) + ([np.dtype(np.float64)] if loss else [])
+        reals = [batch.dtype] * (len(described.functions) - bool(loss)) + [np.dtype(np.float64)] * bool(loss)
         self._function_dtypes = reals
         self._shared_dtypes = [
             _SHARED_TYPES.get(kind, real)
@@ -160,8 +164,22 @@ class NativeModel:
             arrays + keys
         )
 
+    def must_widen(self, batch: Batch) -> bool:
+        """Whether the solver itself computes with data that float32 would round, and nothing else needs float64."""
+        if not (self._is_narrow and self._description.has_unrounded_tables):
+            return False
+        is_rounded = any(batch.data.columns[name].itemsize > self._dtype.itemsize for name in self._real_columns)
+        return is_rounded and not self._needs_float64(batch)
+
     def data(self, batch: Batch) -> Pointers | None:
-        """The table `data`; None if the batch has sets of labels, or digits that only the Python path would keep."""
+        """The table `data`; None if the batch has sets of labels, or digits that only the Python path would keep, or if
+        the solver does not take it."""
+        try:
+            return self._data(batch) if self._solver.takes is None or self._solver.takes(batch) else None
+        except EbmError:  # the Python path may find another fault first
+            return None
+
+    def _data(self, batch: Batch) -> Pointers | None:
         data, dtype = batch.data, self._dtype
         if data.label_sets or (self._is_narrow and self._needs_float64(batch)):
             return None
@@ -189,10 +207,7 @@ class NativeModel:
                 arrays.append(_contiguous(column, _INDEX))
         arrays += shared
         if self._preparing:
-            try:
-                prepared, is_any_rounded = self._prepared_arrays(batch)
-            except EbmError:  # the Python path may find another fault first
-                return None
+            prepared, is_any_rounded = self._prepared_arrays(batch)
             arrays += prepared
             is_rounded |= is_any_rounded
         return None if is_rounded and self._computes_on_data else self._data_table.pack(arrays)
@@ -299,9 +314,11 @@ class NativeModel:
         point: ParameterValues,
         over: Over,
         beta: float,
-        with_marginals: bool,
-    ) -> tuple[Array, Array, Array | None]:
-        """Each sample's soft minimum; for beta = inf the best labels, by position; and the marginals if asked for."""
+        wanted: Wanted,
+    ) -> "Solved | None":
+        """Each sample's soft minimum, with more if that is `wanted`; None if the samples need the Python path."""
+        if self.packed is None:
+            return None
         dataset, size = batch.data, 0
         for name in self._outputs:
             size += dataset.columns[name].size
@@ -309,19 +326,43 @@ class NativeModel:
             size += int(dataset.counts(field.shape).sum())
         values, labels = np.empty(count := len(dataset.numbers)), np.empty(size, np.int32)
         marginals = None
-        if with_marginals:
+        if wanted == "marginals":
             widest = max([self._description.labels, *(ops.longest(dataset.sizes[name]) for name in self._value_sizes)])
             marginals = np.empty((size, widest), self._dtype)
-        if self.packed is None:
-            return np.full(count, np.nan), labels, marginals
         tables = self.packed, self._fixed_patterns, data, splits, self._parameters_for(batch, point)[0]
         lookups = b""
         for column in dataset.columns.values():
             if type(column) is PendingRows and column.is_pending:
                 lookups += column.lookup.request.memory
-        first = (*tables, lookups, len(lookups))
-        self.library.call(native.RUN_QUERY, *first, count, native.OVER[over], beta, values, labels, marginals)
-        return values, labels, marginals
+        arguments = (*tables, lookups, len(lookups), count, native.OVER[over], beta, values, labels, marginals)
+        if wanted == "values" or not self._solver.lists:
+            self.library.call(native.RUN_QUERY, *arguments, None)
+            return None if math.isnan(values[-1]) else Solved(Outcome.exactly(values, labels), marginals, {})
+        lists = self._query_with_lists(arguments)
+        if math.isnan(values[-1]):
+            return None
+        solved = Solved(Outcome.exactly(values, labels), marginals, {})
+        for (name, domains), lengths, items in zip(self._solver.lists, lists[::2], lists[1::2], strict=True):
+            if marginals is None:
+                solved.outcome.lists[name] = Listed(
+                    items.view(np.int32).reshape(-1, len(domains)), lengths.view(_INDEX), domains
+                )
+            elif name in self.paths:
+                solved.further[name] = lengths.view(_INDEX).reshape(count, -1), items.view(self._dtype)
+        return solved
+
+    def _query_with_lists(self, arguments: Sequence[Any]) -> list[Array]:
+        """Runs a query, and returns the bytes of the lists that the solver filled."""
+        lists, words = np.zeros((2 * len(self._solver.lists), native.LIST_WORDS), np.int64), None
+        try:
+            self.library.call(native.RUN_QUERY, *arguments, lists)
+            lengths = lists[:, 0].tolist()
+            starts = list(itertools.accumulate((-(-length // 8) * 8 for length in lengths), initial=0))
+            words = np.empty(starts[-1] // 8, np.int64)
+        finally:
+            self.library.release(native.TAKE_LISTS, lists, len(lists), words)
+        joined = words.view(np.uint8)
+        return [joined[start : start + length] for start, length in zip(starts, lengths, strict=False)]
 
     def losses(
         self,
@@ -349,12 +390,12 @@ class NativeModel:
         return losses
 
 
-class NativeBlock(NamedTuple):
-    """A native model, with its tables for one batch."""
+class Solved(NamedTuple):
+    """The result of a query."""
 
-    model: NativeModel
-    data: Pointers
-    splits: Pointers | None
+    outcome: Outcome
+    marginals: Array | None  # [positions, labels]
+    further: dict[str, tuple[Array, Array]]  # the shapes and the marginals of each of `Plan.paths`
 
 
 def _split_arrays(p: SparseProduct, first_rows: Array) -> tuple[Array | None, ...]:

@@ -13,6 +13,8 @@ from ebmdsl.backends.loops import build_generated
 from ebmdsl.program.native import CFunction
 
 NO_SLOT = -1
+TERM_TABLE, EXTRA_TABLE, UNROUNDED_EXTRA_TABLE = range(3)
+LIST_WORDS = 3  # of a `List` of inference/native_solver.h, whose first is its length in bytes
 OVER = {"all": 0, "truth": 1, "wrong": 2}  # as in inference/native_solver.h
 
 
@@ -24,7 +26,7 @@ FIELD = _integers("Field", "slot row_bytes first_extent rank real_width gradient
 VARIABLE = _integers("Variable", "field width first_extent rank axis")
 PARAMETER = _integers("Parameter", "start size run_length dense_size key_slot")
 PRODUCT = _integers("Product", "field parameter width step stride wide_count first_slot")
-TERM = _integers("Term", "arity is_shared may_overflow first_variable is_weighted")
+TERM = _integers("Term", "kind arity is_shared may_overflow first_variable is_weighted")
 FUNCTION = Struct(
     "Function",
     forward=UINT64,
@@ -47,6 +49,7 @@ MODEL = Struct(
     parameter_count=INT64,
     product_count=INT64,
     function_count=INT64,
+    measure=INT64,
     term_count=INT64,
     part_count=INT64,
     problem_count=INT64,
@@ -82,6 +85,10 @@ RUN_QUERY = Function(
     values=Out(np.float64),
     labels=Out(np.int32),
     marginals=Out(REAL, optional=True),
+    lists=Out(np.int64, optional=True),
+)
+TAKE_LISTS = Function(
+    "ebm_take_lists", is_void=True, lists=Out(np.int64), count=INT64, out=Out(np.int64, optional=True)
 )
 RUN_LOSSES = Function(
     "ebm_losses",
@@ -108,6 +115,7 @@ OPEN_ORACLE = Function(
 CLOSE_ORACLE = Function("ebm_close_oracle", is_void=True, oracle=handle("Oracle"))
 _ENTRY_POINTS = (
     RUN_QUERY,
+    TAKE_LISTS,
     RUN_LOSSES,
     OPEN_ORACLE,
     CLOSE_ORACLE,

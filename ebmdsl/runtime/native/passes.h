@@ -56,7 +56,7 @@ static void start_session(Session *session) {
         .sizes = session->group.sizes, .columns = session->group.columns, .parameters = session->dense_parameters,
         .shared = (const void *const *)session->data + function->first_shared,
         .indices = TAKE(scratch, const int64_t *, function->index_count),
-        .lengths = TAKE(scratch, int64_t, function->index_count),
+        .lengths = TAKE(scratch, int64_t, function->index_count + 2 * function->term_count + 1),
         .values = TAKE(scratch, const void *, 2 * function->term_count + 1),
         .prepared = TAKE(scratch, const void *, function->prepared_count),
         .prepared_bytes = TAKE(scratch, int64_t, function->prepared_count),
@@ -133,6 +133,13 @@ static int tabulate(Session *session, int64_t number) {
   const void **results = frame->values;
   for (int64_t n = function->first_term; n < function->first_term + function->term_count; n++) {
     const Term *term = model->terms + n;
+    if (term->kind != TERM_TABLE) {
+      const int64_t entries = frame->lengths[function->index_count + (results - frame->values)];
+      session->tables[n] = (Table){.entries = entries, .values = *results};
+      session->summaries[n] = (TableSummary){
+          .values = *results++, .width = term->kind == EXTRA_TABLE && !EBM_DOUBLE ? entries : 0, .is_lattice = 1};
+      continue;
+    }
     const int64_t *variables = model->term_variables + term->first_variable;
     const int64_t instances = frame->lengths[indices - frame->indices], rows = term->is_shared ? 1 : instances;
     int64_t width = 1;
@@ -155,13 +162,19 @@ static int tabulate(Session *session, int64_t number) {
 static int start_queries(Session *session, const Query *queries, int64_t count) {
   const Model *model = &session->model;
   for (int64_t n = 0; n < model->term_count; n++) {
-    const Range range = session->summaries[n].range = range_of(session->tables[n].values, session->tables[n].entries);
-    if (range.is_invalid || (!EBM_DOUBLE && range.has_inf && model->terms[n].may_overflow)) return EBM_DECLINED;
+    const Term *term = model->terms + n;
+    TableSummary *summary = session->summaries + n;
+    const Range range = summary->range =
+        range_of(summary->values, term->kind == TERM_TABLE ? session->tables[n].entries : summary->width);
+    if (range.is_invalid && term->kind == TERM_TABLE) return EBM_DECLINED; /* the solver checks the others */
+    if (!EBM_DOUBLE && (range.has_inf || range.is_invalid) && term->may_overflow) return EBM_DECLINED;
     session->tables[n].cotangent = session->tables[n].kept = NULL;
   }
+  const int64_t run_length =
+      model->measure == NO_SLOT ? 1 : greatest_extent(~0, session->frames[model->measure].indices, session->group.count);
   for (int64_t n = 0; n < count && !EBM_DOUBLE; n++)
     if ((!n || queries[n].sharpness != queries[n - 1].sharpness) &&
-        tables_need_float64(session->summaries, model->term_count, queries[n].sharpness))
+        tables_need_float64(session->summaries, model->term_count, queries[n].sharpness, run_length))
       return EBM_DECLINED;
   session->layout =
       lay_out(session->scratch, &session->group, session->variables, model->variable_count, model->extents);
@@ -175,16 +188,24 @@ static Problem *problem_of(Session *session, int64_t number) {
   const Model *model = &session->model;
   int64_t count = 0;
   Summand *summands = TAKE(session->scratch, Summand, model->term_count);
+  Extras extras = {.lists = session->lists};
+  if (model->measure != NO_SLOT)
+    extras.measures = session->frames[model->measure].indices, extras.lengths = session->frames[model->measure].lengths;
   for (const Part *part = model->parts; part < model->parts + model->part_count; part++) {
     const Function *function = model->functions + part->function;
     const int has_gradient = function->backward != 0;
     if (part->problem != number) continue;
+    if (!part->function) extras.scale += part->scale;
     for (int64_t n = function->first_term; n < function->first_term + function->term_count; n++) {
+      if (model->terms[n].kind != TERM_TABLE) {
+        extras.tables = session->tables + n;
+        break;
+      }
       if (part->scale <= 0 && session->summaries[n].range.has_inf) return NULL;
       summands[count++] = (Summand){session->tables + n, (real)part->scale, has_gradient};
     }
   }
-  return open_problem(session->scratch, model->settings, &session->layout, summands, count);
+  return open_problem(session->scratch, model->settings, &session->layout, summands, count, &extras);
 }
 
 /* Answers a query. Only the set `wrong` may be empty. */

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ebmdsl.inference.outcome import Outcome
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     import numpy as np
 
     from ebmdsl.backends.interface import Array, Over
+    from ebmdsl.inference.arcs import Arcs, Step
     from ebmdsl.inference.layout import FactorTables, Instances, Layout
     from ebmdsl.inference.tables import Evaluated
     from ebmdsl.program.program import Query
-    from ebmdsl.runtime.native.model import NativeBlock
+    from ebmdsl.runtime.native.block import NativeBlock
+    from ebmdsl.runtime.native.model import Solved, Wanted
     from ebmdsl.runtime.parameters import ParameterValues
 
 
@@ -31,7 +33,7 @@ class NativeProblem(Problem, Solver):
         self, layout: Layout, block: NativeBlock, point: ParameterValues, general: Callable[[], Problem]
     ) -> None:
         self.layout, self._block, self._point, self._make_general = layout, block, point, general
-        self._differentiable: list[tuple[Outcome, Over, float, Array]] = []  # each with its query and its marginals
+        self._differentiable: list[tuple[Solved, Over, float]] = []  # each with its query
 
     @functools.cached_property
     def _general(self) -> Problem:
@@ -41,35 +43,37 @@ class NativeProblem(Problem, Solver):
     def solver(self) -> Solver:
         return self
 
-    def _natively(self, over: Over, beta: float, differentiable: bool) -> Outcome | None:
-        model, data, splits = self._block
-        if over not in model.sets:
+    def _natively(self, over: Over, beta: float, wanted: Wanted) -> Outcome | None:
+        if over not in self._block.model.sets or not (solved := self._block.query(self._point, over, beta, wanted)):
             return None
-        batch = self.layout.batch
-        values, labels, marginals = model.query(batch, data, splits, self._point, over, beta, differentiable)
-        if math.isnan(values[-1]):
-            return None
-        outcome = Outcome.exactly(values, labels)
-        if marginals is not None:
-            self._differentiable.append((outcome, over, beta, marginals))
-        return outcome
+        if wanted == "marginals":
+            self._differentiable.append((solved, over, beta))
+        return solved.outcome
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:
-        outcome = self._natively(over, math.inf, False) if latent_beta == math.inf else None
+        outcome = self._natively(over, math.inf, "answers") if latent_beta == math.inf else None
         return outcome or self._general.predict(over, latent_beta)
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
-        return self._natively(over, beta, differentiable) or self._general.solver.reduce(over, beta, differentiable)
+        outcome = self._natively(over, beta, "marginals" if differentiable else "values")
+        return outcome or self._general.solver.reduce(over, beta, differentiable)
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
-        for known, _, _, rows in self._differentiable:
-            if known is outcome:
-                return {name: self.layout.by_element(name, rows) for name in self.layout.fields}
+        for (known, rows, further), _, _ in self._differentiable:
+            if known is outcome and rows is not None:
+                found = {name: self.layout.by_element(name, rows) for name in self.layout.fields}
+                return found | {name: flat for name, (_, flat) in further.items()}
         return self._general.solver.marginals(outcome)
 
+    @property
+    def further_shapes(self) -> dict[str, Array]:
+        if self._differentiable:
+            return {name: shapes for name, (shapes, _) in self._differentiable[0][0].further.items()}
+        return self._general.further_shapes if self._block.model.paths else {}
+
     def backward(self, outcome: Outcome, weights: Array) -> None:
-        for known, over, beta, _ in self._differentiable:
-            if known is outcome:  # the call kept nothing for a backward pass
+        for solved, over, beta in self._differentiable:
+            if solved.outcome is outcome:  # the call kept nothing for a backward pass
                 outcome = self._general.solver.reduce(over, beta, True)
         self._general.backward(outcome, weights)
 
@@ -97,6 +101,22 @@ class NativeProblem(Problem, Solver):
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self._general.free_energy_bounds(over, beta)
+
+    def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
+        return self._general.arcs(over, beta)
+
+    def steps(self, over: Over) -> list[Step]:
+        return self._general.steps(over)
+
+    def traced_minimum(self, over: Over) -> Outcome:
+        return self._general.traced_minimum(over)
+
+    @property
+    def tiltable(self) -> Sequence[str]:
+        return self._general.tiltable if self._block.model.paths else ()
+
+    def tilted(self, energies: Mapping[str, Array]) -> Problem:
+        return self._general.tilted(energies)
 
     def why_forbidden(self, sample: int, over: Over) -> str:
         return self._general.why_forbidden(sample, over)

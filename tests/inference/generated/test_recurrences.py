@@ -4,18 +4,22 @@ import collections
 import importlib
 import itertools
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.inference.generated import assembly
 from ebmdsl.inference.generated.plan import RecurrencePlan
+from ebmdsl.runtime.block import Block
+from tests.support.native_models import only_in_c
 from tests.support.recurrences import CASES, samples_of, source_of
 
 # Enough like samples to fill the lanes, with some lanes left over; and too few, so that they run in waves.
 LENGTHS = {"samples": [5, 6, 7, 6, 5, 7, 6, 7, 4, 1, 7, 6, 7, 7], "waves": [11, 2]}
-USUAL = [(name, "samples") for name in ("global", "local", "steps", "spelling", "templates", "labelled", "grammar")]
+USUAL = [(name, "samples") for name in ("global", "local", "steps", "spelling", "templates", "factored", "grammar")]
 USUAL += [(name, "waves") for name in ("skewed", "local", "warping", "segments", "folding", "dependencies")]
 
 
@@ -54,7 +58,54 @@ def compare(model, reference, data):
     list(itertools.product(CASES, LENGTHS)) if os.environ.get("EBMDSL_GENERATE") == "always" else USUAL,
 )
 def test_every_pass_agrees_with_the_listed_arcs(generated, name, form):
-    compare(*both(source_of(name)), samples_of(name, LENGTHS[form]))
+    (model, reference), data = both(source_of(name)), samples_of(name, LENGTHS[form])
+    compare(model, reference, data)
+    with mock.patch.object(RecurrencePlan, "native_solver", return_value=None):  # the passes as Python calls them
+        model.engine.plan.cache.clear()
+        compare(model, reference, data)
+
+
+@pytest.mark.parametrize("name", ["global", "spelling", "templates", "factored"])
+def test_a_query_or_a_loss_is_one_native_call(generated, name):
+    (model, reference), data = both(source_of(name)), samples_of(name, LENGTHS["samples"])
+    loss = {"factored": "softmax_margin()", "spelling": "softmin(E over all)"}.get(name)
+
+    def results(model, data):
+        value, gradient = model.loss_and_grad(data, loss)
+        marginals = [rows for each in model.marginals(data) for rows in each.values()]
+        energies = [answer.energy for answer in model.predict(data, latents="min")]
+        return value, *gradient.values(), *marginals, energies, model.free_energy(data)
+
+    for given in (lambda model: data, lambda model: model.engine.prepare(read := model.read(data), False) and read):
+        with only_in_c():  # by the short path, and then in a block
+            found = results(model, given(model))
+        for ours, expected in zip(found, results(reference, given(reference)), strict=True):
+            assert_allclose(ours, expected, atol=5e-5)
+
+
+def test_one_sample_needs_no_block_and_keeps_the_digits_of_its_data(generated):
+    (model, reference), data = both(source_of("warping")), samples_of("warping", [11])
+    with mock.patch.object(Block, "__init__", side_effect=AssertionError):
+        (answer,), (marginals,) = model.predict(data), model.marginals(data)
+    assert answer == (expected := reference.predict(data)[0]) and answer.energy == pytest.approx(expected.energy, 1e-12)
+    assert marginals["warp"].dtype == np.float32
+    assert_allclose(marginals["warp"], reference.marginals(data)[0]["warp"], atol=1e-6)
+
+
+def test_steps_in_c_train_a_chart_as_numpy_does(generated):
+    (model, reference), data = both(source_of("factored")), samples_of("factored", LENGTHS["samples"])
+    options = {"loss": "nll()", "optimizer": "sgd", "learning_rate": 0.01, "batch_size": 7, "epochs": 2}
+    for each in (model, reference):
+        each.fit(data, **options)
+    for name, values in reference.params.items():
+        assert_allclose(model.params[name], values, atol=1e-4, err_msg=name)
+
+
+def test_an_interrupt_while_a_pass_is_built_reaches_the_caller(generated):
+    (model, reference), data = both(source_of("global")), samples_of("global", LENGTHS["samples"])
+    with mock.patch.object(assembly, "pass_address", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        model.predict(data)
+    assert_allclose(model.energy(data), reference.energy(data), atol=1e-5)
 
 
 @pytest.mark.parametrize("rows", [0, 40])

@@ -15,7 +15,7 @@ from ebmdsl.backends import loops
 from ebmdsl.data.native import Lookup
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.native import bundles, description
-from tests.support.native_models import FEATURES, MODELS, randomise, samples
+from tests.support.native_models import FEATURES, MODELS, only_in_c, randomise, samples
 from tests.support.oracles import Oracle
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
@@ -45,11 +45,6 @@ def both(source):
 @functools.cache
 def pair(name):
     return [randomise(model, name) for model in both(MODELS[name])]
-
-
-def only_in_c():
-    """Meanwhile, no table may be computed by way of Python."""
-    return mock.patch.object(Block, "tabulate", side_effect=AssertionError("the native call declined"))
 
 
 def same_loss(ours, expected):

@@ -271,7 +271,8 @@ static int add_windows(Problem *problem) {
 }
 
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
-                             int64_t count) {
+                             int64_t count, const Extras *extras) {
+  (void)extras;
   Problem *problem = TAKE(scratch, Problem, 1);
   const int64_t labels = (int64_t)settings[LABELS];
   *problem = (Problem){.scratch = scratch, .settings = settings, .layout = layout, .summands = summands, .count = count,
