@@ -87,7 +87,7 @@ class _Writer:
                 lines.append(f"for (size_t n = 0; n < {self._count(field.shape)}; n++) {name}[n] = {reader};")
             else:
                 lines.append(f"{self._member(field.name)} = {reader};")
-        return lines
+        return [*lines, "end_sample(text);"] if inputs or self._program.sizes else lines
 
     def printing(self) -> list[str]:
         interface, lines = self._interface, []
