@@ -1,7 +1,7 @@
 /* Puts a standalone library through what it must survive: damaged weights, memory that runs out, and several threads.
  *
  * The including text defines LIB(name), which adds the library's prefix, a SAMPLE, and perhaps HAS_SPANS. Link it with
- * --wrap=malloc. It takes the weights file and the number of mutations, and prints how many of those loaded. */
+ * --wrap=malloc. It takes the weights file, the number of mutations and a seed, and prints how many mutations loaded. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,8 +14,8 @@ static long mallocs_left = -1; /* before one fails; negative for never */
 void *__real_malloc(size_t);
 void *__wrap_malloc(size_t size) { return mallocs_left >= 0 && !mallocs_left-- ? NULL : __real_malloc(size); }
 
+static uint64_t state = 88172645463325252u; /* of Marsaglia's xorshift */
 static uint64_t random_below(uint64_t stop) {
-  static uint64_t state = 88172645463325252u;
   return state ^= state << 13, state ^= state >> 7, state ^= state << 17, state % stop;
 }
 
@@ -112,10 +112,11 @@ int main(int argc, char **argv) {
   static unsigned char weights[1 << 20];
   const LIB(input) input = SAMPLE;
   LIB(model) *model;
-  FILE *file = argc == 3 ? fopen(argv[1], "rb") : NULL;
+  FILE *file = argc == 4 ? fopen(argv[1], "rb") : NULL;
   REQUIRE(file && !LIB(load)(argv[1], &model, NULL));
   const size_t size = fread(weights, 1, sizeof weights, file);
   fclose(file);
+  state += 0x9E3779B97F4A7C15u * strtoull(argv[3], NULL, 10);
   share_among_threads(model, &input);
   LIB(free)(model);
   run_out_of_memory(argv[1], &input);

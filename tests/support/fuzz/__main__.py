@@ -1,6 +1,7 @@
 """python -m tests.support.fuzz SECONDS [TARGET...]: searches each target in turn with atheris.
 
 An input that shows a new kind of fault goes to tests/support/fuzz/found/, where test_fuzz.py replays it.
+The target `weights` is the loader of standalone C, which runs under the sanitizers with a mutator of its own.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import os
 import random
 import resource
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +24,7 @@ import atheris
 
 FOUND = Path(__file__).parent / "found"
 MOST_SECONDS, MOST_BYTES = 4, 4 << 30
+MUTATIONS_A_RUN = 2000
 
 
 class TooSlow(BaseException):
@@ -76,6 +79,21 @@ def search(name, seconds, folder):
     atheris.Fuzz()
 
 
+def search_weights(name, seconds, folder):
+    from tests.support.standalone_stress import reader, stress_command, tagger
+
+    for make in (tagger, reader):
+        command, runs, loaded = stress_command(make(), folder / make.__name__), 0, 0
+        end = time.monotonic() + seconds / 2
+        while not runs or time.monotonic() < end:
+            seed = int(os.environ.get("EBMDSL_FUZZ_SEED") or random.SystemRandom().getrandbits(32))
+            done = subprocess.run([*command, str(MUTATIONS_A_RUN), str(seed)], stdout=subprocess.PIPE, check=False)
+            if done.returncode:
+                sys.exit(f"{name}: the {make.__name__} ended with status {done.returncode}; EBMDSL_FUZZ_SEED={seed}")
+            runs, loaded = runs + MUTATIONS_A_RUN, loaded + int(done.stdout)
+        print(f"{name}: {runs} runs of the {make.__name__}, {loaded} accepted, no fault", flush=True)
+
+
 def main(seconds, *names):
     FOUND.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -85,9 +103,9 @@ def main(seconds, *names):
                 importlib.import_module(f"ebmdsl.{module}")
             from tests.support.fuzz.targets import TARGETS
         statuses = []
-        for name in names or TARGETS:  # libFuzzer never returns, so each has a process
+        for name in names or [*TARGETS, "weights"]:  # libFuzzer never returns, so each has a process
             process = multiprocessing.get_context("fork").Process(
-                target=search, args=(name, float(seconds), Path(folder))
+                target=search_weights if name == "weights" else search, args=(name, float(seconds), Path(folder))
             )
             process.start()
             process.join()
