@@ -89,8 +89,9 @@ class DenseProblem(DiscreteProblem):
         return [(part, found + arrays if part is self._energy else found) for part, found in listed]
 
     def report(self, query: Query, random_state: RandomState) -> Outcome:
-        if query.beta < math.inf and query.over == "all" and self._arrays.wiring.is_large:
-            return self.solver.reduce("all", query.beta)  # an estimate, since the bound of training is far off
+        if query.beta < math.inf and query.over == "all":
+            # An estimate, since the bound that training takes is far off on a dense graph.
+            return self.clip(self.solver.reduce("all", query.beta), "all", query.beta)
         return super().report(query, random_state)
 
     def factor_marginals(self, over: Over, beta: float) -> tuple[Outcome, list[tuple[Instances, Array]]]:

@@ -13,11 +13,12 @@ from ebmdsl.compiler.semantics.array_terms import ArrayTerm, array_term
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.inference.recognition import Match
 
-# A product is dense if it has so many pairs, and each element has on average so many neighbours, which is more than a
-# chain can have. Smaller ones are as quick when their pairs are listed.
+# A product is dense if its tables have as many entries as so many pairs of bits, and it has so many pairs for each
+# element, which is more than a chain can have. Smaller ones are as quick when their pairs are listed.
 FEWEST_PAIRS, FEWEST_NEIGHBOURS = 512, 10
 # The matrices may have this many entries for each pair of the dense products.
 _MOST_ENTRIES_A_PAIR = 16
+_ASSUMED_VALUES = 16  # of an auto domain
 
 
 def recognise(graph: Graph) -> Match | None:
@@ -35,7 +36,7 @@ def recognise(graph: Graph) -> Match | None:
         ):
             return None
         elements[field.name] = math.prod(lengths)
-    if max(elements.values()) ** 2 < FEWEST_PAIRS:
+    if max(elements.values()) < FEWEST_NEIGHBOURS:
         return None
     products = [product for product in map(array_term, pairs) if product]
     if len(products) < len(pairs):
@@ -48,7 +49,9 @@ def recognise(graph: Graph) -> Match | None:
 def _is_dense(product: ArrayTerm) -> bool:
     """Whether it joins many pairs, and forbids none: search among hard constraints needs the plan for any graph."""
     forbids = any(part.op == Op.CONST and part.data == math.inf for part in ex.parts(product.term.body, into_lets=True))
-    fewest = max(FEWEST_PAIRS, *(FEWEST_NEIGHBOURS * product.elements_read(slot) for slot in range(2)))
+    bounds = [read.data.bound for read in product.scope]
+    entries = math.prod(bound.data if bound.op == Op.CONST else _ASSUMED_VALUES for bound in bounds)
+    fewest = max(FEWEST_PAIRS * 4 / max(entries, 4), FEWEST_NEIGHBOURS * max(map(product.elements_read, range(2))))
     return not forbids and not product.is_masked_by_data and product.instances >= fewest
 
 

@@ -35,4 +35,6 @@ def method_for(wiring: Wiring, options: Inference, beta: float, differentiable: 
         return "gibbs"
     if wiring.is_large and named == "auto" and side is None:
         return "mean_field" if differentiable else "ais"
+    if named == "auto" and side is None and not differentiable and not wiring.reads_data:
+        return "ais"  # one run serves all samples, and loopy messages can be off by many nats
     return "listing"

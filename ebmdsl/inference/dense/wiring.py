@@ -121,6 +121,7 @@ class Wiring:
             width = field.values if isinstance(field.values, int) else batch.label_count(str(field.values))
             positions = slice(stop, stop := stop + count)
             self.variables.append(Variable(name, count, width, positions, field.role == "output"))
+        self.reads_data = program.energy.reads_data
         self.size = stop  # the number of elements in a sample
         assert program.energy.with_arrays is not None and program.energy.with_arrays.arrays is not None
         arrays = program.energy.with_arrays.arrays
