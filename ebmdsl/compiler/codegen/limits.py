@@ -14,7 +14,8 @@ from ebmdsl.errors import Diagnostic, PlanError
 MOST_TABLE_ENTRIES = 1 << 26
 _WHAT_WORKS = (
     "a factor may read a few variables, a sum of terms that each read a few, the square of such a sum, "
-    "or any function of a sum of whole numbers, such as sum(y[t] == 1 for t in T)"
+    "or any function of a sum of whole numbers, such as sum(y[t] == 1 for t in T). "
+    "A real multiple, even 1.0, does not count as whole: write int(w[t]), or give the constant an integer type"
 )
 
 

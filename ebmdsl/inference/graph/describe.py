@@ -24,6 +24,8 @@ from ebmdsl.inference.report import Report, describe_terms
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.program.schema import SizeFormula
 
+_BLOCKED_GIBBS = "refused, because a long sum of variables blocks Gibbs sampling"
+
 
 class GraphReport(Report):
     """Measures the width of the probes' graphs, and says which queries are exact at that width."""
@@ -40,6 +42,10 @@ class GraphReport(Report):
         self._deciding_rule = next(rules, None)
         batches = (lambda: iter(())) if self._deciding_rule else probes.batches
         self._analysis = WidthAnalysis(batches, self._sizes, plan.options, lambda: self._counts == "code")
+
+    @property
+    def _has_long_sums(self) -> bool:
+        return any(term.sums for term in self.program.energy.terms)
 
     @functools.cached_property
     def _counts(self) -> str | None:
@@ -96,6 +102,8 @@ class GraphReport(Report):
         found, is_forced = analysis.feasibility((energy,)), not options.tries_exact
         draws = choice.for_draws(options)
         fallback = "Gibbs sampling, in several chains; approximate" if draws.approximation else "refused"
+        if draws.approximation and self._has_long_sums:
+            fallback = _BLOCKED_GIBBS
         drawing = found.either("sum-product, and a walk back for each draw", fallback)
         lines = [
             f"Plan: '{options.method}' was asked for. Elimination on a junction tree would be {found.text}"
@@ -112,7 +120,7 @@ class GraphReport(Report):
             kind = "parity check" if self._counts == "code" else "function of a sum"
             lines.append(f"  In loopy messages each {kind} is one factor, and samples that share a graph run together.")
             lines += ["  Decoding stops once every check holds."] if self._counts == "code" else []
-        if options.method in ("gibbs", "anneal", "local") and any(term.sums for term in energy.terms):
+        if options.method in ("gibbs", "anneal", "local") and self._has_long_sums:
             lines.append(f"  But '{options.method}' will be refused: running totals block its moves of one variable.")
         if is_forced or not (found.always or options.method == "exact"):
             lines.append(
@@ -138,6 +146,8 @@ class GraphReport(Report):
 
     def query(self, query: Query, loss: Loss) -> str:
         energy, analysis = self.program.energy, self._analysis
+        if query.over == "samples" and self._has_long_sums:
+            return _BLOCKED_GIBBS
         if query.over == "samples":
             start = "where its last ones ended" if query.persistent else "the labels"
             sweeps = f"{query.steps} sweeps" if query.steps > 1 else f"{query.steps} sweep"

@@ -131,7 +131,8 @@ class Task:
         """Raises a PlanError if running totals would block a method that changes one variable at a time."""
         blocked = chosen & self.structure.any_in_sample(self.is_running_total)
         problem = f"{method} changes one variable at a time, which a factor over a long sum of variables blocks"
-        self.refuse(blocked, problem, "use exact inference, loopy or trws")
+        hint = "use exact inference, with more memory if it needs that; loopy and trws serve it too, but make no draws"
+        self.refuse(blocked, problem, hint)
 
     def refuse(self, samples: Array, problem: str, hint: str) -> None:
         """Raises a PlanError that names the first marked sample, if there is one."""

@@ -121,3 +121,15 @@ def test_hard_counts_fall_back_on_a_search():
     (answer,) = ebmdsl.compile(source=source, inference=Inference("loopy", iterations=2)).predict([{}])
     for axis, line in itertools.product(range(2), range(14)):
         assert np.sum(answer["y"], axis)[line] == line % 3 + 5
+
+
+def test_check_says_that_a_wide_code_cannot_be_sampled():
+    source = "const H\noutput bit[120] : 2\nforbid odd for m in 60: dot({}, bit) % 2 == 1"
+    checks = (np.random.default_rng(0).random((60, 120)) < 0.1) * 1.0
+    with pytest.raises(ebmdsl.PlanError, match=r"write int\(w\[t\]\)"):
+        ebmdsl.compile(source=source.format("H[m]"), consts={"H": checks})
+    model = ebmdsl.compile(source=source.format("int(H[m])"), consts={"H": checks})
+    assert "sample: refused, because a long sum" in model.plan
+    assert "samples): refused" in model.plan_for(loss="contrastive_divergence()")
+    with pytest.raises(ebmdsl.PlanError, match="make no draws"):
+        model.sample([{}], 1)
