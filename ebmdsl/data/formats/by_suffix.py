@@ -100,12 +100,14 @@ def read_network(path: files.PathLike, table_order: str | None = None) -> Factor
 
 
 def read_constant(path: files.PathLike, table_kind: str | None = None) -> Any:
-    """Reads a constant's value from an .npy array, JSON, or text: a table of numbers, or else one string a line.
+    """Reads a constant's value from .npy, .npz, JSON, or text: a table of numbers, or else one string a line.
 
     With a `table_kind`, text is a look-up table whose values are "text", "int", "real" or "vector".
     """
     from ebmdsl.data.formats import constants, lookup_tables, npz
 
+    if suffix_of(path) == ".npz":
+        return npz.read_constant(str(path), files.read_bytes(path))
     if suffix_of(path) == ".npy":
         return npz.read_array(io.BytesIO(files.read_bytes(path)), str(path))
     if suffix_of(path) != ".json" and table_kind:

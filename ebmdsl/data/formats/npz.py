@@ -106,6 +106,39 @@ class _Archive(Mapping[str, Array]):
             raise DataError(f"{self._path}: the array '{name}' is damaged") from None
 
 
+def read_constant(path: str, content: bytes) -> Any:
+    """The matrix that `scipy.sparse.save_npz` wrote, or else the archive's only array. Raises a DataError otherwise."""
+    archive = _Archive(path, content)
+    if {"format", "shape", "data"} <= archive.keys():
+        return _sparse_matrix(path, archive)
+    if len(archive) != 1:
+        raise DataError(f"{path}: this holds {len(archive)} arrays, and a constant is one; save it with np.save")
+    return archive[next(iter(archive))]
+
+
+def _sparse_matrix(path: str, archive: _Archive) -> Any:
+    """Checks every index first. SciPy's own reader leaves that out, and its C code then trusts them."""
+    from scipy import sparse  # slow to import
+
+    layout, values = archive["format"].tolist(), archive["data"]
+    if layout not in ("csr", "csc", "coo"):
+        raise DataError(f"{path}: a sparse matrix must be in the format csr, csc or coo; save matrix.tocsr()")
+    try:
+        names = ("indices", "indptr") if layout != "coo" else ("coords",) if "coords" in archive else ("row", "col")
+        shape, *indices = (archive[name].astype(np.int64, casting="same_kind") for name in ("shape", *names))
+        if layout == "coo":
+            return sparse.coo_array((values, tuple(np.vstack(indices))), shape=tuple(shape))
+        inner, starts = indices
+        count = shape[1] if layout == "csc" else math.prod(shape[:-1])
+        if len(starts) - 1 != count or starts[0] != 0 or starts[-1] != len(inner) or (starts[1:] < starts[:-1]).any():
+            raise ValueError
+        outer = np.arange(count).repeat(np.diff(starts))
+        coordinates = (inner, outer) if layout == "csc" else (outer, inner)[-len(shape) :]
+        return sparse.coo_array((values, coordinates), shape=tuple(shape))
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError):
+        raise DataError(f"{path}: this sparse matrix is damaged") from None
+
+
 @dataclass(frozen=True)
 class Arrays(FileChunk):
     """An entire .npz file, which is never cut into chunks."""
