@@ -137,6 +137,7 @@ class ClosedForm:
     # The inputs that the numbers read. Samples that agree in these and in their sizes have the same numbers. None if
     # each sample must compute its own: they read features, or an input that gets a gradient.
     inputs: tuple[str, ...] | None = None
+    residuals: Tables | None = None  # the entries of c, if the terms that vary are exactly ||J x + c||^2 / 2 and c != 0
 
 
 @dataclass(frozen=True, eq=False)

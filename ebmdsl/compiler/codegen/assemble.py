@@ -291,11 +291,13 @@ class _Assembler:
         if form.jacobian:
             purpose = "The entries of the Jacobian of what the energy squares."
             jacobian = self._parts_of("jacobian", purpose, form.jacobian, functions.monomials(form.jacobian, inputs))
+        purpose = "The constants within each square."
+        residuals = self._parts_of("residuals", purpose, form.residuals) if form.residuals else None
         tensors = topological_order(function.roots)
         read = tuple(dict.fromkeys(tensor.get(Name).text for tensor in tensors if tensor.op == Op.INPUT))
         is_shareable = set(read).isdisjoint(inputs) and not any(tensor.calls("batch.column") for tensor in tensors)
         has_gradient = has_leaf_gradients(function)
-        return records.ClosedForm(tables, form.cones, has_gradient, jacobian, read if is_shareable else None)
+        return records.ClosedForm(tables, form.cones, has_gradient, jacobian, read if is_shareable else None, residuals)
 
     def _kinks(self, terms: Sequence[Term]) -> records.Kinks | None:
         """The record of an energy that is a quadratic plus absolute values of affine functions; otherwise None."""

@@ -58,6 +58,7 @@ class Form:
     parts: Sequence[Part]
     cones: tuple[tuple[float, int], ...] = ()  # for each norm, its slope and how many elements it joins
     jacobian: Sequence[Part] = ()  # the entries of a matrix J whose J'J is the Hessian, if that comes from squares
+    residuals: Sequence[Part] = ()  # what each square holds at 0, if the terms are squares and nothing else
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,10 @@ def closed_form(terms: Sequence[Term], variables: int) -> Form | None:
             return None
         pairs = zip(varying, expansions, strict=True)
         parts = [Part(term, _summed_inside(m)) for term, found in pairs for m in found or () if len(m.reads) == 2]
-        form = Form(parts, (), _jacobian(varying))
+        entries = _squared(varying)
+        jacobian, residuals = ([part for part in entries if len(part.monomial.reads) == degree] for degree in (1, 0))
+        is_pure = all(_squares(unchecked(term.body), allows_affine=False) is not None for term in varying)
+        form = Form(parts, (), jacobian, residuals if is_pure else ())
     loops = [loop for part in parts for loop in part.monomial.loops]
     return form if parts and all(loop.extent.is_fixed for loop in loops) else None
 
@@ -171,8 +175,8 @@ def real_reads(terms: Sequence[Term]) -> list[Part]:
     return parts
 
 
-def _jacobian(terms: Sequence[Term]) -> list[Part]:
-    """A row for each square. It is empty unless the terms are sums of squares and of affine functions."""
+def _squared(terms: Sequence[Term]) -> list[Part]:
+    """The monomials inside each square. There are none unless the terms are sums of squares and of affine functions."""
     found = [_squares(unchecked(term.body)) for term in terms]
     if any(squares is None for squares in found):
         return []
@@ -180,7 +184,7 @@ def _jacobian(terms: Sequence[Term]) -> list[Part]:
     pairs = [(term, square) for term, squares in zip(terms, found, strict=True) for square in squares or ()]
     for number, (term, square) in enumerate(pairs):
         root = ex.apply(Op.SQRT, ex.apply(Op.MULTIPLY, ex.const(2.0), square.weight))
-        parts += [part for part in _row(term, square, root, number) if part.monomial.reads]
+        parts += _row(term, square, root, number)
     return parts
 
 
@@ -191,18 +195,19 @@ def _row(term: Term, summand: _Summand, multiple: Expr, number: int) -> list[Par
     return [Part(rows, Monomial(m.loops, ex.apply(Op.TIMES, multiple, m.multiple), m.reads), number) for m in monomials]
 
 
-def _squares(expr: Expr) -> list[_Summand] | None:
-    """The squares in a quadratic expression; None if it has any other product of real elements."""
+def _squares(expr: Expr, allows_affine: bool = True) -> list[_Summand] | None:
+    """The squares in a quadratic expression; None if it has any other product of real elements, or an affine summand
+    that is not allowed."""
     if all(len(part.reads) < 2 for part in _expanded(expr) or ()):
-        return []
+        return [] if allows_affine or ex.is_const(expr, 0) else None
     if expr.op == Op.READ:
-        return _squares(ex.let_body(expr))
+        return _squares(ex.let_body(expr), allows_affine)
     if expr.op == Op.POWER:
         return [_Summand((), ex.ONE, expr.args[0])]
     varying, weight = _factors(expr)
     if len(varying) == 2 and varying[0] is varying[1]:
         return [_Summand((), weight, varying[0])]
-    return _summands(expr, _squares)
+    return _summands(expr, functools.partial(_squares, allows_affine=allows_affine))
 
 
 def _factors(expr: Expr) -> tuple[list[Expr], Expr]:

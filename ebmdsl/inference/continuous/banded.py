@@ -183,6 +183,28 @@ class TriangularHessian(_BandFactor):
         factor[has_failed.repeat(sizes)] = np.eye(1, pattern.width)
         super().__init__(surface, pattern, factor, pattern.order[backwards], chosen & ~has_failed[pattern.matrices])
 
+    def root(self, jacobian: Coefficients, residuals: Coefficients) -> Array | None:
+        """The point [elements, 1] at which J x + c is 0, by substitution; None if some square reads no element.
+
+        The arguments are J and c for every sample. The served samples must have no fixed element.
+        """
+        space, pattern = self._space, self._pattern
+        sizes = np.where(self.served, space.sizes, 0)
+        rows = pattern.starts[pattern.matrices].repeat(sizes) + ops.ordinals(sizes)
+        elements = space.starts[:-1].repeat(sizes) + self._systems.order[rows]  # in the order of the factors' rows
+        ranks = np.full(len(space.segment_ids) + 1, len(elements))
+        ranks[elements] = np.arange(len(elements))
+        is_read = jacobian.elements[0] >= 0
+        squares, of_entry = np.unique(jacobian.rows[is_read], return_inverse=True)
+        is_set = residuals.values != 0
+        if not np.isin(residuals.rows[is_set], squares).all():
+            return None
+        leading = np.full(len(squares), len(elements))  # the rank of the element that each square gives
+        np.minimum.at(leading, of_entry, ranks[jacobian.elements[0][is_read]])
+        of_residual, constants = leading[np.searchsorted(squares, residuals.rows[is_set])], np.zeros(len(ranks) - 1)
+        constants[elements] = np.bincount(of_residual, residuals.values[is_set], len(elements) + 1)[:-1]
+        return self.correlated(-self._root * constants[:, None])
+
     def cotangents(self, weights: Array) -> Cotangents:
         """Half the log determinant is the sum of the logarithms of J's diagonal."""
         by_row = self._root * self._by_row(weights) / self._factor[:, 0]

@@ -65,6 +65,7 @@ class Estimate:
     method: str | None = None  # None where it is exact
     spread: Spread | None = None  # the distribution around the single point, if it has a closed form
     proposal: Proposal | None = None  # that Markov chains started from, if they gave the points
+    is_root: bool = False  # the terms that read real variables are 0 at the point, for all parameters
 
     @staticmethod
     def best_of(

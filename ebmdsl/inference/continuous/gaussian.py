@@ -49,6 +49,13 @@ def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) 
     yield gaussian
     if (chosen := chosen & ~gaussian.served).any() and form.jacobian and band:
         jacobian = surface.coefficients(form.jacobian, band[0].listed)
+        if form.residuals and (is_unclamped := chosen & _is_unclamped(surface)).any():
+            hessian = TriangularHessian(surface, band[0], jacobian, is_unclamped)
+            if hessian.served.any():
+                root = hessian.root(surface.coefficients(form.jacobian), surface.coefficients(form.residuals))
+                if root is not None:
+                    yield (gaussian := Gaussian(surface, hessian, root=root))
+                    chosen = chosen & ~gaussian.served
         gaussian = Gaussian(surface, TriangularHessian(surface, band[0], jacobian, chosen), is_stiff=True)
         gaussian.served = gaussian.served & gaussian.is_exact & np.isfinite(gaussian.least)  # the steps may overflow
         yield gaussian
@@ -58,6 +65,14 @@ def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) 
             yield gaussian
     if (chosen := chosen & ~gaussian.served).any() and is_soft:
         yield Gaussian(surface, cholesky(10 * _LARGEST_ERROR), is_exact=False)
+
+
+def _is_unclamped(surface: Surface) -> Array:
+    """Marks the samples whose variables are all real and all free, and whose energy is finite."""
+    if surface.space.batch.vocabulary.schema.discrete or surface is not surface.whole:
+        return np.zeros(len(surface.space.sizes), bool)
+    is_finite = surface.values(surface.region.origin)[:, 0] < np.inf
+    return np.asarray(is_finite & (surface.region.dimensions == surface.space.sizes))
 
 
 def refuse_stiff(surface: Surface, form: ClosedForm, unsolved: Array) -> None:
@@ -92,13 +107,27 @@ class Gaussian(Spread):
     `mean` [elements, 1] is the minimum, and `least` [samples] its energy. `is_exact` marks the samples whose results
     have kept their digits. The argument of that name says whether the factorisation is accurate enough for that, and
     `is_stiff` that the weights of the factors are too far apart for Cholesky's method.
+
+    A `root` is a point at which every square is 0. It is the mean, and the energy is then never evaluated there: under
+    unstable dynamics the mean is so large that its rounding alone would give the squares huge values.
     """
 
-    def __init__(self, surface: Surface, hessian: Hessian, is_stiff: bool = False, is_exact: bool = True) -> None:
+    def __init__(
+        self,
+        surface: Surface,
+        hessian: Hessian,
+        is_stiff: bool = False,
+        is_exact: bool = True,
+        root: Array | None = None,
+    ) -> None:
         self._surface, self._space, self._hessian = surface, surface.space, hessian
         self.served, self.is_exact = hessian.served, np.full(len(hessian.served), is_exact)
         self.mean, self.least = surface.region.origin, np.zeros(len(self.served))
-        if self.served.any():
+        self.is_root = root is not None
+        if root is not None:
+            self.served = self.served & ~self._space.any(~np.isfinite(root))[:, 0]
+            self.mean = np.where(self.served[self._space.segment_ids, None], root, self.mean)
+        elif self.served.any():
             self._descend(is_stiff)
 
     def _descend(self, is_stiff: bool) -> None:

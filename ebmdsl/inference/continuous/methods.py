@@ -23,6 +23,12 @@ from ebmdsl.inference.continuous.surface import Surface
 GRID, DESCENT = "a grid with refinement", "gradient descent from several starts"
 INTERIOR_POINT = "an interior-point method"
 _GRID_CANDIDATES = 3  # how many of a grid's dips are refined, beyond those asked for
+# From this many elements on, a variance can grow along a chain until the Hessian looks singular.
+_FEWEST_UNSTABLE = 16
+_OR_IS_UNSTABLE = (
+    " (if it only rises too slowly to measure, as on a long chain with unstable dynamics, "
+    "normalise the energy and train with free_energy_loss())"
+)
 
 
 def minimise(surface: Surface, chosen: Array, guess: Array | None = None) -> list[WeightedPoints]:
@@ -58,12 +64,18 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
     found, guesses, left = list[Estimate](), [np.zeros((len(space.segment_ids), 0))], chosen & (region.dimensions > 0)
 
     def serve(
-        some: Array, point: Array, spread: Spread | None = None, values: Array | None = None, method: str | None = None
+        some: Array,
+        point: Array,
+        spread: Spread | None = None,
+        values: Array | None = None,
+        method: str | None = None,
+        is_root: bool = False,
     ) -> None:
         """Records that `point` solves some samples. Without a `method`, it does so exactly."""
         if some.any():
             values = surface.values(point)[:, 0] if values is None else values
-            found.append(Estimate(some, values, point, np.ones((len(some), 1)), np.ones_like(some), method, spread))
+            weights = np.ones((len(some), 1))
+            found.append(Estimate(some, values, point, weights, np.ones_like(some), method, spread, is_root=is_root))
 
     def is_inside(point: Array) -> Array:
         """For each sample, whether the point is in the region. Also keeps it, clipped, as a start for a search."""
@@ -84,12 +96,13 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
                 _refuse_to_approximate(surface, choice, served & ~gaussian.is_exact)
                 values = gaussian.free_energies() if is_soft else gaussian.least
                 for some, method in ((gaussian.is_exact, None), (~gaussian.is_exact, ILL_CONDITIONED)):
-                    serve(served & some, guesses[-1], gaussian if is_soft else None, values, method)
+                    serve(served & some, guesses[-1], gaussian if is_soft else None, values, method, gaussian.is_root)
                 left = left & ~served
         if is_soft and (wanted & left).any():
             is_unsolved = wanted & left & (surface.values(region.origin)[:, 0] < np.inf)
             refuse_stiff(surface, form, is_unsolved)
-            Divergence.check(space, is_unsolved, INTEGRAL_DIVERGES)
+            Divergence.check(space, is_unsolved & (region.dimensions < _FEWEST_UNSTABLE), INTEGRAL_DIVERGES)
+            Divergence.check(space, is_unsolved, INTEGRAL_DIVERGES + _OR_IS_UNSTABLE)
             serve(wanted & left, region.origin)  # they are forbidden at every point
             left = left & ~wanted
     _refuse_to_approximate(surface, choice, left)

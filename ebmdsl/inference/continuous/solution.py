@@ -22,6 +22,7 @@ from ebmdsl.inference.continuous.proposal import Proposal
 from ebmdsl.inference.continuous.space import Streams, pick, random_rows
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.inference.tables import Cotangents
 
 _MIXING_STEPS = 30  # Langevin steps that separate the draws that were resampled from one point
 # The check of convergence: its chains, and its runs, each tried only while they disagree.
@@ -88,13 +89,16 @@ class WeightedPoints(Solution):
         surface, estimate = self._surface, self._estimate
         if not (weights := np.where(self.chosen & (estimate.values < np.inf), weights, 0)).any():
             return
-        found.append(
-            pair
-            for run in surface.runs_of(estimate.points)
-            for pair in surface.read(estimate.points[:, run], True).cotangents(
-                weights[:, None] * estimate.weights[:, run]
+        if estimate.is_root:
+            found.append(_of_constant_terms(surface.read(surface.region.origin, True).cotangents(weights[:, None])))
+        else:
+            found.append(
+                pair
+                for run in surface.runs_of(estimate.points)
+                for pair in surface.read(estimate.points[:, run], True).cotangents(
+                    weights[:, None] * estimate.weights[:, run]
+                )
             )
-        )
         if estimate.spread and (form := surface.choice(is_soft=True).form) and form.has_gradient:
             found.append(estimate.spread.cotangents(weights))
 
@@ -155,6 +159,14 @@ class WeightedPoints(Solution):
             if not agreed.all():
                 agreed = agreed | others.agree(steps)
         return walkers.points, agreed
+
+
+def _of_constant_terms(cotangents: Cotangents) -> Cotangents:
+    """Those of a surface with no discrete variable, with 0 for each term that reads a real one."""
+    return [
+        (part, [0 * array if term.varies else array for term, array in zip(part.source.terms, arrays, strict=True)])
+        for part, arrays in cotangents
+    ]
 
 
 def combined(surface: Surface, solutions: Sequence[Solution], chosen: Array) -> Outcome:

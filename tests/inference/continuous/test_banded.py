@@ -182,11 +182,14 @@ def test_the_likelihood_of_unstable_dynamics_is_that_of_the_normalised_model(par
     assert marginals.exact and marginals["z"][-1, :, 1] == pytest.approx(np.diag(variance))
 
 
-@pytest.mark.parametrize("first", ["z[0] ** 2 + (z[0] - 1) ** 2", "(z[0] - 0.3) ** 2"])
-def test_an_overflow_is_not_taken_for_an_answer(backend, first):
+@pytest.mark.parametrize(("first", "steps"), [("z[0] ** 2 + (z[0] - 1) ** 2", 100), ("(z[0] - 0.3) ** 2", 400)])
+def test_an_overflow_is_not_taken_for_an_answer(backend, first, steps):
     source = f"size T\noutput z[T] : real\nfactor f: {first}\nfactor g for t in T: (z[t] - 9.1 * z[t-1]) ** 2"
-    with pytest.raises(ebmdsl.NumericError, match="diverges|stiff"):
-        ebmdsl.compile(source=source, backend=backend).free_energy([{"T": 100}])
+    model = ebmdsl.compile(source=source, backend=backend)
+    with pytest.raises(ebmdsl.NumericError, match="unstable dynamics|stiff"):
+        model.free_energy([{"T": steps}])
+    if steps > 100:  # with fewer, the mean is huge but finite
+        assert model.free_energy([{"T": 100}])[0] == pytest.approx(-50 * math.log(math.pi))
 
 
 def test_a_weight_that_overflows_fails_only_its_own_sample():
@@ -199,3 +202,42 @@ def test_a_sample_that_diverges_is_named(any_backend):
     source = "size T\ninput w : real\ninput x[T] : real\noutput y[T] : real\nfactor f: w * sqnorm(y - x)"
     with pytest.raises(ebmdsl.NumericError, match="sample 2: the soft minimum diverges"):
         ebmdsl.compile(source=source, backend=any_backend).marginals([{"w": w, "x": [0, 1]} for w in (1, 1, -1, 1, -1)])
+
+
+@pytest.mark.parametrize(
+    "moves",
+    [
+        "factor first: (z[0] - c) ** 2 / 2\nfactor moves for t in T: (z[t] - a * z[t-1] - c) ** 2 / 2",
+        "factor moves for t in T: (z[t] - (a * z[t-1] if t else 0) - c) ** 2 / 2",
+    ],
+)
+@pytest.mark.parametrize("rest", ["", " + 2 * r"])
+def test_unstable_dynamics_with_a_mean(parallel_backend, moves, rest):
+    source = f"""size T
+input push[T] : real
+output x[T] : real
+latent z[T] : real
+param a = 1.5
+param c = 3
+param r = 0.3
+{moves}
+factor seen for t in T: exp(-2 * r) * (x[t] - z[t] - push[t]) ** 2 / 2{rest}"""
+    model, random = ebmdsl.compile(source=source, backend=parallel_backend, dtype="float64"), np.random.default_rng(0)
+    data = [{"x": random.normal(size=n), "push": random.normal(290, size=n)} for n in (300, 3, 300, 150)]
+
+    def filtered(sample):
+        """Minus the log likelihood, by Kalman's filter."""
+        mean, variance, total = 3.0, 1.0, 0.0
+        for seen in sample["x"] - sample["push"]:
+            spread = variance + math.exp(0.6)
+            total += ((seen - mean) ** 2 / spread + math.log(math.tau * spread)) / 2
+            gain = variance / spread
+            mean, variance = 1.5 * (mean + gain * (seen - mean)) + 3, 1.5**2 * variance * (1 - gain) + 1
+        return total
+
+    assert_allclose(model.loss_and_grad(data, "nll()")[0], np.mean(list(map(filtered, data))), rtol=1e-10)
+    assert max(model.check_gradients(data, "nll()").values()) < 1e-5
+    for sample, found in zip(data, model.marginals(data), strict=True):
+        levels = 6 * (1.5 ** np.arange(1, len(sample["x"]) + 1) - 1)
+        assert found.exact
+        assert_allclose(to_host(found["x"])[:, 0], levels + sample["push"], rtol=1e-10)
