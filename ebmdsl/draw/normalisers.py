@@ -51,7 +51,10 @@ class Normalisers:
         """
         if not varied and self._ground.is_variable(child):
             return True
-        energy, field = ex.cast(functools.reduce(_add, energies), "real"), self._ground.windows[child[0]].field
+        energy, field = (
+            ex.cast(functools.reduce(functools.partial(ex.apply, Op.ADD), energies), "real"),
+            self._ground.windows[child[0]].field,
+        )
         inputs = [self._ground.windows[e[0]].field for e in (child, *varied) if not self._ground.is_variable(e)]
         windows = [part for part in ex.parts(energy, into_lets=True) if part.op in (Op.CONVOLVE, Op.POOL)]
         probed = {name for name, _ in (child, *varied)}
@@ -171,10 +174,6 @@ def _has_equal_totals(energies: Array) -> bool:
         return True
     variation = np.ptp(np.exp(-energies - totals.max()), axis=0).max()
     return bool(variation > 1e-11 and np.ptp(totals) <= min(_TOLERANCE, variation / 10))
-
-
-def _add(first: Expr, second: Expr) -> Expr:
-    return ex.apply(Op.ADD, first, second)
 
 
 def _gaussian_log_integrals(at: Callable[[Array], Array], checks: Array) -> Array:

@@ -101,7 +101,7 @@ def _write(lay_out: Callable[[], Scene], path: files.PathLike, request: Request)
 
 def plates_as_svg(graph: Graph) -> str | None:
     """The `svg` element alone, for a notebook; None if there is no Graphviz."""
-    content = dot.picture(scene_of(graph, Request()), THEMES["light"], "svg")
+    content = dot.picture(scene_of(graph, Request("plates")), THEMES["light"], "svg")
     return None if content is None else content[max(content.find(b"<svg"), 0) :].decode()
 
 

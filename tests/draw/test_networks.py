@@ -12,7 +12,7 @@ import ebmdsl
 from ebmdsl.data.formats import bif
 from ebmdsl.data.formats.factors import FactorList
 from ebmdsl.data.formats.network_source import NetworkSource
-from ebmdsl.draw.render import Request, scene_of_network
+from ebmdsl.draw.render import Request, plates_as_svg, scene_of_network
 from tests.support.commands import run_ebmdsl
 from tests.support.scenes import bundled, draw, nodes, overlaps, words
 
@@ -53,7 +53,8 @@ def test_a_file_gives_its_arcs_and_its_moral_graph(count, seed):
 
 def test_an_imported_network_gives_the_arcs_of_its_file():
     network, arcs = random_network(18, seed=1)
-    assert arrows(draw(ebmdsl.compile(source=str(NetworkSource(network, "n")), backend="numpy"))) == arcs
+    model = ebmdsl.compile(source=str(NetworkSource(network, "n")), backend="numpy")
+    assert arrows(draw(model)) == arcs and plates_as_svg(model.compilation.graph).startswith("<svg")
 
 
 def test_a_large_network_is_cut():
