@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.arrays import is_on_device, to_host
+from ebmdsl.data.characters import composed
 from ebmdsl.data.columns import LabelIndex, parsed_number
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.program.schema import Field, Label, Schema
@@ -92,6 +93,38 @@ class Marks:
         if set(map(type, items)) <= _PLAIN_TYPES and (not self.values or self.values.isdisjoint(items)):
             return items
         return [None if is_absent(item) or item in self else item for item in map(decoded, items)]
+
+
+def with_rows_filled(value: Any, rank: int, marks: Marks, has_strings: bool) -> tuple[Any, list[int], bool]:
+    """Nested lists of up to `rank` axes, in which each missing row has become a row of None as long as the others.
+
+    Also returns the lengths of the axes that some row shows, and whether every entry is missing. With `has_strings`, a
+    string may be a row of the last axis.
+    """
+
+    def is_missing(item: Any) -> bool:
+        return is_absent(item) or decoded(item) in marks
+
+    def row_of(item: Any, axis: int) -> Sequence[Any] | None:
+        item = decoded(item.tolist() if hasattr(item, "tolist") else item)
+        if has_strings and axis == rank - 1 and isinstance(item, str) and not is_missing(item):
+            return composed(item)
+        return item if isinstance(item, list | tuple | range) else None
+
+    def filled(item: Any, axis: int) -> Any:
+        if axis == len(shape):
+            return item
+        if is_missing(item):
+            return [filled(None, axis + 1)] * shape[axis]
+        row = row_of(item, axis)
+        return item if row is None or isinstance(row, str) else [filled(inner, axis + 1) for inner in row]
+
+    shape, items, is_regular = list[int](), [value], True
+    while len(shape) < rank and (rows := [row for item in items if (row := row_of(item, len(shape))) is not None]):
+        is_regular &= len(rows) + sum(map(is_missing, items)) == len(items) and len(set(map(len, rows))) == 1
+        shape.append(len(rows[0]))
+        items = [inner for row in rows for inner in row]
+    return filled(value, 0), shape, is_regular and all(map(is_missing, items))
 
 
 def _is_index(value: Any, count: int) -> bool:

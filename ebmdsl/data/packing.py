@@ -23,7 +23,7 @@ from ebmdsl.data.dataset import Dataset, Origin, replaced
 from ebmdsl.data.foreign import own_array
 from ebmdsl.data.label_sets import Masks, takes_sets
 from ebmdsl.data.limits import require_variables
-from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked
+from ebmdsl.data.missing import Marks, decoded, is_absent, unmasked, with_rows_filled
 from ebmdsl.errors import DataError, UsageError, did_you_mean, unknown_choice
 from ebmdsl.program.schema import Field, Label, Schema, SizeFormula
 
@@ -333,11 +333,13 @@ class Packer:
             if depth > 0 or type(value) is not list:
                 value = unmasked(own_array(value, f"{field}"), depth)
             try:
-                shape, flat = _numbers(value, rank) if field.kind == "real" else self._items(field, value)
+                shape, flat = self._shape_and_values(field, value)
             except ValueError as error:
                 raise DataError(f"{self._where(number)}: {field} {error}; it is {_declared(field)}") from None
-            shapes.append((*shape, *(_HIDDEN,) * (rank - len(shape)), True))
-            parts.append(flat)
+            is_given = flat is not None
+            shapes.append((*shape, *(_HIDDEN if is_given else _ABSENT,) * (rank - len(shape)), is_given))
+            if is_given:
+                parts.append(flat)
         if field.kind != "real":
             flat = parts[0] if len(parts) == 1 else list(itertools.chain.from_iterable(parts))
         else:
@@ -348,6 +350,22 @@ class Packer:
             return self._blanked(field, Joined(flat, len(values), shapes[0][:-1], bool(shapes[0][-1])))
         *axes, given = np.array(shapes, np.int64).reshape(len(values), rank + 1).T
         return self._blanked(field, Joined(flat, len(values), tuple(axes), bool(given.all()) or given > 0))
+
+    def _shape_and_values(self, field: Field, value: Any) -> tuple[tuple[int, ...], Any]:
+        """One sample's shape and flat values. Raises a ValueError for a bad shape.
+
+        If every row of an output is missing, the values are None, and the shape stops where the rows do.
+        """
+        rank, is_real = len(field.shape), field.kind == "real"
+        try:
+            return _numbers(value, rank) if is_real else self._items(field, value)
+        except ValueError:
+            if field.role != "output" or rank < 2:
+                raise
+        value, shape, is_blank = with_rows_filled(value, rank, self._marks[field.name], self.takes_strings(field))
+        if is_blank:
+            return tuple(shape), None
+        return _numbers(value, rank) if is_real else self._items(field, value)
 
     def _join_strings(self, field: Field, values: Sequence[Any]) -> Joined | None:
         """Joins a field of one axis quickly, if each sample gives it as a string of labels."""
@@ -417,7 +435,7 @@ class Packer:
             except DataError as error:
                 raise DataError(f"{error}. A dict holds all samples' arrays; put a single sample in a list") from None
         try:
-            array = value if type(value) is np.ndarray else as_array(unmasked(value, rank + (field.role == "output")))
+            array = value if type(value) is np.ndarray else self._rectangular(field, value)
         except (ValueError, TypeError):
             raise DataError(f"{where}'{key}' is not a rectangular array") from None
         ndim = array.ndim - (array.ndim == rank + 2 and self._are_masks(field, array))
@@ -444,6 +462,16 @@ class Packer:
         if ragged.total != len(array):
             raise DataError(f"{where}'{lengths_key}' adds up to {ragged.total}, but '{key}' has {len(array)} rows")
         return self._flattened(field, array, are_masks, ragged.count, (ragged.lengths, *array.shape[1:rank]))
+
+    def _rectangular(self, field: Field, value: Any) -> Array:
+        """All samples' values as one array. Raises a ValueError or a TypeError if they make none."""
+        depth = len(field.shape) + (field.role == "output")
+        try:
+            return as_array(unmasked(value, depth))
+        except ValueError:
+            if field.role != "output":
+                raise
+        return np.asarray(with_rows_filled(value, depth, self._marks[field.name], False)[0])
 
     def _are_masks(self, field: Field, array: Array) -> bool:
         """Whether an array with one axis too many marks the values that each label allows, along its last."""

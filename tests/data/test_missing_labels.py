@@ -193,3 +193,52 @@ def test_further_training_points_out_a_mark_that_may_be_a_new_label(tmp_path):
     for data in (path, model.read(path), model.stream(path)):
         with pytest.warns(ebmdsl.EbmWarning, match=r":3: each '\?'"):
             model.fit(data, epochs=0, weights=[2])
+
+
+ROWS = {
+    "x[T] : real[2]": ([0.5, 2], [None, None]),
+    "x[T, N] : real": (np.array([0.5, 2]), [None, None]),
+    "x[T, N] : 3": ([2, 0], [None, None]),
+    "x[T, 2] : Tag": ("ba", [None, None]),
+    "x[T, N, 2] : Tag": ([["a", "b"], None], [[None, None]] * 2),
+}
+
+
+def model_of_rows(output):
+    head = "domain Tag = {a, b}\nsize T, N\ninput u[T] : real\ninput v[N] : real\n"
+    return ebmdsl.compile(source=f"{head}output {output}\nfactor f: sum(u)", backend="numpy")
+
+
+@pytest.mark.parametrize("output", ROWS)
+def test_none_stands_for_a_whole_row(output, tmp_path):
+    model, (row, blank) = model_of_rows(output), ROWS[output]
+
+    def samples(gap):
+        return [{"u": [1, 2], "v": [3, 4], "x": x} for x in ([gap, row], [gap, gap], [row, gap])]
+
+    (path := tmp_path / "d.jsonl").write_text("\n".join(json.dumps(s, default=list) for s in samples(None)))
+    expected = model.read(samples(blank)).columns["x"]
+    assert len(expected) == 6 * np.size(blank) // np.prod(expected.shape[1:], dtype=int)
+    for data in (samples(None), samples(np.nan), path, pd.DataFrame(samples(None))):
+        np.testing.assert_array_equal(model.read(data).columns["x"], expected)
+    np.testing.assert_array_equal(*(model.read(samples(gap)[1:2]).columns["x"] for gap in (None, blank)))
+
+
+def test_none_stands_for_one_of_the_rows_that_are_end_to_end():
+    data = {"u": [1, 2, 3], "v": [[3, 4]] * 2, "v_lengths": [2, 2], "x": [[1, 2], None, [3, 4]], "lengths": [2, 1]}
+    found = model_of_rows("x[T] : real[2]").read(data).columns["x"]
+    np.testing.assert_array_equal(found.reshape(-1), [1, 2, np.nan, np.nan, 3, 4])
+
+
+@pytest.mark.parametrize(
+    ("output", "x", "message"),
+    [
+        ("x[T] : real[2]", [None] * 3, "T is 2 in input 'u', but 3"),
+        ("x[T] : real[2]", [None, [1, 2, 3]], r"has shape \[2, 3\]"),
+        ("x[T, N] : 3", [None, 1], r"has shape \[2\]"),
+        ("x[T, N, 2] : Tag", [[None], [None, None]], "rows of different lengths"),
+    ],
+)
+def test_missing_rows_do_not_hide_a_wrong_shape(output, x, message):
+    with pytest.raises(ebmdsl.DataError, match=message):
+        model_of_rows(output).read([{"u": [1, 2], "v": [3, 4], "x": x}])
