@@ -229,3 +229,24 @@ def test_other_builds_agree(flags, monkeypatch):
     for inference in ("exact", ebmdsl.Inference("loopy", iterations=2)):
         models = [ebmdsl.compile(source=source, backend=b, consts=consts, inference=inference) for b in ("c", "numpy")]
         assert models[0].predict(data) == models[1].predict(data)
+
+
+@pytest.mark.parametrize("over", ["all", "truth"])
+@settings(max_examples=30)
+@given(
+    seed=st.integers(0, 10**6),
+    lengths=st.lists(st.sampled_from([0, 1, 1, 3]), min_size=16, max_size=40),
+    labels=st.sampled_from([1, 2, 8, 11, 16]),
+    beta=st.sampled_from([0.3, 4.0]),
+    scale=st.sampled_from([1.0, 300.0]),
+    forbidden=st.sampled_from([0.0, 0.5]),
+    missing=st.sampled_from([0.0, 0.1, 1.0]),
+)
+def test_many_unlinked_positions_against_numpy(dtype, over, seed, lengths, labels, beta, scale, forbidden, missing):
+    chains, found = random_chains(seed, lengths, labels, dtype, scale, forbidden, 0, missing), []
+    for backend in ("c", "numpy"):
+        result = chain_kernels(choose_kernels(backend, np.dtype(dtype))).forward(chains, over, beta, True)
+        result.backward(np.linspace(-1, 2, len(lengths)), gradient := np.ones_like(chains.unary), None)
+        found.append((result.values, gradient))
+    for ours, expected in zip(*found, strict=True):
+        assert_allclose(ours, expected, rtol=1e3 * np.finfo(dtype).eps, atol=100 * scale * np.finfo(dtype).eps)

@@ -13,6 +13,7 @@
 #include "lanes_scaled.h"
 #include "lanes_viterbi.h"
 #include "traceback.h"
+#include "unlinked.h"
 
 /* How the forward pass served a sample, and so how the backward pass must. */
 enum { NO_GRADIENT, BY_PATH, BY_SCALING, BY_LOG_SPACE };
@@ -25,11 +26,12 @@ static size_t bytes_for_longest(const Chains *chains) {
 typedef struct {
   Segments segments;
   int uses_lanes;
-  Message messages[]; /* for each position and layer; or with lanes, their steps */
+  Message messages[]; /* for each position and layer; or with lanes, their steps or tiles */
 } Saved;
 
 /* The bytes that `ebm_chain_forward` needs in `saved`. */
 int ebm_chain_message_bytes(const Chains *chains, double beta, int64_t *bytes) {
+  if (suits_unlinked(chains, beta)) return *bytes = sizeof(Saved) + unlinked_bytes(chains), EBM_OK;
   LanePlan plan;
   const int has_whole_lanes = beta < INF && assign_lanes(chains, &plan);
   const int64_t serial = has_whole_lanes ? 0 : chains->starts[chains->samples] * layers_of(chains) * sizeof(Message);
@@ -43,6 +45,13 @@ int ebm_chain_message_bytes(const Chains *chains, double beta, int64_t *bytes) {
  * `paths`, [positions]. `saved` takes the messages that the backward pass of a soft minimum needs, and may be NULL. */
 int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *methods, int32_t *paths,
                       double *values) {
+  if (suits_unlinked(chains, beta)) {
+    const unsigned mode = flush_subnormals();
+    unlinked_forward(chains, (real)beta, saved ? (vec *)saved->messages : NULL, values);
+    for (int64_t sample = 0; sample < chains->samples; sample++)
+      methods[sample] = values[sample] < INF ? BY_SCALING : NO_GRADIENT;
+    return restore_subnormals(mode), EBM_OK;
+  }
   Transition transition;
   Workspace for_messages, for_transition;
   Message *reused = open_workspace(&for_messages, bytes_for_longest(chains));
@@ -134,6 +143,11 @@ static int all_backward_serial(const Chains *chains, real beta, const Message *s
  * shapes of `unary` and `links`. `table_gradients` may be NULL. */
 int ebm_chain_backward(const Chains *chains, double beta, const Saved *saved, const int8_t *methods,
                        const int32_t *paths, const double *weights, real *unary_gradient, real *table_gradients) {
+  if (suits_unlinked(chains, beta)) {
+    const unsigned mode = flush_subnormals();
+    unlinked_backward(chains, saved ? (const vec *)saved->messages : NULL, methods, weights, unary_gradient);
+    return restore_subnormals(mode), EBM_OK;
+  }
   Transition transition;
   Workspace workspace;
   if (!open_transition(&transition, chains, table_gradients, &workspace)) return EBM_NO_MEMORY;
