@@ -32,7 +32,7 @@ from ebmdsl.sklearn.sizing import size_constants
 
 # The options that go to `Model.fit` as they are.
 _TRAINING = (
-    *("loss", "optimizer", "epochs", "seed", "patience", "start", "freeze"),
+    *("loss", "optimizer", "epochs", "seed", "patience", "start", "starts", "freeze"),
     *("learning_rate", "batch_size", "rate_schedule", "average", "tolerance"),
 )
 _NESTED = "consts__"  # the prefix of a constant's name in `get_params` and `set_params`
@@ -69,6 +69,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     """
 
     class_labels_: Mapping[Any, Any] = {}  # the model's label for each class; empty where y held the labels themselves
+    starts: int | None = None  # an older pickle lacks it
 
     def __init__(
         self,
@@ -82,6 +83,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         valid: float | None = None,
         patience: int | None = None,
         start: Model | files.PathLike | None = None,
+        starts: int | None = None,
         freeze: str | Sequence[str] = (),
         learning_rate: float | None = None,
         batch_size: int | None = None,
@@ -97,7 +99,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     ) -> None:
         self.model, self.consts = model, consts
         self.loss, self.optimizer, self.epochs, self.seed = loss, optimizer, epochs, seed
-        self.valid, self.patience, self.start, self.freeze = valid, patience, start, freeze
+        self.valid, self.patience, self.start, self.starts, self.freeze = valid, patience, start, starts, freeze
         self.learning_rate, self.batch_size, self.rate_schedule = learning_rate, batch_size, rate_schedule
         self.average, self.tolerance, self.latents = average, tolerance, latents
         self.backend, self.dtype, self.threads, self.inference = backend, dtype, threads, inference

@@ -158,6 +158,12 @@ def test_a_grid_searches_constants_and_options_inside_a_pipeline():
     assert "multiclass" in search._repr_html_()
 
 
+def test_the_number_of_starts_reaches_training():
+    assert clone(classifier().set_params(starts=2)).starts == 2
+    with pytest.warns(ebmdsl.EbmWarning, match="every start would be the same"):
+        classifier().set_params(starts=2, epochs=2).fit(X, Y)
+
+
 def test_clones_keep_the_options_and_nothing_learned():
     consts = {"classes": 3, "inputs": 4}
     first = Estimator(MODELS / "multiclass.ebm", consts, epochs=3).set_params(consts__decay=0.5).fit(X, Y)
