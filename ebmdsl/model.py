@@ -294,7 +294,7 @@ class Model(CompiledModel):
             stack.enter_context(self._rollback(lambda: fitting.has_trained))
             fitting.prepare(skip_impossible, None if start is None else start.engine, checkpoint if resume else None)
             fitting.choose_precision(checkpoint if resume else None)
-            for warning in self._advice(task, settings.frozen) if settings.epochs != 0 else ():
+            for warning in self._advice(task, settings.frozen, settings.seed) if settings.epochs != 0 else ():
                 warn(warning)
             self.engine.trained_loss, self.engine.cached_latent_plan = loss, None
             checkpointer = None if checkpoint is None else fitting.checkpoint(checkpoint, resume, self.engine.to_bytes)
@@ -402,10 +402,12 @@ class Model(CompiledModel):
             graph, self.engine.plan, formula, loss, self.engine.inference.method == "gibbs" or loss.is_random
         )
 
-    def _advice(self, task: TrainingTask, frozen: Sequence[str] = ()) -> list[Diagnostic]:
+    def _advice(self, task: TrainingTask, frozen: Sequence[str] = (), seed: int = 0) -> list[Diagnostic]:
         from ebmdsl.learn.advice import advise
 
-        return advise(self.engine.on_host(), task, frozen) if len(self.engine.params) else []
+        return (
+            advise(self.engine.on_host(), task, frozen, seed, self.compilation.kept) if len(self.engine.params) else []
+        )
 
     def _warnings(self, loss: str | None) -> list[Diagnostic]:
         has_loss = loss is not None or self.engine.program.loss is not None

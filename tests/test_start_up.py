@@ -10,6 +10,7 @@ import pytest
 import ebmdsl
 from ebmdsl import own_code
 from ebmdsl.compiler.semantics import checker
+from ebmdsl.learn import advice
 from tests.support.commands import run_python
 from tests.support.paths import ROOT
 
@@ -81,6 +82,20 @@ def test_a_program_is_reused_only_for_the_same_source_constants_and_options(tmp_
     assert ebmdsl.compile(shutil.copy(path, tmp_path / "other.ebm"), "numpy").name == "other"
     path.write_text(PICK.replace("0, 1", "5, 4"))
     assert best(path) == (1, 4)
+
+
+def test_advice_on_a_new_model_is_kept_for_each_loss_and_set_of_free_parameters(tmp_path, checks, monkeypatch):
+    (path := tmp_path / "m.ebm").write_text("output y : 2\nparam w[2] = normal(1)\nparam b\nfactor f: w[y] + b ** 2")
+    runs, findings = [], advice._findings
+    monkeypatch.setattr(advice, "_findings", lambda *arguments: runs.append(1) or findings(*arguments))
+    for seed in range(2):
+        with pytest.warns(ebmdsl.EbmWarning, match="unbounded below in 'w'"):
+            ebmdsl.compile(path, "numpy").fit([{"y": 0}], None, "energy_loss()", "sgd", 1, seed, learning_rate=0.1)
+    assert len(runs) == 1
+    (model := ebmdsl.compile(path, "numpy")).fit([{"y": 0}], loss="nll()", epochs=1)
+    model.fit([{"y": 1}], loss="nll()", epochs=1)  # its parameters are no longer new
+    ebmdsl.compile(path, "numpy").fit([{"y": 0}], loss="nll()", epochs=1, freeze="b")
+    assert len(runs) == 4
 
 
 def test_a_model_from_the_cache_warns_plans_and_trains_as_a_fresh_one(tmp_path, checks):

@@ -10,8 +10,7 @@ import hashlib
 import linecache
 import marshal
 import sys
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -40,8 +39,8 @@ class Compilation:
 
     def __init__(self, origin: Source, constants: Mapping[str, Any], candidates: int, is_kept: bool) -> None:
         self.origin, self.constants, self._candidates = origin, given_constants(constants, origin), candidates
-        self._is_kept = is_kept
-        self.source, code, warnings = marshal.loads(cache.kept(self._entry(".program"), self._compile))
+        self._compiler = own_code.identity() if is_kept else None
+        self.source, code, warnings = marshal.loads(self.kept(self._compile, ".program"))
         self.program: Program = self._module(self.source, code, {}, None)["PROGRAM"]
         self.warnings = [
             Diagnostic(message, place and Span(Source(*place[:2]), *place[2:]), hint, "warning")
@@ -69,7 +68,7 @@ class Compilation:
 
             return marshal.dumps(driver.fused_sources(self._job, self._recognised, loss, language))
 
-        return dict(marshal.loads(cache.kept(self._entry(".fused", language, ascii(loss)), generate)))
+        return dict(marshal.loads(self.kept(generate, ".fused", language, ascii(loss))))
 
     def all_sources(self) -> dict[str, str]:
         """By file name, all the code that is generated for the program, for every back end."""
@@ -126,13 +125,17 @@ class Compilation:
         warnings = [(w.message, w.span and _plain_span(w.span), w.hint) for w in self.graph.warnings]
         return marshal.dumps((source, code, warnings))
 
-    def _entry(self, suffix: str, *details: str) -> Path | None:
-        """A file of the cache for this model and this compiler; None if none is kept, or its version cannot be told."""
-        if not self._is_kept or (compiler := own_code.identity()) is None:
-            return None
+    def kept(self, make: Callable[[], bytes], suffix: str, *details: str) -> bytes:
+        """The result of `make`, through the cache. Only this model, this compiler and the `details` may decide it."""
+        if self._compiler is None:
+            return make()
         model = self.origin.name, self.origin.text, self._digests, self._candidates
         tools = sys.version, sys.flags.optimize, np.__version__
-        return cache.entry(suffix, compiler, ascii(tools), ascii(model), *details)
+        path = cache.entry(suffix, self._compiler, ascii(tools), ascii(model), *details)
+        if (content := cache.read_whole(path)) is not None:
+            return content
+        # If a source file has changed meanwhile, `make` may import code of another version than the key names.
+        return cache.kept(path if own_code.identity() == self._compiler else None, make)
 
 
 def _digest(value: Constant) -> Any:

@@ -10,6 +10,7 @@ An energy has *collapsed* if all answers have about the same. The *right* energy
 
 import dataclasses
 import itertools
+import marshal
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -27,24 +28,41 @@ from ebmdsl.program.program import Loss
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
+from ebmdsl.runtime.parameters import Parameters
 
 _WITH_MARGIN = "use a loss with a margin, such as nll(), hinge() or log_loss()"
 _ITERATIONS = 40  # of L-BFGS, in each experiment
 
 
-def advise(engine: Engine, task: TrainingTask, frozen: Sequence[str]) -> list[Diagnostic]:
-    """The warnings about training this model with this loss; none if the experiments cannot be run."""
+def advise(
+    engine: Engine, task: TrainingTask, frozen: Sequence[str], seed: int, kept: Callable[..., bytes]
+) -> list[Diagnostic]:
+    """The warnings about training this model with this loss; none if the experiments cannot be run.
+
+    The experiments take longer than a small model's training. So while the parameters have the starting values of some
+    `seed`, they run on those of the seed 0, and `kept`, which is `Compilation.kept`, caches what they find.
+    """
     if task.loss.is_flat:
         problem = f"the gradient of the loss {task.loss.text} is always 0, so training refuses it"
         return [Diagnostic(problem, task.formula.span, "use a loss of the energy E, such as nll()", "warning")]
+    schema = engine.program.schema
+    if schema.is_open or all(engine.params.is_at_start(each.name, seed) for each in schema.parameters):
+        new = engine if schema.is_open else engine.with_params(Parameters(engine.vocabulary, engine.dtype))
+        options = ascii((task.loss.text, frozen, engine.dtype.name, engine.kernels.name, engine.inference))
+        found = marshal.loads(kept(lambda: marshal.dumps(_findings(new, task, frozen)), ".advice", options))
+    else:
+        found = _findings(engine, task, frozen)
+    return [Diagnostic(message, task.formula.span, hint, "warning") for message, hint in found]
+
+
+def _findings(engine: Engine, task: TrainingTask, frozen: Sequence[str]) -> list[tuple[str, str]]:
     try:
         with np.errstate(all="ignore"):
-            found = list(
+            return list(
                 _Experiments(ToyProblem(engine), task, frozen, lambda: engine.loss("min(E over truth)")).findings()
             )
     except EbmError:  # synthetic samples need not suit the model
         return []
-    return [Diagnostic(message, task.formula.span, hint, "warning") for message, hint in found]
 
 
 class _Experiments:
