@@ -7,7 +7,7 @@ import numpy as np
 
 import ebmdsl
 from benchmarks.report import Row, require
-from benchmarks.unseen.training import ROUNDS, least_seconds
+from benchmarks.unseen.training import ROUNDS, least_seconds, model_file
 
 PLAYERS, MATCHES, DECAY = 1000, 100_000, 1e-5
 WAYS = {
@@ -46,14 +46,15 @@ def ranking(data, threads):
         wins = np.bincount(winner * PLAYERS + loser, minlength=PLAYERS**2).reshape(PLAYERS, PLAYERS)
         return choix.ilsr_pairwise_dense(wins.astype(float), alpha=0.002)
 
-    def ours(source):
-        model = ebmdsl.compile(source=source, threads=threads)
+    def ours(path):
+        model = ebmdsl.compile(path, threads=threads)
         seconds, _ = least_seconds(lambda: model.fit({"first": first, "second": second, "first_wins": first_wins}), 1)
         return seconds, objective(model.params["strength"].astype(float))
 
     peer_seconds, strength = least_seconds(theirs)
     expected = objective(strength)
     for work, source in WAYS.items():
-        seconds, found = min(ours(source) for _ in range(ROUNDS + 1))
+        with model_file(source) as path:
+            seconds, found = min(ours(path) for _ in range(ROUNDS + 1))
         require(found < expected + 1e-5, agreement := f"objectives {expected:.5f}, {found:.5f}")
         yield Row(work, "choix `ilsr_pairwise_dense`", peer_seconds, seconds, agreement)

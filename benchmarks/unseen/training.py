@@ -1,6 +1,9 @@
 """Timing two trainers that stop at different objectives: each is timed up to the worse of the two."""
 
+import contextlib
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +22,14 @@ def least_seconds(function, rounds=ROUNDS):
     return min(times), result
 
 
+@contextlib.contextmanager
+def model_file(source):
+    """A file with this model, as a user has. Only a file's generated code is cached."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "model.ebm").write_text(source)
+        yield path
+
+
 class Peer:
     """A trainer with its default settings, and the result of each seed.
 
@@ -26,7 +37,7 @@ class Peer:
     """
 
     def __init__(self, name, train, objective, seeds=1, rounds=ROUNDS):
-        self.name, self._train, self._objective, self._rounds = name, train, objective, rounds
+        self.name, self._train, self._objective, self.rounds = name, train, objective, rounds
         self.seconds, results = zip(*(least_seconds(lambda s=s: train(s), rounds) for s in range(seeds)), strict=True)
         self.objectives = [objective(result) for result in results]
 
@@ -37,26 +48,27 @@ class Peer:
         count = 1
         while self._objective(self._train(seed, max_iter=count)) > goal:
             count = max(count + 1, int(1.2 * count))
-        return min(least_seconds(lambda: self._train(seed, max_iter=count), self._rounds)[0], self.seconds[seed])
+        return min(least_seconds(lambda: self._train(seed, max_iter=count), self.rounds)[0], self.seconds[seed])
 
 
-def race(work, peer, source, data, threads, slack=0.0, **options):
-    """A row with the mean over the peer's seeds. Objectives within `slack` count as equal; `options` go to `fit`."""
+def race(work, peer, source, data, threads, **options):
+    """A row with the mean over the peer's seeds. The `options` go to `fit`."""
 
     def ours(seed, goal=-np.inf):
-        model = ebmdsl.compile(source=source, threads=threads)
+        model = ebmdsl.compile(path, threads=threads)
 
         def has_arrived(record):
-            return record["objective"] <= goal + slack
+            return record["objective"] <= goal
 
         seconds, history = least_seconds(lambda: model.fit(data, seed=seed, callback=has_arrived, **options), 1)
         return seconds, history[-1]["objective"]
 
     figures = []
-    for seed, expected in enumerate(peer.objectives):
-        to_the_end, found = ours(seed)
-        seconds = min(ours(seed, expected)[0] for _ in range(ROUNDS))
-        figures.append((peer.seconds_to(found - slack, seed), seconds, expected, found, to_the_end))
+    with model_file(source) as path:
+        for seed, expected in enumerate(peer.objectives):
+            seconds = min(ours(seed, expected)[0] for _ in range(peer.rounds))
+            to_the_end, found = ours(seed)
+            figures.append((peer.seconds_to(found, seed), seconds, expected, found, to_the_end))
     peer_seconds, seconds, expected, found, to_the_end = np.mean(figures, 0)
     agreement = f"objectives {expected:.5f}, {found:.5f}; our whole run takes {to_the_end:.2f} s"
     return Row(work, peer.name, peer_seconds, seconds, agreement)
