@@ -86,6 +86,9 @@ class Corpus(Samples):
     def expect_work(self, passes: int, calls: int) -> None:
         """Says what work is to come, so that enough of it runs on generated code from the start; see `tiering.py`."""
 
+    def expect_work_early(self, passes: int) -> None:
+        """As `expect_work`, for work that the optimiser will announce again. It counts only if it repays a build."""
+
     @abstractmethod
     def select(self, indices: Array) -> "Corpus":
         """A new corpus of the samples at these indices, which must ascend."""
@@ -149,6 +152,13 @@ class InMemory(OneShard, Corpus):
         if engine.is_fused != old.batch.is_fused:
             self._shard = engine.prepare(self._dataset, uses_labels=False, learning=old.batch.vocabulary)
             self._shard.has_taught, self._shard.warn_once = old.has_taught, old.warn_once
+
+    def expect_work_early(self, passes: int) -> None:
+        engine, batch = self._engine, self._shard.batch
+        if batch.dtype == np.float32 and batch.needs_float64(engine.program.numeric_fields):
+            return  # the model is about to change its dtype
+        if not batch.is_fused and engine.work.repays_a_build(passes * table_bytes(engine.plan, batch)):
+            self.expect_work(passes, 0)
 
     def select(self, indices: Array) -> Corpus:
         return InMemory(self._engine, self._dataset[indices])

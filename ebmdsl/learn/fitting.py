@@ -24,7 +24,7 @@ from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import warn
 from ebmdsl.learn import preparation
 from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype, stored_model
-from ebmdsl.learn.corpus import Corpus
+from ebmdsl.learn.corpus import USUAL_EPOCHS, Corpus
 from ebmdsl.learn.metrics import ShardScorer
 from ebmdsl.learn.settings import Settings, TrainingTask
 from ebmdsl.learn.train import Record, Trainer
@@ -91,6 +91,7 @@ class Fitting:
                 self.data.prepare(vocabulary)
         # A loss that samples its queries avoids enumerating large domains, which this check would do.
         elif not loss.drawn:
+            self.data.expect_work_early(USUAL_EPOCHS if settings.epochs is None else min(settings.epochs, USUAL_EPOCHS))
             preparation.require_possible_labels(self.data, params.point(engine.kernels))
         objective = engine.objective(loss, vocabulary)
         preparation.require_labels(self.data, self.task, objective, params.point(engine.kernels), settings.frozen)
@@ -150,7 +151,9 @@ class Fitting:
     def _describe(self) -> dict[str, Any]:
         """All that determines the run, and so must be the same when it resumes."""
         engine, loss = self.engine, self.task.loss
-        return dataclasses.asdict(self.settings) | {
+        settings = dataclasses.asdict(self.settings)
+        del settings["may_warm_up"]  # a resumed run follows its history in that
+        return settings | {
             "source": digest(self.task.graph.source.text),
             "constants": digest(engine.constants),
             "loss": loss.text,

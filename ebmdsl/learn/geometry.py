@@ -60,6 +60,10 @@ class Geometry:
             return IDENTITY
         return self._standardiser.scaling(self.penalty, True, is_pinned).coordinates
 
+    def largest_step(self, point: ParameterValues) -> float:
+        """How far all entries may move at once, in standardised coordinates, without upsetting the energies."""
+        return symmetry.largest_step(self._graph, point, self._frozen)
+
     def first_point(self, params: Parameters, point: ParameterValues, seed: int) -> ParameterValues:
         """Where a run begins: `point`, with declared starting values rescaled for the data, and symmetries broken."""
         if self.scaling.coordinates:

@@ -34,7 +34,7 @@ class Minibatches:
     """The corpus shuffled into minibatches of at most `size` samples. Indexing gives one, ready for a gradient step.
 
     They are the same in every epoch, so that each is prepared only once. Steps in C need only the samples' numbers, so
-    a minibatch in memory is not prepared until it is asked for.
+    a minibatch in memory is not prepared until it is asked for. With `most`, only so many minibatches are kept.
 
     Attributes:
         samples: The indices in the corpus of all samples, in the order of the minibatches.
@@ -42,10 +42,12 @@ class Minibatches:
         with_random_state: Every minibatch, if the loss draws at random; otherwise none.
     """
 
-    def __init__(self, corpus: Corpus, size: int, random: np.random.Generator, loss: Loss) -> None:
+    def __init__(
+        self, corpus: Corpus, size: int, random: np.random.Generator, loss: Loss, most: int | None = None
+    ) -> None:
         count = math.ceil(corpus.count / size)
-        self._corpus, self.samples = corpus, random.permutation(corpus.count)
-        self.starts = ops.starts(corpus.count // count + (np.arange(count) < corpus.count % count))
+        self.starts = ops.starts((corpus.count // count + (np.arange(count) < corpus.count % count))[:most])
+        self._corpus, self.samples = corpus, random.permutation(corpus.count)[: self.starts[-1]]
         self._prepared: dict[int, Samples] = {}
         self.with_random_state: list[SamplesWithRandomState] = []
         if corpus.shard is None or loss.is_random:  # shards are shuffled into all the minibatches in one pass

@@ -22,7 +22,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.errors import NumericError, UsageError
 from ebmdsl.inference.plan import Plan
-from ebmdsl.learn import fisher, frank_wolfe, lbfgs, stochastic
+from ebmdsl.learn import fisher, frank_wolfe, lbfgs, stochastic, warm_up
 from ebmdsl.learn.conditioning import ParameterStructure, Preconditioner
 from ebmdsl.learn.corpus import USUAL_EPOCHS, Corpus, Samples, mean_objective
 from ebmdsl.learn.geometry import Geometry
@@ -59,6 +59,7 @@ class Optimiser:
     Attributes:
         name: The method. It differs from `settings.optimizer` where the regularizer or the data calls for owlqn, lbfgs
             or bcfw.
+        warm_up: The run of Adam that comes before lbfgs, if `warms_up`; otherwise None.
         planned_epochs: The number of epochs, or None for a run that goes on until it converges.
     """
 
@@ -71,13 +72,14 @@ class Optimiser:
         settings: Settings,
         geometry: Geometry,
         first_name: str | None = None,
+        warms_up: bool = False,
     ) -> None:
         self._program, self._objective, self._data, self.start = program, objective, data, start
         self._geometry, self._penalty = geometry, geometry.penalty
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
         self._method: Resumable = Resumable()
         self._choices: State = {}  # defaults that depend on the back end, and must outlast a change of that
-        self._successor: Optimiser | None = None  # the optimiser that has taken over from bcfw
+        self._successor: Optimiser | None = None  # the optimiser that has taken over from bcfw or from the warm-up
         self._unregularized = dataclasses.replace(objective, regularizer=None)
         self._has_features = any(field.kind == "features" for field in program.schema.fields)
         net_parameters = {parameter.name for parameter in program.schema.parameters if parameter.net}
@@ -99,6 +101,7 @@ class Optimiser:
         else:
             epochs = USUAL_EPOCHS if settings.epochs is None else min(settings.epochs, USUAL_EPOCHS)
             self._expect_work(epochs, (settings.batch_size or 1) if self.name == "bcfw" else count)
+        self.warm_up = self._new_warm_up() if warms_up else None
 
     def _expect_work(self, epochs: int, batch_size: int) -> None:
         self._data.expect_work(epochs, epochs * math.ceil(self._data.count / batch_size) // _STEPS_A_CALL)
@@ -151,7 +154,9 @@ class Optimiser:
     def epochs(self, state: State | None = None) -> _Epochs:
         """Yields each epoch's parameter vector and record. Given a result of `state`, it resumes from there."""
         if state and "successor" in state:
-            return self._switch_to_adam(like(self.start.vector(), state["start"]), state["successor"])
+            return self._hand_over(like(self.start.vector(), state["start"]), state["successor"])
+        if self.warm_up:
+            return self._warm_up_first(self.warm_up, state)
         if self.name in ("lbfgs", "owlqn"):
             return self._lbfgs(state)
         return self._frank_wolfe(state) if self.name == "bcfw" else self._stochastic(state)
@@ -167,6 +172,34 @@ class Optimiser:
         if state:
             self._random.bit_generator.state = state["random"]
             method.restore(state["method"])
+
+    def _new_warm_up(self) -> warm_up.WarmUp:
+        count = self._data.count
+        size = warm_up.batch_size(count, len(self.start.vector()))
+        parts = Minibatches(self._data, size, self._random, self._objective.loss, warm_up.STEPS)
+        descent = stochastic.Descent(
+            rule=warm_up.ShortMemoryAdam,
+            oracle=self._stochastic_oracle(),
+            start=self.start.vector(),
+            minibatches=parts,
+            scale=self._scale * math.ceil(count / size),
+            schedule=warm_up.schedule,
+            pull=warm_up.PULL,
+        )
+        descent, rate = self._standardised(descent), self._geometry.largest_step(self.start)
+        # The gradient of an entry that few samples read must stay above Adam's epsilon.
+        descent = dataclasses.replace(descent, gradient_scale=descent.gradient_scale * count)
+        return warm_up.WarmUp(descent, rate, self._objective, self._data, self.start)
+
+    def _warm_up_first(self, method: warm_up.WarmUp, state: State | None) -> _Epochs:
+        self._set_method(method, state)
+
+        def epochs() -> _Epochs:
+            for vector, value in method:
+                yield vector, {"optimizer": "adam", "objective": value}
+            yield from self._hand_over(method.result, None)
+
+        return epochs()
 
     def _lbfgs(self, state: State | None) -> _Epochs:
         minimiser, parameters = self._quasi_newton(self.start)
@@ -263,7 +296,7 @@ class Optimiser:
             start=self.start.vector(),
             minibatches=parts,
             scale=self._scale * (self._data.count if is_perceptron else len(parts)),
-            schedule=settings.rate_schedule or default_schedule,
+            schedule=stochastic.SCHEDULES[settings.rate_schedule or default_schedule],
             first_minibatches=self._minibatches(_SMALL_BATCH) if warms_up else None,
         )
         # A user's rate for plain SGD is meant for the parameters as they are, without rescaling.
@@ -369,12 +402,12 @@ class Optimiser:
                     return
                 vector, objective, gap = found
                 yield vector, {"optimizer": self.name, "objective": objective, "gap": gap}
-            yield from self._switch_to_adam(dual.best, None)
+            yield from self._hand_over(dual.best, None)
 
         return epochs()
 
-    def _switch_to_adam(self, vector: Array, state: State | None) -> _Epochs:
-        """Goes on from this vector with the optimiser that the settings name, after bcfw has proved slow."""
+    def _hand_over(self, vector: Array, state: State | None) -> _Epochs:
+        """Goes on from this vector with the optimiser that the settings name, after a warm-up or a slow bcfw."""
         settings = dataclasses.replace(self._settings, may_try_dual=False)
         self._successor = Optimiser(
             self._program, self._objective, self._data, self.start.at(vector), settings, self._geometry

@@ -42,6 +42,7 @@ class Settings:
     patience: int | None  # stop after this many epochs with no gain on the validation data
     starts: int | None  # how many starting points to try
     may_try_dual: bool  # whether to try bcfw first: the user chose nothing, and the loss is a convex hinge
+    may_warm_up: bool  # whether Adam may come first: lbfgs is only the default, and runs until it converges
     learning_rate: float | None
     batch_size: int | None
     rate_schedule: str | None
@@ -90,10 +91,11 @@ class TrainingTask:
         starts = None if starts is None else valid_integer("starts", starts, 1)
         if starts and starts > 1 and self.loss.takes_samples:
             raise UsageError(f"several starts cannot be compared under {self.loss.text}, whose value measures no fit")
-        has_no_choices = optimizer is None and epochs is None and not given and name == "adam"
+        has_no_choices = optimizer is None and epochs is None
         # The labels of a lattice may leave several paths, and then a hinge is not convex.
-        may_try_dual = has_no_choices and not self.plan.paths and not self._why_unsuitable("bcfw", frozen)
-        return Settings(name, epochs, valid_integer("seed", seed, 0), frozen, patience, starts, may_try_dual, **options)
+        suits_dual = name == "adam" and not (given or self.plan.paths or self._why_unsuitable("bcfw", frozen))
+        defaults = has_no_choices and suits_dual, has_no_choices and name == "lbfgs"
+        return Settings(name, epochs, valid_integer("seed", seed, 0), frozen, patience, starts, *defaults, **options)
 
     @property
     def _parameter_names(self) -> list[str]:

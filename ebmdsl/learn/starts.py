@@ -14,15 +14,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError, warn
-from ebmdsl.learn import symmetry
+from ebmdsl.learn import symmetry, warm_up
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.optimisers import Optimiser
 from ebmdsl.learn.settings import Settings, TrainingTask
 from ebmdsl.runtime.parameters import Parameters, ParameterValues
 
-# By default there are up to so many, on data of up to so many samples.
-_USUAL_STARTS, _MOST_SAMPLES = 8, 10_000
+# By default there are up to so many. On data of more than so many samples a trial is a warm-up, and all the trials
+# together may take so many passes over the data.
+_USUAL_STARTS, _MOST_SAMPLES, _PASSES_FOR_WARM_UPS = 8, 10_000, 8
 # A trial of L-BFGS takes so many iterations, and one of any other method this share of its epochs.
 _TRIAL_ITERATIONS, _TRIAL_SHARE = 30, 0.2
 _SAME = 1e-4  # objectives that differ by this share are taken for one minimum
@@ -59,7 +60,7 @@ class Starts:
     def count(self, first: ParameterValues) -> int:
         """How many to try, given the first. Where all would be alike it is 1, with a warning if the user chose more."""
         settings = self._settings
-        if (count := settings.starts or (_USUAL_STARTS if self._suits_several() else 1)) == 1:
+        if (count := settings.starts or self._usual_count()) == 1:
             return 1
         if not np.array_equal(self.point(1).vector(), first.vector()):
             return count
@@ -70,12 +71,29 @@ class Starts:
     def is_settled(self, trials: Sequence[float]) -> bool:
         """Whether the default's remaining trials can be spared, since two have found the same lowest objective."""
         lowest = sorted(trials)[:2]
-        return not self._settings.starts and len(lowest) == 2 and lowest[1] - lowest[0] <= _SAME * abs(lowest[0])
+        if self._settings.starts or self.warms_up or len(lowest) < 2:
+            return False
+        return lowest[1] - lowest[0] <= _SAME * abs(lowest[0])
 
-    def _suits_several(self) -> bool:
-        """Whether a new model with hidden values is to converge by L-BFGS, on data for which that is cheap."""
-        settings = self._settings
-        if settings.optimizer not in ("lbfgs", "owlqn") or settings.epochs or self._data.count > _MOST_SAMPLES:
+    @functools.cached_property
+    def warms_up(self) -> bool:
+        """Whether the run begins with the warm-up of `warm_up.py`. Its steps move every entry, which sparse features
+        cannot afford."""
+        is_plain = self._geometry.penalty.l1 is None and not self._task.loss.is_random
+        is_dense = all(field.kind != "features" for field in self._task.graph.schema.fields)
+        is_large = self._data.count > _MOST_SAMPLES
+        return self._settings.may_warm_up and is_large and is_plain and is_dense and self._is_new_and_hidden
+
+    def _usual_count(self) -> int:
+        if (count := self._data.count) <= _MOST_SAMPLES:
+            return _USUAL_STARTS if self._is_new_and_hidden else 1
+        work = warm_up.STEPS * warm_up.batch_size(count, len(self._given.vector()))
+        return min(max(_PASSES_FOR_WARM_UPS * count // work, 1), _USUAL_STARTS) if self.warms_up else 1
+
+    @functools.cached_property
+    def _is_new_and_hidden(self) -> bool:
+        """Whether a new model with hidden values is to converge by L-BFGS."""
+        if self._settings.optimizer not in ("lbfgs", "owlqn") or self._settings.epochs:
             return False
         is_hidden = any(symmetry.hidden_values(self._task.graph, self._data))
         return is_hidden and len(self._untouched) == len(self._free)

@@ -13,7 +13,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
@@ -60,6 +60,7 @@ class UpdateRule(Resumable):
     """Turns gradients into update directions for parameters like `vector`. This base class is plain SGD."""
 
     NAME = "plain"
+    DECAYS = 0.9, 0.999  # of Adam's two moments
     # Running moments of each entry's gradient, for a rule that keeps them, and the steps that Adam's have seen.
     mean: Array | None = None
     square: Array | None = None
@@ -102,16 +103,17 @@ class Adam(UpdateRule):
     def direction(self, indices: Indices, gradient: Array) -> Array:
         self.steps += 1
         mean, square = self.mean[indices], self.square[indices]  # views, in a dense step
-        mean *= 0.9
-        mean += 0.1 * gradient
-        square *= 0.999
-        square += 0.001 * gradient * gradient
+        mean_decay, square_decay = self.DECAYS
+        mean *= mean_decay
+        mean += (1 - mean_decay) * gradient
+        square *= square_decay
+        square += (1 - square_decay) * gradient * gradient
         if not isinstance(indices, slice):
             self.mean[indices], self.square[indices] = mean, square
-        root, step = math.sqrt(1 - 0.999**self.steps), np.sqrt(square)
+        root, step = math.sqrt(1 - square_decay**self.steps), np.sqrt(square)
         step += 1e-8 * root
         np.divide(mean, step, out=step)
-        step *= root / (1 - 0.9**self.steps)
+        step *= root / (1 - mean_decay**self.steps)
         return as_array(step)
 
 
@@ -133,6 +135,7 @@ class _Stepper(Resumable):
         self.oracle.point.put(slice(None), descent.start)
         self._lazy_penalty = self.oracle.penalty if self.oracle.is_sparse else None
         self._gradient_scale, self._update = descent.gradient_scale, descent.native_update
+        self._anchor, self._pull = descent.start if descent.pull else None, descent.pull
         self._vector, coordinates = self.oracle.point.flat, descent.coordinates
         self._sparse = SparseCoordinates(coordinates, self._vector) if coordinates and self.oracle.is_sparse else None
         self._coordinates = coordinates.restricted_to(self.oracle.free)
@@ -169,12 +172,13 @@ class _Stepper(Resumable):
             return native.steps(minibatches, self._scale, order, rates, **state)
 
     @contextlib.contextmanager
-    def _state_for_c(self) -> Iterator[dict[str, Array | None]]:
-        """The arrays that C updates in place. Its counters are read back afterwards."""
+    def _state_for_c(self) -> Iterator[dict[str, Any]]:
+        """The state, whose arrays C updates in place. Its counters are read back afterwards."""
         counters = np.array([self._steps, self._rule.steps, self._averaged], np.int64)
         last_updated = self._last_updated if self._lazy_penalty else None
         moments = {"mean": self._rule.mean, "square": self._rule.square}
-        yield moments | {"lag": self._lag, "last_updated": last_updated, "counters": counters}
+        decay = {"anchor": self._anchor, "pull": self._pull}
+        yield moments | decay | {"lag": self._lag, "last_updated": last_updated, "counters": counters}
         self._steps, self._rule.steps, self._averaged = counters.tolist()
 
     def _step(self, minibatches: Minibatches, number: int, rate: float) -> float:
@@ -219,6 +223,8 @@ class _Stepper(Resumable):
             gradient = gradient + decay * old
         rescaled = coordinates.apply_transpose(gradient if scale == 1 else scale * gradient)
         step = coordinates.apply(self._rule.direction(indices, rescaled))
+        if self._anchor is not None:
+            step = step + self._pull * (old - self._anchor[indices])
         new = (old if shrinkage is None else old * shrinkage) - rate * step
         if self._lag is not None:
             self._lag[indices] += self._averaged * (new - old)
@@ -247,17 +253,19 @@ class Descent:
     start: Array  # the parameters before the first step
     minibatches: Minibatches
     scale: float  # multiplies the weighted sum of a minibatch's losses
-    schedule: str  # a key of SCHEDULES
+    schedule: Callable[[Array, int], Array]  # such as one of SCHEDULES
     first_minibatches: Minibatches | None = None  # used in place of `minibatches` in the first epoch, if any
     coordinates: Coordinates = IDENTITY
     gradient_scale: float = 1  # multiplies each gradient
+    # Decoupled weight decay (Loshchilov and Hutter), towards `start`: a step gets this multiple of the way from there.
+    pull: float = 0
 
     @functools.cached_property
     def native(self) -> NativeDescent | None:
         """The steps in C, if the oracle is there too."""
         if not self.oracle.native:
             return None
-        return NativeDescent(self.oracle, self.coordinates, self.rule.NAME, self.gradient_scale)
+        return NativeDescent(self.oracle, self.coordinates, self.rule.NAME, self.rule.DECAYS, self.gradient_scale)
 
     @functools.cached_property
     def native_update(self) -> NativeUpdate | None:
@@ -266,7 +274,7 @@ class Descent:
         is_whole = not oracle.is_sparse and isinstance(oracle.free, slice)
         if not is_whole or oracle.point.kernels.name != "c" or len(self.start) < LEAST_ENTRIES_FOR_C:
             return None
-        return NativeUpdate(oracle.point.flat, self.coordinates, self.rule.NAME, self.gradient_scale)
+        return NativeUpdate(oracle.point.flat, self.coordinates, self.rule.NAME, self.rule.DECAYS, self.gradient_scale)
 
     def find_rate(self, value: Callable[[Sequence[Samples], Array], float], ceiling: float | None = None) -> float:
         """The learning rate, up to `ceiling`, whose short trial run ends at the lowest objective.
@@ -329,9 +337,13 @@ class Epochs(Resumable):
         for part, random_state in zip(self._descent.minibatches.with_random_state, state["chances"], strict=True):
             part.restore(random_state)
 
+    def result(self) -> Array:
+        """The point, or averaged point, after the epochs so far."""
+        return self._stepper.result()
+
     def __iter__(self) -> Iterator[tuple[int, Array, float]]:
         """Yields each epoch's number, its point or averaged point, and the sum of its steps' objectives."""
-        descent, stepper, schedule = self._descent, self._stepper, SCHEDULES[self._descent.schedule]
+        descent, stepper, schedule = self._descent, self._stepper, self._descent.schedule
         for epoch in range(self._done, self._count):
             if epoch == self._average_from:
                 stepper.start_averaging()

@@ -44,6 +44,12 @@ def noise_to_break_symmetry(
     return deviations
 
 
+def largest_step(graph: Graph, point: ParameterValues, frozen: Collection[str]) -> float:
+    """The step of all entries, in standardised coordinates, that changes an energy about as much as the noise."""
+    hidden = _HiddenAxes(graph)
+    return _NOISE / math.sqrt(max(hidden.terms_summed(name, point) for name in point.patterns if name not in frozen))
+
+
 def hidden_values(graph: Graph, data: Corpus) -> Iterator[tuple[list[_Axis], Any]]:
     """For each thing whose values the data does not give: the axes of parameters that run over them, and the values
     that some samples do give."""
@@ -79,7 +85,7 @@ class _HiddenAxes:
         self.emitted = graph.emitted_indices
         self._states = {*graph.path_indices, *self.emitted}
         for rule in graph.rules:
-            self._add(rule.body)
+            self._add(rule.body, rule.loops)
 
     def terms_summed(self, name: str, point: ParameterValues) -> int:
         """About how many of the parameter's entries one energy adds up."""
@@ -88,7 +94,7 @@ class _HiddenAxes:
             math.prod(_USUAL_FEATURES if extent.data in self._features else shape[n] for n, extent in extents), 1
         )
 
-    def _add(self, body: Expr) -> None:
+    def _add(self, body: Expr, loops: Sequence[Index]) -> None:
         parts = list(ex.parts(body, into_lets=True))
         keys: dict[Index, Any] = {index: index for index in self._states}
         keys |= {part.data: part.data for part in parts if part.op in (Op.MIN, Op.LOGSUMEXP)}
@@ -97,6 +103,9 @@ class _HiddenAxes:
                 plain = ((n, unchecked(arg)) for n, arg in enumerate(part.args))
                 keys |= {arg.data: (part.data.name, n) for n, arg in plain if arg.op == Op.INDEX}
         summed = {part.data: part.args[0] for part in parts if part.op == Op.SUM}
+        # The instances of a factor that all read the same variables add up as a sum's terms do.
+        scope = {index for part in parts if part.op == Op.VARIABLE for index in part.free}
+        summed |= {index: index.extent for index in loops if index not in scope and index not in keys}
         for read in (part for part in parts if part.op == Op.READ and part.data.role == "param"):
             for axis, arg in enumerate(read.args):
                 found = [part.data.name for part in ex.parts(arg) if part.op == Op.VARIABLE]

@@ -81,9 +81,12 @@ class Trainer:
                 self._start = self._point = self._starts.point(0)
                 self._start_count = self._starts.count(self._start)
         first_name = self._history[0]["optimizer"] if self._history else None
-        self._optimiser_from = functools.partial(
-            Optimiser, engine.program, objective, data, settings=settings, geometry=geometry, first_name=first_name
-        )
+        warms_up = settings.optimizer == "lbfgs" and first_name == "adam" if stored else self._starts.warms_up
+
+        def optimiser_from(point: ParameterValues) -> Optimiser:
+            return Optimiser(engine.program, objective, data, point, settings, geometry, first_name, warms_up)
+
+        self._optimiser_from = optimiser_from
         self._set_up()
         self.optimizer, self.planned_epochs = self._optimiser.name, self._optimiser.planned_epochs
         self._limit = _MAX_ITERATIONS if self.planned_epochs is None else self.planned_epochs
@@ -101,7 +104,8 @@ class Trainer:
         for number in range(len(self._trials), self._start_count):
             if self._starts.is_settled(self._trials):
                 break
-            self._trials.append(trial_objective(self._optimiser_from(self._starts.point(number))))
+            point, warm_up = self._starts.point(number), self._optimiser.warm_up
+            self._trials.append(warm_up.trial(point) if warm_up else trial_objective(self._optimiser_from(point)))
             report(f"start {number + 1} of {self._start_count}  objective {self._trials[-1]:.6g} after a trial")
             if self._checkpoint and self._checkpoint.is_due:
                 self._checkpoint.write({"trials": self._trials, "given": self._given.vector(), "history": []})

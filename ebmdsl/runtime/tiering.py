@@ -36,6 +36,10 @@ class WorkMeter:
         """Counts some work that is about to be done, in so many calls."""
         self._work += work + calls * _WORK_OF_A_CALL
 
+    def repays_a_build(self, work: int) -> bool:
+        """Whether this work would do so by itself."""
+        return work >= self._work_of_build
+
     def strings_for_c(self, backend: str) -> float:
         """The fewest strings that C is to read or look up, given the host's back end: any, once the model is fused."""
         if self.is_fused(backend):

@@ -11,8 +11,11 @@ enum { STEPS, ADAM_STEPS, AVERAGED }; /* the counters: all steps; those of Adam;
 /* Every array but `counters` has an element for each entry, and is NULL if the method has no use for it. */
 typedef struct {
   int64_t rule;
+  double mean_decay, square_decay; /* Adam's */
   int64_t is_sparse; /* whether a step updates only the entries that have a gradient, or else all that are free */
   double gradient_scale;
+  double pull;           /* decoupled weight decay: a step also gets this multiple of the way from `anchor` */
+  const real *anchor;
   const real *l1, *l2;   /* the regularizer's coefficients */
   int32_t *last_updated; /* in sparse steps, up to which step an entry has had its regularization */
   real *shrinkage;       /* workspace, for sparse steps of plain SGD with a regularizer */
@@ -58,11 +61,13 @@ static void apply_rule(const Descent *descent, const int64_t *listed, int64_t co
       sums[entry] /= root_of(square[entry]) + (real)1e-10;
     });
   } else if (descent->rule == ADAM) {
-    double steps = ++descent->counters[ADAM_STEPS], root = sqrt(1 - pow(0.999, steps));
-    real epsilon = 1e-8 * root, correction = root / (1 - pow(0.9, steps));
+    double steps = ++descent->counters[ADAM_STEPS], root = sqrt(1 - pow(descent->square_decay, steps));
+    real epsilon = 1e-8 * root, correction = root / (1 - pow(descent->mean_decay, steps));
+    const real mean_decay = descent->mean_decay, mean_gain = 1 - descent->mean_decay;
+    const real square_decay = descent->square_decay, square_gain = 1 - descent->square_decay;
     EACH_ENTRY(listed, count, {
-      mean[entry] = (real)0.9 * mean[entry] + (real)0.1 * sums[entry];
-      square[entry] = (real)0.999 * square[entry] + (real)0.001 * sums[entry] * sums[entry];
+      mean[entry] = mean_decay * mean[entry] + mean_gain * sums[entry];
+      square[entry] = square_decay * square[entry] + square_gain * sums[entry] * sums[entry];
       sums[entry] = mean[entry] / (root_of(square[entry]) + epsilon) * correction;
     });
   }
@@ -96,7 +101,8 @@ static void move(const Model *model, const Descent *descent, const int64_t *list
   apply_rule(descent, listed, count, sums);
   to_parameters(&model->coordinates, listed, count, sums);
   real *restrict parameters = model->parameters;
-  const real *shrinkage = descent->shrinkage;
+  const real *shrinkage = descent->shrinkage, *anchor = descent->anchor, pull = descent->pull;
+  if (anchor) EACH_ENTRY(listed, count, sums[entry] += pull * (parameters[entry] - anchor[entry]));
   double *restrict lag = descent->lag, averaged = descent->counters[AVERAGED];
   if (!shrinkage && !lag) { /* with no test inside it, the loop is vectorised */
     EACH_ENTRY(listed, count, (parameters[entry] -= length * sums[entry], sums[entry] = 0));

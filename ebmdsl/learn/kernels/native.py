@@ -56,8 +56,12 @@ _RULES = ("plain", "adagrad", "adam")
 _DESCENT = Struct(
     "Descent",
     rule=INT64,
+    mean_decay=DOUBLE,
+    square_decay=DOUBLE,
     is_sparse=INT64,
     gradient_scale=DOUBLE,
+    pull=DOUBLE,
+    anchor=In(REAL, optional=True),
     l1=In(REAL, optional=True),
     l2=In(REAL, optional=True),
     last_updated=Out(np.int32, optional=True),
@@ -261,17 +265,28 @@ class SampleGradients:
         return rows
 
 
+def _rule_fields(rule: str, decays: tuple[float, float]) -> dict[str, Any]:
+    return {"rule": _RULES.index(rule), "mean_decay": decays[0], "square_decay": decays[1]}
+
+
 class NativeDescent:
     """Runs of steps of a stochastic gradient method, with a native oracle. `rule` is "plain", "adagrad" or "adam"."""
 
-    def __init__(self, oracle: GradientOracle, coordinates: Coordinates, rule: str, gradient_scale: float) -> None:
+    def __init__(
+        self,
+        oracle: GradientOracle,
+        coordinates: Coordinates,
+        rule: str,
+        decays: tuple[float, float],
+        gradient_scale: float,
+    ) -> None:
         flat, penalty = oracle.point.flat, oracle.penalty
         self._oracle, self._library = oracle, _library("descent", flat.dtype)
         # Plain steps with no regularizer leave an entry without gradient as it is, so a sparse step does the same.
         is_sparse = oracle.is_sparse or (rule == "plain" and penalty is None)
         self._model = _packed_model(self._library, oracle, coordinates, None, None if is_sparse else oracle.free)
         self._settings = {
-            "rule": _RULES.index(rule),
+            **_rule_fields(rule, decays),
             "is_sparse": is_sparse,
             "gradient_scale": gradient_scale,
             "l1": penalty and penalty.l1,
@@ -280,10 +295,10 @@ class NativeDescent:
         }
         self._minibatches = functools.cache(functools.partial(_packed_minibatches, self._library))
 
-    def steps(self, minibatches: Minibatches, scale: float, order: Array, rates: Array, **state: Array | None) -> Array:
+    def steps(self, minibatches: Minibatches, scale: float, order: Array, rates: Array, **state: Any) -> Array:
         """Steps on the minibatches `order`, up to the first that the oracle declines. Returns each step's loss.
 
-        `state` are the arrays of the struct `Descent` that the steps update.
+        `state` has the fields of the struct `Descent` that belong to one trajectory.
         """
         descent = self._library.pack(_DESCENT, **self._settings, **state)
         values, done = np.empty(len(order)), np.zeros(1, np.int64)
@@ -296,17 +311,19 @@ class NativeDescent:
 class NativeUpdate:
     """The update of all entries of `vector` in one step, for gradients from Python, which include any penalty."""
 
-    def __init__(self, vector: Array, coordinates: Coordinates, rule: str, gradient_scale: float) -> None:
+    def __init__(
+        self, vector: Array, coordinates: Coordinates, rule: str, decays: tuple[float, float], gradient_scale: float
+    ) -> None:
         self._vector, self._library = vector, _library("descent", vector.dtype)
         self._coordinates = _packed_coordinates(self._library, coordinates, vector.dtype, None)
         self._settings: dict[str, Any] = {
-            "rule": _RULES.index(rule),
+            **_rule_fields(rule, decays),
             "is_sparse": False,
             "gradient_scale": gradient_scale,
         }
         self._settings |= dict.fromkeys(("l1", "l2", "shrinkage"))
 
-    def move(self, gradient: Array, rate: float, **state: Array | None) -> None:
+    def move(self, gradient: Array, rate: float, **state: Any) -> None:
         """Overwrites the gradient. `state` is as in `NativeDescent.steps`."""
         descent = self._library.pack(_DESCENT, **self._settings, **state)
         self._library.call(_DESCENT_MOVE, self._coordinates, descent, len(gradient), rate, self._vector, gradient)
