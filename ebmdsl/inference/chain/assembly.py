@@ -42,6 +42,7 @@ class _Placement:
         is_increasing = _is_increasing(rows)
         self.distinct = is_increasing or np.bincount(rows).max() == 1
         self.covers_all = is_increasing and len(rows) == shape[0]
+        self._row_shape = shape[1:]
         # The axes of a window that the term does not read, counted from the end.
         self._skipped = tuple(-1 - lag for lag in range(len(shape) - 1) if term.lags and lag not in term.lags)
 
@@ -58,12 +59,34 @@ class _Placement:
         corner = self._corner(stack, table.shape)
         if self._skipped:
             table = np.expand_dims(table, self._skipped)
-        if self.covers_all:
+        fills_rows = stack.ndim > 2 and corner.shape == stack.shape
+        if fills_rows and not self.shared and not is_on_device(stack) and self._repeats:
+            self._add_flat(stack.reshape(len(stack), -1), table)
+        elif self.covers_all:
             corner += table
         elif self.distinct and not is_on_device(stack):  # there it would be three launches
             corner[self.rows] += table
         else:
             ops.add_at(corner, to_device(stack, self.rows), table)
+
+    @functools.cached_property
+    def _repeats(self) -> int:
+        """How many instances in a row lead into each position, as a short inner loop makes; 0 unless it is regular."""
+        if self.distinct:
+            return int(len(self.rows) > 0)
+        count = int(np.argmax(self.rows != self.rows[0])) or len(self.rows)
+        firsts = self.rows[::count]
+        is_regular = count <= len(firsts) and np.array_equal(firsts.repeat(count), self.rows) and _is_increasing(firsts)
+        return count if is_regular else 0
+
+    def _add_flat(self, stack: Array, table: Array) -> None:
+        """`add` with the labels' axes joined, since NumPy is slow along many short ones."""
+        shape, rows, flat = table.shape[1:], self.rows[:: self._repeats], table.reshape(len(table), -1)
+        sums = functools.reduce(np.add, (flat[turn :: self._repeats] for turn in range(self._repeats)))
+        if shape != self._row_shape:
+            sums = sums.take(np.broadcast_to(np.arange(flat.shape[1]).reshape(shape), self._row_shape).ravel(), 1)
+        is_run = rows[-1] - rows[0] + 1 == len(rows) and _is_increasing(rows)
+        stack[slice(rows[0], rows[-1] + 1) if is_run else rows] += sums
 
     def gradient(self, stack: Array, table: Table) -> Table:
         has_weights = table.weights is not None

@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from ebmdsl.inference.report import Report
     from ebmdsl.program.program import Tables
 
+_WINDOWS_SCALE = 8
+
 
 class ChainPlan(DiscretePlan):
     """Takes a chain, unless an approximate method is named, its domains differ widely, or its tuples are too many."""
@@ -107,6 +109,8 @@ class ChainPlan(DiscretePlan):
         # kernels do nearly all the work. They take a few samples at a time anyway, so blocks can be larger.
         scale = 2 if not has_nets and all(len(shape) <= 1 for shape in self.program.widest) else 1
         if self._order > 1:  # there is far more work for each byte of the tables
+            # Windows for each position fill a block with few samples, and a block's Python grows with the order.
+            scale = _WINDOWS_SCALE if window_entries([self.program.energy], 1) else scale
             return BlockPolicy(block_scale=scale, thread_scale=1 / 4)
         return BlockPolicy(block_scale=scale, thread_scale=scale, threads_share_a_minibatch=has_nets)
 

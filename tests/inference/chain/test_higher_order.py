@@ -129,6 +129,30 @@ def test_back_ends_agree_on_wide_chains(labels, order, dtype):
     assert_allclose(*(k.sample(chains, "all", 0.5, uniforms)[1] for k in back_ends), **tolerance)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_convolutional_code_is_decoded_as_by_enumeration(dtype):
+    source = """
+        const taps = [[1, 1, 0, 1, 1], [1, 0, 1, 0, 1]]
+        size T
+        input  received[T] : real[2]
+        output bit[T] : 2
+        fn sent(t, g) = sum(taps[g, d] * bit[t-d] for d in 5 if d <= t) % 2
+        factor channel for t in T, g in 2: (received[t, g] - (1 - 2 * sent(t, g))) ** 2
+        factor lean for t in T: 0.3 * bit[t] * (1 - bit[t-1])
+        forbid run for t in T: bit[t] + bit[t-2] + bit[t-3] == 3
+    """
+    model, random = ebmdsl.compile(source=source, backend="c", dtype=dtype), np.random.default_rng(0)
+    data = [{"received": random.normal(size=(length, 2))} for length in (9, 1, 3, 8, 5, 9)]
+    for sample, answer in zip(data, model.predict(data), strict=True):
+        length = len(sample["received"])
+        words = np.array(list(np.ndindex(*[2] * length)))
+        sent = [[np.convolve(w, taps)[:length] % 2 for taps in ([1, 1, 0, 1, 1], [1, 0, 1, 0, 1])] for w in words]
+        energies = ((sample["received"].T - (1 - 2 * np.array(sent))) ** 2).sum((1, 2))
+        energies += 0.3 * (np.diff(words) == 1).sum(1)
+        energies[(words[:, 3:] * words[:, 1:-2] * words[:, :-3]).any(1)] = np.inf
+        assert answer["bit"] == words[energies.argmin()].tolist() and np.isclose(answer.energy, energies.min())
+
+
 @pytest.mark.parametrize("over", SETS)
 def test_draws_follow_the_distribution_on_both_back_ends(over):
     chains = random_chains(3, [4], 2, "float64", forbidden=0.05, tables=1, missing=0.7, order=2)

@@ -10,6 +10,7 @@
 #define EBM_CHAIN_HIGHER_ORDER_H
 
 #include "paths.h"
+#include "tuples_binary.h"
 #include "tuples_lanes.h"
 #include "tuples_log_space.h"
 
@@ -94,6 +95,9 @@ static void all_forward(Tuples *tuples, Call *call) {
       *value = whole_path_energy(tuples, sample, path);
     } else if (tuples->beta < INF) {
       if (isnan(*value)) *value = tuples_forward(tuples, sample, last_step, 0);
+    } else if (suits_binary_viterbi(tuples)) {
+      const int is_found = binary_viterbi(tuples, sample, (real *)messages_for(tuples, &call->messages, sample), path);
+      *value = is_found ? whole_path_energy(tuples, sample, path) : INF;
     } else {
       Row *messages = messages_for(tuples, &call->messages, sample);
       if (!((*value = tuples_forward(tuples, sample, messages, step_rows(tuples))) < INF)) continue;
