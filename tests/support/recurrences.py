@@ -96,6 +96,17 @@ lattice segments for t in T + 1, k in 9, open in 2 from (0, :, 0) to (T, :, 0):
   arc (t, k, 1) -> (t+l+1, k, 0) for l in 3: W[word[t+l], k] + length[l]""",
         _words,
     ),
+    "pieces": (
+        """
+size T
+input x[T] : real
+param price = 0.7
+param gain = 0.9
+let total[t in T + 1] = sum(gain * x[u] for u in t)
+lattice pieces for t in T + 1 from 0 to T:
+  arc s for s in T where s < t: price - (total[t] - total[s]) ** 2 / (t - s) + 0.01 * price * x[s]""",
+        lambda random, n: {"x": random.normal(size=4 * n) / 2},
+    ),
     "transducer": (
         """
 size T, U

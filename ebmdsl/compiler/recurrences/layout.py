@@ -3,6 +3,7 @@
 - *samples*: a lane is a sample. The loops run to the largest sizes of the group, and each lane masks what its own
   sample lacks. The cells are visited in the system's order.
 - *waves*: a lane is a place along an inner axis of one sample, and the cells are visited in waves.
+  An item with no inner axis has a *lone* entry in each cell, and the lanes then go along its terms' last loops.
 - *threads*: the same, with a GPU's threads in place of lanes.
 
 With several cell axes, a *wave* is an antidiagonal of the last two, as in an alignment, or all spans of one width. Its
@@ -99,6 +100,8 @@ class Layout:
             for energy in (*sweep.energies, *(energy for term in sweep.terms for energy in term.energies)):
                 for read in (part for part in ex.parts(energy) if part.op == Op.READ):
                     self._arrange(read, sweep.lane)
+        # The terms whose last loop goes along the lanes.
+        self.along_lanes = {t for s in self.sweeps if self.is_lone(s.own.item) for t in s.terms if self._runs(t)}
         self.window = 1 if self.is_in_place else self._window()
 
     def _arrange(self, read: Expr, lane: Index | None) -> None:
@@ -114,6 +117,27 @@ class Layout:
             is_picked = differs_by_sample(along) and any(map(differs_by_sample, others))
             if is_split and is_picked and self.last_axes.setdefault(read.data, moving[0]) == moving[0]:
                 self.profiled += [] if read in self.profiled else [read]
+
+    def is_lone(self, item: Item) -> bool:
+        """Whether the item has one entry in a cell, so that those of consecutive cells lie side by side."""
+        return self.form == "waves" and self._inner(item) == (_ONE_LANE,)
+
+    def _runs(self, term: Term) -> bool:
+        """Whether only bounds limit the term's last loop, and all that it reads runs along that. Arranges the reads."""
+        if not term.loops:
+            return False
+        loop = term.loops[-1]
+        slacks = [slack(condition) for condition in term.conditions if loop in condition.free]
+        entries = [entry for entry in term.entries if loop in entry.free]
+        reads = [p for energy in term.energies for p in ex.parts(energy) if p.op == Op.READ and loop in p.free]
+        if not (
+            all(x is not None and is_linear(x) and step_of(x, loop) for x in slacks)
+            and all(self.is_lone(entry.item) and _is_run(self.places(entry), loop) for entry in entries)
+            and all(_is_run(r.args, loop) and self.last_axes.get(r.data) in (None, len(r.args) - 1) for r in reads)
+        ):
+            return False
+        self.last_axes |= {read.data: len(read.args) - 1 for read in reads}
+        return True
 
     @functools.cached_property
     def has_plain_cells(self) -> bool:
@@ -179,14 +203,17 @@ class Layout:
 
     def axes(self, item: Item) -> tuple[Index, ...]:
         """The axes of the item's storage, outermost first."""
-        return *(axis for axis, _ in self.cell if not item.is_local), *self._inner(item)
+        return *(axis for axis, _ in self.cell if not item.is_local), *self._stored_inner(item)
+
+    def _stored_inner(self, item: Item) -> tuple[Index, ...]:
+        return () if self.is_lone(item) else self._inner(item)
 
     def places(self, entry: Entry, is_own: bool = False) -> list[Expr]:
         """The entry's place along each of those. It `is_own` if the lanes are those of its own equation."""
         places = {_ONE_LANE: ex.index(_ONE_LANE) if is_own else ex.ZERO} | entry.places
         return [
             *([] if entry.item.is_local else self._cell_of(entry)),
-            *map(places.__getitem__, self._inner(entry.item)),
+            *map(places.__getitem__, self._stored_inner(entry.item)),
         ]
 
     def lengths(self, item: Item) -> list[Expr]:
@@ -195,7 +222,7 @@ class Layout:
         if self._skew and len(self.cell) == 1:
             # A wave has no more cells than the shorter axis, and its first moves by at most one from wave to wave.
             lengths[-1] = ex.apply(Op.MINIMUM, *(padded(axis.extent) for axis in self._system.cell_axes))
-        if self.form != "samples":
+        if self.form != "samples" and not self.is_lone(item):
             lengths[-1] = ex.apply(Op.ADD, lengths[-1], ex.const(PADDING + self.window))
         return lengths
 
@@ -237,6 +264,11 @@ class Layout:
 
 # Stands for the lanes in an equation that has no inner axis.
 _ONE_LANE = Index("only", ex.ONE)
+
+
+def _is_run(places: Sequence[Expr], loop: Index) -> bool:
+    """Whether a loop visits consecutive entries of an array, forwards or backwards."""
+    return bool(step_of(places[-1], loop)) and not any(loop in place.free for place in places[:-1])
 
 
 def _turn(step: tuple[Index, int], place: Expr) -> Expr:

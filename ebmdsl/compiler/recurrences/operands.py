@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ebmdsl.compiler.operations import COMPARISONS, Op
-from ebmdsl.compiler.recurrences.inequalities import OPERAND, is_linear, ranges, simplified
+from ebmdsl.compiler.recurrences.inequalities import OPERAND, follows, is_linear, minus, ranges, simplified
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import overflow
-from ebmdsl.compiler.semantics.affine import linear
+from ebmdsl.compiler.semantics.affine import linear, range_conditions
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.lattice.checked import Table, differs_by_sample
 from ebmdsl.compiler.semantics.range_checks import without_proven_checks
@@ -114,6 +114,8 @@ class Operands:
         if op == Op.TO_REAL and args[0].op == Op.IF:
             condition, *values = args[0].args
             return self._cut(ex.choose(condition, *(ex.cast(value, "real") for value in values)), place)
+        if op == Op.DIVIDE and (reciprocal := self._reciprocal(args[1], place)):
+            return ex.node(Op.MULTIPLY, "real", self._cut(args[0], place), reciprocal)
         if op == Op.SUM and _is_short_sum(expr):
             return ex.node(op, "real", args[0], self._cut(args[1], place.under(loops=(expr.data,))), data=expr.data)
         is_arithmetic = expr.kind == "real" and (op in _ON_VECTORS or is_square(expr))
@@ -121,6 +123,18 @@ class Operands:
         if is_arithmetic or is_of_bool or op in (*COMPARISONS, Op.LOGICAL_NOT, Op.TO_REAL):
             return ex.node(op, expr.kind, *(self._cut(arg, place) for arg in args))
         return self._operand(expr, place)
+
+    def _reciprocal(self, divisor: Expr, place: Place) -> Expr | None:
+        """One over a length such as t - s, from a table by length. A division takes several times a read's time."""
+        if divisor.op != Op.TO_REAL or divisor.args[0].kind != "int" or not _is_plain_index(length := divisor.args[0]):
+            return None
+        facts, last = (*ranges(place.loops), *place.guards), minus(length, ex.ONE)
+        for index in (index for index in place.loops if index in length.free and not index.extent.free):
+            if all(follows(facts, condition) for condition in range_conditions(last, index.extent)):
+                (axis,) = self._canonical([(index.extent, "length")])
+                body = ex.apply(Op.DIVIDE, ex.ONE, ex.apply(Op.ADD, ex.index(axis), ex.ONE))
+                return self._tabulated(body, {axis: last}, place)
+        return None
 
     def _read(self, read: Expr, place: Place) -> Expr:
         """A read of the whole array, unless a table of just what is read is no larger."""

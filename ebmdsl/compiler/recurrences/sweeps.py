@@ -81,8 +81,12 @@ class SweepRenderer(TermRenderer):
                 with self.outer_loops(terms[0]) as (masks, inner):
                     if inner.loops:
                         text = self.variable("value", "part", "zero_value()")
-                        with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
-                            self.emit(f"{text} = plus({text}, {self.only_where(masks + more, self._sum_of(terms))});")
+                        if self.takes_lanes(terms):
+                            text = self._sum_along_lanes(text, inner)
+                        else:
+                            with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
+                                summand = self.only_where(masks + more, self._sum_of(terms))
+                                self.emit(f"{text} = plus({text}, {summand});")
                     else:
                         text = self.only_where(masks, self._sum_of(terms))
                     is_first = self.block is block and not number
@@ -92,6 +96,30 @@ class SweepRenderer(TermRenderer):
             kept = f"{variable} = " if variable else ""
             self.emit(f"{kept}store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
         self.barrier()
+
+    def takes_lanes(self, terms: Sequence[Term]) -> bool:
+        """Whether the forward pass has the lanes along the last loop of these terms, which share their loops."""
+        return len(terms) == 1 and terms[0] in self.layout.along_lanes
+
+    def _sum_along_lanes(self, total: str, inner: Term) -> str:
+        """The text of a sum over one loop. It adds to `total` a vector at a time, and then the turns left over.
+
+        What the loop does not change is multiplied in afterwards, so a minimum rounds as each of its terms would.
+        """
+        (loop,), (moving, steady) = inner.loops, _split(inner, inner.loops)
+        first, stop = map(self.scalar, self.limits(loop, inner.conditions))
+        turn = self.variable("i64", loop.name, first)
+        with self.opened(f"if ({turn} + 2 * LANES <= {stop})"):
+            with self.full_vectors(loop, inner.conditions, turn, stop):
+                self.emit(f"{total} = plus({total}, {self._sum_of([moving])});")
+            self.emit(f"{total} = sum_of_lanes({total});")
+        rest = self.opened(f"for (; {turn} < {stop}; {turn}++)", is_branch=False)
+        with rest as block, self.binding(loop, turn, block), self.assuming(inner.conditions):
+            self.emit(f"{total} = plus({total}, {self._sum_of([moving])});")
+        product = self.variable("value", "product", "zero_value()")
+        with self.opened(f"if ({first} < {stop})"):  # the other entries exist only if some turn did
+            self.emit(f"{product} = times({total}, {self._sum_of([steady])});")
+        return product
 
     def groups(self, terms: Sequence[Term]) -> list[list[Term]]:
         """The terms in the order in which they are added up, with those together that share their loops."""
@@ -160,8 +188,10 @@ class _Backward(SweepRenderer):
             parts = [_split(term, inner.loops) for term in terms]
             sums = [self.variable("vec", "shares", "splat(0)") if x.entries or x.energies else "" for _, x in parts]
             with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
-                for term, (moving, _), total in zip(terms, parts, sums, strict=True):
-                    share = self._take(term, flow, product_of([self.product(term, masks + more), *node]))
+                for term, (moving, steady), total in zip(terms, parts, sums, strict=True):
+                    factors = (moving, steady) if self.takes_lanes(terms) else (term,)
+                    value = product_of([*(self.product(each, masks + more) for each in factors), *node])
+                    share = self._take(term, flow, value)
                     if total:
                         self.emit(f"{total} += {share};")
                     self._hand_on(moving, share)

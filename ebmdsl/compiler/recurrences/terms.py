@@ -41,7 +41,8 @@ class TermRenderer(VectorRenderer):
         places, lengths = layout.places(entry, is_own), layout.lengths(entry.item)
         rolls = bool(layout.window) and not entry.item.is_local
         if self.lane is not None:
-            return self.locate(axes, lengths, places, may_run=True, row_mask=of_frame("row_mask") if rolls else None)
+            found = self.locate(axes, lengths, places, may_run=True, row_mask=of_frame("row_mask") if rolls else None)
+            return Access("lone", found.offset) if is_own and layout.is_lone(entry.item) else found
         places[0:rolls] = [ex.apply(Op.BITWISE_AND, place, of_frame("row_mask")) for place in places[0:rolls]]
         # The branches around it keep it in range.
         return Access("lanes" if layout.form == "samples" else "one", self.scalar(self.offset(places, lengths)))

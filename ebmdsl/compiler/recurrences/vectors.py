@@ -3,8 +3,9 @@
 Such a value is *varying*, and any other *uniform*. Uniform conditions become the bounds of loops and branches, and
 varying ones become masks. With a sample in each lane, `scalar` of a size is its largest value in any lane.
 
-An array is read in one of five ways, which end the names of the functions in `inference/generated/`: `one` entry for
-all lanes, a `run` of consecutive ones, a run `back`wards, one for `each` lane, or the `lanes` of interleaved samples.
+An array is read in one of six ways, which end the names of the functions in `inference/generated/`: `one` entry for
+all lanes, a `lone` one for the first lane, a `run` of consecutive ones, a run `back`wards, one for `each` lane, or the
+`lanes` of interleaved samples.
 A read may be hoisted out of the conditions that keep it in range, or be masked, so any doubtful index is clamped.
 """
 
@@ -18,10 +19,21 @@ from ebmdsl.compiler.loops.c import on_vectors
 from ebmdsl.compiler.loops.scalars import ExpressionRenderer
 from ebmdsl.compiler.loops.schedule import LANES, step_of
 from ebmdsl.compiler.operations import Op
-from ebmdsl.compiler.recurrences.inequalities import is_linear, minus, multiple_of, necessary, plus, replaced, slack
+from ebmdsl.compiler.recurrences.inequalities import (
+    follows,
+    is_linear,
+    minus,
+    multiple_of,
+    necessary,
+    normalised,
+    plus,
+    replaced,
+    slack,
+)
 from ebmdsl.compiler.recurrences.layout import Layout, differs_by_sample, grows_with_sizes, padded
 from ebmdsl.compiler.recurrences.operands import is_square
 from ebmdsl.compiler.semantics import expr as ex
+from ebmdsl.compiler.semantics.affine import range_conditions
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 
 
@@ -43,6 +55,7 @@ class VectorRenderer(ExpressionRenderer):
         self.masks: list[Expr] = []  # the varying conditions in force
         self.stops: dict[Index, str] = {}  # of the latest loop over each index
         self._facts: tuple[Expr, ...] = ()
+        self._is_full = False  # whether the facts hold in every lane
         self._open, self._branches = [self.function], set[Block]()
 
     # Blocks.
@@ -235,6 +248,9 @@ class VectorRenderer(ExpressionRenderer):
 
     def clamped(self, position: Expr, axis: Index) -> Expr:
         """The position, or 0 where it is outside the axis."""
+        is_provable = self._is_full and self.varies(position) and is_linear(position)
+        if is_provable and all(follows(self._facts, c) for c in normalised(range_conditions(position, axis.extent))):
+            return position
         known = position.data.bound if position.op == Op.READ else None
         if position.op == Op.INDEX and position.data is not self.lane:
             known = position.data.extent
@@ -275,6 +291,20 @@ class VectorRenderer(ExpressionRenderer):
                     stack.enter_context(self.opened(f"if ({' && '.join(tests)})"))
             yield self.masks[0 if skips else len(saved[1]) :]
         self.lane, self.masks, self._facts = saved
+
+    @contextlib.contextmanager
+    def full_vectors(self, index: Index, conditions: Sequence[Expr], next_turn: str, stop: str) -> Iterator[None]:
+        """Opens a loop along the lanes that needs no masks, since it leaves the last few turns to its caller.
+
+        The conditions must all be bounds. `next_turn` is a variable that holds the first turn not yet taken.
+        """
+        saved, header = (self.lane, self.masks), f"for (; {next_turn} + LANES <= {stop}; {next_turn} += LANES)"
+        self.emit(f"POLL({stop} - {next_turn});")
+        with self.opened(header, is_branch=False) as block, self.binding(index, next_turn, block):
+            self.lane, self.masks, self._is_full = index, [], True
+            with self.assuming(conditions):
+                yield
+        (self.lane, self.masks), self._is_full = saved, False
 
     @contextlib.contextmanager
     def assuming(self, conditions: Sequence[Expr]) -> Iterator[None]:

@@ -95,6 +95,7 @@ INLINE i64 integer_at(const real *array, i64 at) {
 
 INLINE vec reversed(vec x) { return SHUFFLE(x, x, REVERSED_LANE, 0); }
 INLINE vec read_one(const real *array, i64 at) { return splat(array[at]); }
+INLINE vec read_lone(const real *array, i64 at) { return or_zero(lane_at(0), read_one(array, at)); }
 INLINE vec read_run(const real *array, i64 at) { return load_unaligned(array + at); }
 INLINE vec read_back(const real *array, i64 at) { return reversed(read_run(array, at - (LANES - 1))); }
 INLINE vec read_lanes(const real *array, i64 at) { return read_run(array, at * LANES); }
@@ -119,6 +120,7 @@ INLINE vec read_each(const real *array, mask at) {
   }
 #define READ_PLANE(field, n) x.field = read(array + (n) * plane, at)
 DEFINE_VALUES(one, i64)
+DEFINE_VALUES(lone, i64)
 DEFINE_VALUES(run, i64)
 DEFINE_VALUES(back, i64)
 DEFINE_VALUES(each, mask)
@@ -136,11 +138,19 @@ INLINE value store_run(real *array, i64 plane, i64 at, value x) {
   return x;
 }
 
+#define WRITE_FIRST_LANE(field, n) array[(n) * plane + at] = x.field[0]
+INLINE value store_lone(real *array, i64 plane, i64 at, value x) {
+  x = normalised(x);
+  EACH_PLANE(WRITE_FIRST_LANE)
+  return x;
+}
+
 INLINE value store_lanes(real *array, i64 plane, i64 at, value x) {
   return (void)plane, store_run(array, LANES, at * LANES * PLANES, x);
 }
 
 INLINE void add_one(real *array, i64 at, vec x) { array[at] += sum_lanes(x); }
+INLINE void add_lone(real *array, i64 at, vec x) { array[at] += x[0]; }
 INLINE void add_run(real *array, i64 at, vec x) { write_run(array, at, read_run(array, at) + x); }
 INLINE void add_back(real *array, i64 at, vec x) { add_run(array, at - (LANES - 1), reversed(x)); }
 INLINE void add_lanes(real *array, i64 at, vec x) { add_run(array, at * LANES, x); }
@@ -165,11 +175,13 @@ INLINE value ends_of(const Frame *f, i64 row) { return f->ends[row]; }
     x = plus(x, other);                 \
   }
 
+INLINE value sum_of_lanes(value x) {
+  ADD_PARTNERS(4) ADD_PARTNERS(2) ADD_PARTNERS(1)
+  return x;
+}
+
 INLINE void keep_ends(Frame *f, i64 row, value x) {
-  if (!HAS_SAMPLE_LANES && any_lane(is_nonzero(x))) {
-    ADD_PARTNERS(4) ADD_PARTNERS(2) ADD_PARTNERS(1)
-  }
-  f->ends[row] = normalised(x);
+  f->ends[row] = normalised(!HAS_SAMPLE_LANES && any_lane(is_nonzero(x)) ? sum_of_lanes(x) : x);
 }
 
 /* `take`, where all lanes are terms of one sum. */

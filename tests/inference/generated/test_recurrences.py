@@ -20,7 +20,7 @@ from tests.support.recurrences import CASES, samples_of, source_of
 # Enough like samples to fill the lanes, with some lanes left over; and too few, so that they run in waves.
 LENGTHS = {"samples": [5, 6, 7, 6, 5, 7, 6, 7, 4, 1, 7, 6, 7, 7], "waves": [11, 2]}
 USUAL = [(name, "samples") for name in ("global", "local", "steps", "spelling", "templates", "factored", "grammar")]
-USUAL += [(name, "waves") for name in ("skewed", "local", "warping", "segments", "folding", "dependencies")]
+USUAL += [(name, "waves") for name in ("skewed", "local", "warping", "segments", "pieces", "folding", "dependencies")]
 
 
 @pytest.fixture(autouse=True)
