@@ -131,6 +131,31 @@ def segment_logsumexp(values: Array, counts: Array) -> Array:
     return as_array(top + np.log(segment_sum(np.exp(values - tops), counts)))
 
 
+def prefix_sum(values: Array, counts: Array) -> Array:
+    """For each row, the sum of the earlier rows of its segment. Reals add up in float64, and nothing is subtracted."""
+    sums = zeros(values, values.shape, np.float64 if values.dtype.kind == "f" else None)
+    sums[1:] = values[:-1]
+    if len(counts) == 1:
+        return as_array(sums.cumsum(axis=0).astype(values.dtype))
+    places, where = sent_to(values, ordinals(counts)).reshape(-1, *[1] * (values.ndim - 1)), module_of(values).where
+    sums = where(places > 0, sums, 0)
+    for shift in (1 << bit for bit in range(longest(counts).bit_length())):  # Hillis and Steele's scan
+        sums[shift:] += where(places[shift:] > shift, sums[:-shift], 0)
+    return as_array(sums.astype(values.dtype))
+
+
+def suffix_sum(values: Array, counts: Array) -> Array:
+    """For each row, the sum of the later rows of its segment."""
+    return as_array(prefix_sum(values[::-1], counts[::-1])[::-1].copy())
+
+
+def longest_by_segment(counts: Array, ids: Array, segments: int) -> Array:
+    """The largest of the counts that have each segment's id, or 0 if there are none."""
+    largest = np.zeros(segments, np.int64)
+    np.maximum.at(largest, ids, counts)
+    return largest
+
+
 def reduce_sum(values: Array, axes: tuple[int, ...]) -> Array:
     """`values.sum(axes)`, by a matrix product where that is faster."""
     if is_on_device(values):

@@ -99,6 +99,8 @@ class Op(StrEnum):
     SEGMENT_SUM = auto()
     SEGMENT_MIN = auto()
     SEGMENT_LOGSUMEXP = auto()
+    PREFIX_SUM = auto()
+    SUFFIX_SUM = auto()
     CONTRACT = auto()
     CONTRACT_COTANGENT = auto()
     FEATURE_PRODUCT = auto()
@@ -135,5 +137,6 @@ PREDICATES = {Op.LOGICAL_NOT: 1, **dict.fromkeys(COMPARISONS, 2)}
 ELEMENTWISE_ARITY = REAL_FUNCTIONS | ARITHMETIC | PREDICATES
 
 REDUCTIONS = (Op.SUM, Op.MIN, Op.LOGSUMEXP)
+SCANS = (Op.PREFIX_SUM, Op.SUFFIX_SUM)
 # For each, the reduction of a ragged axis to its parent.
 SEGMENT_REDUCTIONS = {Op.SUM: Op.SEGMENT_SUM, Op.MIN: Op.SEGMENT_MIN, Op.LOGSUMEXP: Op.SEGMENT_LOGSUMEXP}

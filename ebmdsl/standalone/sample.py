@@ -114,7 +114,7 @@ def _factors(program: Program, terms: Sequence[Term]) -> None:
     for term in terms:
         if term.totals or not term.has_fixed_scope:
             raise NotServedError(f"{term.rule} reads a sum over many variables")
-    function, values = functions.tables(terms)
+    function, values = functions.tables(terms, scans=False)
     records = []
     for term, (table,) in zip(terms, values, strict=True):
         variables = braced(program.variable_number(read.data.name) for read in term.scope)

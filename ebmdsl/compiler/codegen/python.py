@@ -300,7 +300,7 @@ class _Writer:
             case Op.SUM | Op.MIN | Op.LOGSUMEXP:
                 reduced = [str(place) for place, axis in enumerate(args[0].axes) if axis not in tensor.axes]
                 return _call(_REDUCTIONS[op], *texts, _tuple(reduced))
-            case Op.SEGMENT_SUM | Op.SEGMENT_MIN | Op.SEGMENT_LOGSUMEXP:
+            case Op.SEGMENT_SUM | Op.SEGMENT_MIN | Op.SEGMENT_LOGSUMEXP | Op.PREFIX_SUM | Op.SUFFIX_SUM:
                 return _call(f"ops.{op}", *texts)
             case _ if isinstance(tensor.attributes, Window):  # convolution, pooling and their derivatives
                 return _call(f"layers.{op}", "batch.kernels", repr(tuple(tensor.get(Window))), *texts)

@@ -16,6 +16,7 @@ _LIBRARY_WORK = {
     Op.POOL: "pooling",
     Op.INVERSE: "matrix inverses",
     Op.LOGDET: "determinants",
+    Op.PREFIX_SUM: "running sums",
     Op.NORMALISED: "normalising",
 }
 

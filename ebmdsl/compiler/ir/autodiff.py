@@ -71,6 +71,11 @@ def _logsumexp(b: Builder, g: Tensor, y: Tensor, x: Tensor, *counts: Tensor) -> 
     return (b.apply(Op.TIMES, g, b.apply(Op.EXP, b.apply(Op.SUBTRACT, x, y))),)
 
 
+def _scan(b: Builder, g: Tensor, y: Tensor, x: Tensor, counts: Tensor) -> Sequence[Tensor]:
+    other = Op.SUFFIX_SUM if y.op == Op.PREFIX_SUM else Op.PREFIX_SUM
+    return (b.make(other, [b.arrange(g, y.axes), counts], y.axes, "real"),)
+
+
 def _contract(b: Builder, g: Tensor, y: Tensor, left: Tensor, right: Tensor) -> Sequence[Tensor]:
     cotangent = b.arrange(g, y.axes)
     return [
@@ -118,6 +123,8 @@ PULLBACKS: dict[Op, _Pullback] = {
     Op.GATHER: lambda b, g, y, *_: (b.scatter(g, y),),
     Op.SUM: lambda b, g, y, x: (g,),
     Op.SEGMENT_SUM: lambda b, g, y, x, counts: (_to_rows(b, g, x),),
+    Op.PREFIX_SUM: _scan,
+    Op.SUFFIX_SUM: _scan,
     Op.MIN: _min,
     Op.SEGMENT_MIN: _min,
     Op.LOGSUMEXP: _logsumexp,

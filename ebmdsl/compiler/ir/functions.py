@@ -40,6 +40,7 @@ def tables(
     stencils: Sequence[Stencil | None] = (),
     repeated: Sequence[bool] = (),
     arrays: Sequence[ArrayTerm] = (),
+    scans: bool = True,
 ) -> tuple[ArrayFunction, list[Sequence[Tensor]]]:
     """Tabulate each term over its variables' values. `inputs` get a gradient, as parameters do.
 
@@ -47,9 +48,9 @@ def tables(
     instance. The `drawn` variables take only sampled values. The function's values end with the `bodies`, one for each
     table of the lattice. `stencils` may give each term a stencil, to return in place of the list of its instances.
     The terms that `repeated` marks are alike in all samples, and their instances are listed only for the first.
-    After the terms' values come those of the `arrays`.
+    After the terms' values come those of the `arrays`. Without `scans`, running sums stay as they are written.
     """
-    lowering = (FusedLowering if lattice else Lowering)(drawn=drawn)
+    lowering = (FusedLowering if lattice else Lowering)(drawn=drawn, scans=scans)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
     for term, stencil, is_repeated in itertools.zip_longest(terms, stencils, repeated):

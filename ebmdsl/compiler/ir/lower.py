@@ -11,6 +11,7 @@ sampled variable read.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,7 @@ from ebmdsl.compiler.ir.tensor import (
     Name,
     Position,
     RaggedAxis,
+    Stage,
     Tensor,
     deepest,
     sorted_axes,
@@ -34,9 +36,12 @@ from ebmdsl.compiler.semantics.boxes import Range, with_ranges
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.graph import Loop, Step
 from ebmdsl.compiler.semantics.nonzeros import deciding_read
+from ebmdsl.compiler.semantics.running_sums import as_prefix
 from ebmdsl.data.sparse_matrix import SparseMatrix
 from ebmdsl.errors import Span, fault
 from ebmdsl.program.program import Query
+
+_MOST_TABULATED_TURNS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,9 +66,12 @@ class Lowering:
     range, or an overflow, wherever no guard skips it.
     """
 
-    def __init__(self, queries: Sequence[Query] = (), drawn: Sequence[str] = ()) -> None:
-        """The `drawn` variables take only some of their values, which come as points [elements, values]."""
-        self.builder, self._drawn = Builder(), drawn
+    def __init__(self, queries: Sequence[Query] = (), drawn: Sequence[str] = (), scans: bool = False) -> None:
+        """The `drawn` variables take only some of their values, which come as points [elements, values].
+
+        With `scans`, a running sum becomes a PREFIX_SUM, which has no C form.
+        """
+        self.builder, self._drawn, self._scans = Builder(), drawn, scans
         self.checks: dict[Tensor, None] = {}
         self._queries = list(queries)
         self._sources: dict[Stored, Tensor] = {}  # the whole of each array that has been read
@@ -158,6 +166,8 @@ class Lowering:
 
     def _lower(self, expr: Expr, context: Context) -> Tensor:
         b = self.builder
+        if (picked := self._by_short_loops(expr, context)) is not None:
+            return picked
         if expr.op == Op.IF:
             test = self.lower(expr.args[0], context)
             tests = (test, b.apply(Op.LOGICAL_NOT, test))
@@ -214,6 +224,25 @@ class Lowering:
             case Op.READ:
                 return self._read(expr.data, args, context)
         return b.apply(expr.op, *args)
+
+    def _by_short_loops(self, expr: Expr, context: Context) -> Tensor | None:
+        """A table of constants and variables that differs by row only with some short loops, computed once for each
+        of their turns. So the parities of a code's few generators are not computed again at each position."""
+        if expr.uses != {"variable"} or expr.kind != "real" or expr.op == Op.READ or overflow.has_checks(expr):
+            return None
+        b, reads = self.builder, [part for part in ex.parts(expr) if part.op == Op.VARIABLE]
+        free = ex.rewrite(expr, dict.fromkeys(reads, ex.node(Op.QUERY, "int")).get).free
+        bound = {key: t for key, t in context.bound.items() if key in free or key in reads}
+        loops = [key for key, t in bound.items() if t.ragged_axis]
+        if not loops or not all(isinstance(key, Index) and key.extent.op == Op.CONST for key in loops):
+            return None
+        if len(reads) < 2 or not 0 < math.prod(loop.extent.data for loop in loops) <= _MOST_TABULATED_TURNS:
+            return None
+        axes = [b.axis((Op.GATHER, loop), loop.name, self.lower(loop.extent, context)) for loop in loops]
+        inner = Context(context.span, None, bound | dict(zip(loops, map(b.iota, axes), strict=True)))
+        table = self.lower(expr, inner)
+        table = b.arrange(table, [*axes, *sorted_axes(axis for axis in table.axes if axis not in axes)])
+        return b.gather(table, [bound[loop] for loop in loops])
 
     def _array(self, array: Expr, context: Context) -> Tensor:
         """An array, with its own axes after those that it gets from the context."""
@@ -341,6 +370,8 @@ class Lowering:
             return self._sum_over_features(expr, features, context)
         if (entries := self._sum_over_entries(expr, context)) is not None:
             return entries
+        if self._scans and expr.op == Op.SUM and (running := self._running_sum(expr, context)) is not None:
+            return running
         count = self._count(extent, context)
         if count.ragged_axis and not count.dense_axes:
             # Without checks, which belong to the instance, the outermost ragged axis that has its indices will do.
@@ -365,6 +396,30 @@ class Lowering:
         if expr.op == Op.SUM and (matches := self._matches(body, axis, inner)) is not None:
             return matches
         return b.reduce(expr.op, self.lower(body, inner), [axis])
+
+    def _running_sum(self, expr: Expr, context: Context) -> Tensor | None:
+        """A sum that differs from row to row only in its number of summands, read from each sample's prefix sums."""
+        if (prefix := as_prefix(expr)) is None or prefix.summand.depends_on("continuous"):
+            return None
+        b, parts = self.builder, {*ex.parts(prefix.summand)}
+        read = {key: t for key, t in context.bound.items() if key in parts or key in prefix.summand.free}
+        is_read = context.is_read if overflow.has_checks(prefix.summand) else None
+        if any(t.ragged_axis for t in read.values()) or (is_read and is_read.stage > Stage.BATCH):
+            return None
+        count = self._count(prefix.count, context)
+        count = b.where(is_read, count, b.const(0)) if is_read else count
+        if count.ragged_axis in (None, b.samples) or count.dense_axes:
+            return None
+        samples = b.lift(b.iota(b.samples), count.ragged_axis)
+        longest = b.call("ops.longest_by_segment", count, samples, b.samples.length, axes=[b.samples])
+        # The last row is only for the sum of all. No row reads its summand, so no check applies there.
+        axis, number = b.expand(b.samples, b.apply(Op.ADD, longest, b.const(1)), expr.data.name)
+        assert axis.counts is not None
+        is_summed = b.apply(Op.LESS, number, longest)
+        summands = self.lower(prefix.summand, Context(context.span, axis, read | {expr.data: number}, is_summed))
+        summands = b.spread(summands, (axis, *summands.dense_axes))
+        sums = b.make(Op.PREFIX_SUM, [summands, axis.counts], summands.axes, summands.kind)
+        return b.gather(sums, [b.apply(Op.ADD, b.call("ops.firsts", axis.counts, axes=[b.samples]), count)])
 
     def _matches(self, body: Expr, axis: Axis, context: Context) -> Tensor | None:
         """The sum of `item == members[k]` along the axis, as in `code in codes`, by a search of the sorted members."""

@@ -14,7 +14,7 @@ import functools
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.tensor import Scatter, Tensor, topological_order
 from ebmdsl.compiler.loops.nest import Nest
-from ebmdsl.compiler.operations import SEGMENT_REDUCTIONS, Op
+from ebmdsl.compiler.operations import SCANS, SEGMENT_REDUCTIONS, Op
 
 _ALWAYS_ON_DEVICE = (
     *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.POINTS),
@@ -32,7 +32,7 @@ def _array_operands(tensor: Tensor) -> int:
         return tensor.get(Nest).array_count
     if tensor.op == Op.SCATTER:
         return 1 + tensor.get(Scatter).index_count
-    return 1 if tensor.op == Op.ARRANGE or tensor.op in SEGMENT_REDUCTIONS.values() else len(tensor.args)
+    return 1 if tensor.op in (Op.ARRANGE, *SCANS, *SEGMENT_REDUCTIONS.values()) else len(tensor.args)
 
 
 def with_moves(function: ArrayFunction) -> ArrayFunction:

@@ -26,6 +26,7 @@ variable read. A *query* is a reduction of the energy in a loss, such as `min(E 
 | SCATTER | values, indices, the result's lengths | `Scatter` | the transpose of GATHER |
 | SUM, MIN, LOGSUMEXP | a tensor | | reduces the axes that the result lacks |
 | SEGMENT_SUM, SEGMENT_MIN, SEGMENT_LOGSUMEXP | a tensor, counts | | reduces a ragged axis to its parent |
+| PREFIX_SUM, SUFFIX_SUM | a tensor, counts | | for each row, the sum of the earlier or the later rows of its segment |
 | CONTRACT, CONTRACT_COTANGENT | two tensors | | multiplies, and sums the axes that the result lacks |
 | FEATURE_PRODUCT | sparse features | `FeatureProduct` | their product with a parameter |
 | CONVOLVE, POOL, and their derivatives | as in `backends/layers.py` | `Window` | |

@@ -30,7 +30,15 @@ from ebmdsl.compiler.ir.tensor import (
     topological_order,
 )
 from ebmdsl.compiler.loops.nest import Nest
-from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, PREDICATES, REAL_FUNCTIONS, REDUCTIONS, SEGMENT_REDUCTIONS, Op
+from ebmdsl.compiler.operations import (
+    ELEMENTWISE_ARITY,
+    PREDICATES,
+    REAL_FUNCTIONS,
+    REDUCTIONS,
+    SCANS,
+    SEGMENT_REDUCTIONS,
+    Op,
+)
 from ebmdsl.compiler.semantics.expr import KIND_OF_TYPE, Kind
 
 _ARGUMENTS = (Op.QUERY, Op.COTANGENT, Op.POINTS, Op.POINT_COUNT, Op.ARGUMENT)
@@ -250,6 +258,7 @@ SIGNATURES: dict[Op, Signature] = {
     Op.SCATTER: Signature(3, math.inf, _REAL, Scatter, (_keeps_kind, _scatter)),
     **dict.fromkeys(REDUCTIONS, Signature(1, 1, _NUMBER, rules=(_keeps_kind, _reduction))),
     **dict.fromkeys(SEGMENT_REDUCTIONS.values(), Signature(2, 2, _NUMBER, rules=(_keeps_kind, _segment_reduction))),
+    **dict.fromkeys(SCANS, Signature(2, 2, _NUMBER, rules=(_keeps_kind, _keeps_axes))),
     Op.CONTRACT: Signature(2, 2, _REAL, rules=(_operands_of_its_kind, _contraction)),
     Op.CONTRACT_COTANGENT: Signature(2, 2, _REAL, rules=(_operands_of_its_kind, _contraction)),
     Op.FEATURE_PRODUCT: Signature(1, 1, _REAL, FeatureProduct),
