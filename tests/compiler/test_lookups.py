@@ -124,6 +124,10 @@ CLUSTERS = {"word": "01", "New York": "01", "7": "001"}
         ("c.tsv", "word\tNOUN\ncat\tNOUN\n", "text", {"word": "NOUN", "cat": "NOUN"}),
         ("c.json", '{"word": "01", "New York": "01", "7": "001"}', "text", CLUSTERS),
         ("n.txt", "12 3\nnot good  -2\n12 3\n", "int", {"12": 3, "not good": -2}),
+        ("c.csv", "sep=;\nword;cluster;\nword;01;\n;;\nNew York;01;\n7;001;\n;;\n", "text", CLUSTERS),
+        ("c.csv", 'a,\n",",b\n', "text", {"a": "", ",": "b"}),
+        ("v.csv", "word,0,1,\nthe,0.5,-1,\nNew York,2,0.25,\na\xa0b,0,1,\n", "real[2]", VECTORS),
+        ("v.txt", "word 0 1\nthe 1 0\n", "real[2]", {"word": [0, 1], "the": [1, 0]}),
         ("r.txt", "good 0.1\n", "real", {"good": 0.1}),
     ],
 )
@@ -148,6 +152,59 @@ def test_faulty_files(tmp_path, text, kind, message):
     (tmp_path / "m.txt").write_text(text)
     with pytest.raises(DataError, match=message):
         table_in(tmp_path / "m.txt", kind)
+
+
+def test_a_header_with_the_words_last_gets_a_warning(tmp_path):
+    (tmp_path / "m.csv").write_text("cluster,word\n01,a\n")
+    with pytest.warns(EbmWarning, match=":1: this looks like a header with 'word' last"):
+        table_in(tmp_path / "m.csv", "text")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "has_name"),
+    [
+        ("s.txt", "name\nNew York\na, b\n42\n", True),
+        ("s.csv", '"Name"\n"New York"\n"a, b"\n"42"\n', False),
+        ("s.csv", "sep=;\nname;\nNew York;\n;\na, b;\n42;\n", False),
+        ("s.tsv", "name\nNew York\t\na, b\n42\n", False),
+    ],
+)
+@pytest.mark.parametrize("declaration", ["const m", 'const m = ["x"]'])
+def test_the_file_of_a_set(tmp_path, name, text, has_name, declaration):
+    (path := tmp_path / name).write_text(text)
+    words = ["New York", "a, b", "42", "New", "name", "Name"]
+    assert value_of(declaration, "2**t * (word[t] in m)", words, consts={"m": path}) == 7 + 16 * has_name
+
+
+@pytest.mark.parametrize(("name", "text"), [("s.txt", "a\nParis\tLOC\n"), ("s.csv", "a\nParis,3\n")])
+def test_a_set_has_one_column(tmp_path, name, text):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(DataError, match=":2: a set has one entry a line, but this line has 2 cells"):
+        value_of("const m", "word[t] in m", [], consts={"m": path})
+
+
+def test_a_set_of_numbers(tmp_path):
+    (path := tmp_path / "s.csv").write_text("1\n3\n")
+    assert value_of("const m", "len(word[t]) in m", ["a", "bb", "ccc"], consts={"m": path}) == 2
+    assert value_of('const m = [""]', "word[t] in m", ["1", "2"], consts={"m": path}) == 1
+    with pytest.raises(ebmdsl.ModelError, match="reads a file of numbers as text"):
+        value_of("const m", "word[t] in m", [], consts={"m": path})
+    path.write_text("1\n1.50\n")
+    assert value_of('const m = [""]', "2**t * (word[t] in m)", ["1", "1.50", "1.5"], consts={"m": path}) == 3
+
+
+@pytest.mark.parametrize("expression", ["word[t] in m", "word[t] in m[:2]", "word[t] == m[t]"])
+def test_numbers_that_are_given_for_texts_become_texts(expression):
+    assert value_of('const m = [""]', expression, ["10", "3", "x"], consts={"m": [10, 3, 7]}) == 2
+
+
+def test_a_files_name_does_not_pass_for_a_set(tmp_path):
+    (path := tmp_path / "s.txt").write_text("Paris\n")
+    with pytest.raises(UsageError, match="--set m=@FILE"):
+        value_of("const m", "word[t] in m", [], consts={"m": str(path)})
+    with pytest.warns(EbmWarning, match="finds substrings"):
+        assert value_of("const m", "word[t] in m", ["a", "b"], consts={"m": "aeiou"}) == 1
+    assert value_of('const m = ""', "word[t] in m", ["a", "b"], consts={"m": "aeiou"}) == 1
 
 
 def test_a_key_that_comes_again_keeps_its_first_value(tmp_path):

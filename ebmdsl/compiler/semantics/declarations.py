@@ -102,12 +102,14 @@ def constant(node: tree.Const, scope: Scope, given: Constant | None) -> Value | 
     written = None if node.value is None else evaluate(node.value, scope)
     if given is not None:
         is_text = bool(written and written.value.body.kind == "text")
+        role = "const"
         if is_text and written and len(written.value.axes) == 1 and given.dtype.kind != "U" and given.ndim in (1, 2):
-            given = np.array(numbers_as_lines(np.asarray(given)), str)
+            # The program must hold these texts itself, since the model keeps the constant as numbers.
+            given, role = np.array(numbers_as_lines(np.asarray(given)), str), "literal"
         if written and is_text != (given.dtype.kind == "U"):
             problem = f"{RAGGED}, so it is text" if is_ragged(given) else f"cannot be {given.tolist()!r:.200}"
             raise UsageError(f"the constant '{name}' is {written.value.describe()}, and {problem}")
-        value = constant_value(given, "const", name)
+        value = constant_value(given, role, name)
     else:
         assert written is not None
         forbid_reading(written.value.body, list(_READS), "a constant", written.span, "use 'let' instead")

@@ -11,20 +11,22 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.foreign import own_array
 from ebmdsl.data.lookups import Constant, LookupTable
 from ebmdsl.data.sparse_matrix import SparseMatrix, is_scipy_sparse
-from ebmdsl.errors import Source, UsageError
+from ebmdsl.errors import Source, UsageError, warn
 
 
 def given_constants(constants: Mapping[str, Any], source: Source) -> dict[str, Constant]:
     """A copy of each value, as a look-up table, a sparse matrix or an array. Raises `UsageError` otherwise.
 
-    A path stands for its file's content, as does a string for a constant that `source` declares to be a table.
+    A path stands for its file's content, as does a string for a constant that `source` declares to be a map.
     """
     if not isinstance(constants, Mapping):
         raise UsageError(f"consts maps names to values; it cannot be {constants!r}")
     kinds = _table_kinds(source) if any(isinstance(value, str | os.PathLike) for value in constants.values()) else {}
     found = {}
     for name, value in constants.items():
-        if isinstance(value, os.PathLike) or (isinstance(value, str) and name in kinds):
+        if isinstance(value, str) and kinds.get(name) in ("set", "text_set"):
+            _check_single_text(name, value)
+        elif isinstance(value, os.PathLike) or (isinstance(value, str) and name in kinds):
             from ebmdsl.data.formats.by_suffix import read_constant
 
             value = read_constant(value, kinds.get(name))
@@ -32,17 +34,40 @@ def given_constants(constants: Mapping[str, Any], source: Source) -> dict[str, C
     return found
 
 
+def _check_single_text(name: str, text: str) -> None:
+    """`in` searches a single text for a substring, so a file's name would silently give a set with no entries."""
+    problem = f"the constant '{name}' is given the single text {text!r:.80}, in which 'in' finds substrings"
+    for_file = f"to read a file, write --set {name}=@FILE, or in Python give a pathlib.Path"
+    if os.path.isfile(text):  # noqa: PTH113, since Path.is_file raises for a long text
+        raise UsageError(f"{problem}; {for_file}")
+    warn(f'{problem}; {for_file}. If substrings are meant, declare it as const {name} = ""')
+
+
 def _table_kinds(source: Source) -> dict[str, str]:
-    """What each declared look-up table holds, as `read_constant` names it."""
+    """What each look-up table holds, as `read_constant` names it. A set is a list that `in` searches."""
     from ebmdsl.compiler.syntax import tree
     from ebmdsl.compiler.syntax.parser import parse_model
 
+    statements = parse_model(source).statements
+    searched = set()
+    pending: list[tree.Node] = list(statements)
+    while pending:
+        node = pending.pop()
+        pending += node.children()
+        if isinstance(node, tree.Binary) and node.operator in ("in", "not in") and isinstance(node.right, tree.Name):
+            searched.add(node.right.text)
     kinds = {}
-    for node in parse_model(source).statements:
-        if isinstance(node, tree.Const) and node.type is not None:
+    for node in statements:
+        if not isinstance(node, tree.Const):
+            continue
+        if node.type is not None:
             is_vector = isinstance(node.type, tree.Subscript)
             word = node.type.span.text
             kinds[node.name.text] = "vector" if is_vector else word if word in ("int", "real") else "text"
+        elif node.name.text in searched and isinstance(node.value, tree.Collection | None):
+            first = node.value.items[0] if node.value and node.value.items else None
+            is_text = isinstance(first, tree.Literal) and isinstance(first.value, str)
+            kinds[node.name.text] = "text_set" if is_text else "set"
     return kinds
 
 

@@ -129,6 +129,10 @@ def _membership(item: Argument, container: Argument, span: Span) -> Value:
     members = container.value
     if item.value.body.kind == "text" and (lookup := _constant_set(members)):
         return _listed(item.value, lookup)
+    is_given_list = members.axes and members.body.op == Op.READ and members.body.data.role == "const"
+    if item.value.body.kind == "text" and is_given_list and members.body.kind != "text":
+        hint = 'a constant that is declared with texts, as in const names = [""], reads a file of numbers as text'
+        raise container.wrong("a list of texts", hint)
     if not members.axes:
         return elementwise(functools.partial(ex.text, "contains"), [container.text, item.text], span)
     axes = [axis.fresh() for axis in members.axes]

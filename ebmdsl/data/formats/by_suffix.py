@@ -102,7 +102,8 @@ def read_network(path: files.PathLike, table_order: str | None = None) -> Factor
 def read_constant(path: files.PathLike, table_kind: str | None = None) -> Any:
     """Reads a constant's value from .npy, .npz, JSON, or text: a table of numbers, or else one string a line.
 
-    With a `table_kind`, text is a look-up table whose values are "text", "int", "real" or "vector".
+    With a `table_kind`, text is a look-up table whose values are "text", "int", "real" or "vector". Or it is a
+    "set", which holds numbers if the file has nothing else, or a "text_set".
     """
     from ebmdsl.data.formats import constants, lookup_tables, npz
 
@@ -110,6 +111,8 @@ def read_constant(path: files.PathLike, table_kind: str | None = None) -> Any:
         return npz.read_constant(str(path), files.read_bytes(path))
     if suffix_of(path) == ".npy":
         return npz.read_array(io.BytesIO(files.read_bytes(path)), str(path))
+    if suffix_of(path) != ".json" and table_kind in ("set", "text_set"):
+        return lookup_tables.read_set(path, suffix_of(path), is_text=table_kind == "text_set")
     if suffix_of(path) != ".json" and table_kind:
         return lookup_tables.read_table(path, table_kind, is_csv=suffix_of(path) == ".csv")
     if suffix_of(path) != ".json":

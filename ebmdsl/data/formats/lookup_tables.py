@@ -1,8 +1,9 @@
 """Text files that give a look-up table: a key on each line, and then its value.
 
-That is the form of GloVe's, word2vec's and fastText's vectors, and of most lexicons.
+That is the form of GloVe's, word2vec's and fastText's vectors, and of most lexicons. A set has only keys.
 """
 
+import contextlib
 import csv
 import itertools
 import re
@@ -12,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.data.formats import numbers
+from ebmdsl.data.formats import constants, numbers
 from ebmdsl.data.lookups import LookupTable
 from ebmdsl.errors import DataError, warn
 
 _COUNTS = re.compile(r"(\d+) (\d+)", re.ASCII)  # word2vec's first line: how many words, and how wide
 _BROWN_PATH = re.compile(r"([01]+)\t([^\t]+)\t\d+", re.ASCII)  # a cluster, a word and its count
+_SEPARATOR_HINT = re.compile(r"sep=.")  # a first line that tells Excel the delimiter
 _KEY_HEADINGS = ("word", "key", "token", "text", "term", "name", "form")
 _DTYPES = {"int": np.int64, "real": np.float64, "vector": np.float32}  # float32 is what vectors are trained in
 
@@ -29,7 +31,7 @@ def read_table(path: files.PathLike, kind: str, is_csv: bool) -> LookupTable:
 
     Raises a DataError that names a faulty line. A key that is given again keeps its first value, with a warning.
     """
-    lines = _lines(path)
+    lines = _csv_lines(path) if is_csv else _lines(path)
     top = list(itertools.islice(lines, 2))
     if not top:
         raise DataError(f"{path}: this file is empty")
@@ -39,7 +41,7 @@ def read_table(path: files.PathLike, kind: str, is_csv: bool) -> LookupTable:
     rows = _rows(path, itertools.chain(top, lines), kind, delimiter, is_csv)
     entries: dict[str, Any] = {}
     count, conflicts = 0, []
-    for line, key, cells in _without_header(rows, kind):
+    for line, key, cells in _without_header(path, rows, kind, is_csv):
         value = cells[0] if kind == "text" else _numbers(cells, kind, f"{path}:{line}")
         if entries.setdefault(key, value) is not value and not np.array_equal(entries[key], value):
             conflicts.append(f"{path}:{line}: {key!r:.40} has had another value above")
@@ -54,10 +56,56 @@ def read_table(path: files.PathLike, kind: str, is_csv: bool) -> LookupTable:
     return LookupTable.of(list(entries), list(entries.values()))
 
 
+def read_set(path: files.PathLike, suffix: str, is_text: bool) -> Any:
+    """The entries of a set: a list of strings, or unless it `is_text`, an array if they are all numbers.
+
+    Raises a DataError for a line with several cells, since either could be the entry.
+    """
+    is_table, is_csv = suffix in (".csv", ".tsv"), suffix == ".csv"
+    lines = list(_csv_lines(path) if is_csv else _lines(path))
+    if not lines:
+        raise DataError(f"{path}: this file is empty")
+    with contextlib.suppress(DataError):  # then it is no table of numbers
+        table = None if is_text else constants.read_lines(path, is_table)
+        # Words above a column of numbers are entries, though that reader skips them as a title.
+        if isinstance(table, np.ndarray) and (table.ndim == 2 or len(table) >= len(lines) - 1):
+            return table
+    delimiter = next((mark for mark in "\t;," if mark in lines[0][1]), ",")
+    entries = []
+    for line, text in lines:
+        cells = _csv_cells(text, delimiter, f"{path}:{line}") if is_csv else text.split("\t")
+        cells = [cell.strip() for cell in cells if cell.strip()]
+        if len(cells) > 1:
+            raise DataError(
+                f"{path}:{line}: a set has one entry a line, but this line has {len(cells)} cells; keep one column, "
+                "or declare a map such as 'const m[text] : text', whose keys 'in' searches"
+            )
+        entries += cells
+    if is_table and entries and entries[0].lower() in _KEY_HEADINGS:
+        del entries[0]
+    if not entries:
+        raise DataError(f"{path}: this file has no entries")
+    return entries
+
+
 def _lines(path: files.PathLike) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers. Only ASCII spaces are cut, since others occur within words."""
     lines = (line for chunk in files.text_chunks(path) for line in chunk.removesuffix("\n").split("\n") if chunk)
     return ((number, text) for number, line in enumerate(lines, 1) if (text := line.strip(" \t")))
+
+
+def _csv_lines(path: files.PathLike) -> Iterator[tuple[int, str]]:
+    """The lines of a CSV file, without the rows of empty cells and the `sep=` line that spreadsheets add."""
+    for number, text in _lines(path):
+        if text.strip(",; \t") and not (number == 1 and _SEPARATOR_HINT.fullmatch(text)):
+            yield number, text
+
+
+def _csv_cells(text: str, delimiter: str, where: str) -> list[str]:
+    try:
+        return [cell.strip(" ") for cell in next(csv.reader([text], delimiter=delimiter))]
+    except csv.Error as error:
+        raise DataError(f"{where}: {error}") from None
 
 
 def _stated_count(top: list[tuple[int, str]]) -> int | None:
@@ -79,10 +127,9 @@ def _rows(
             if width and kind != "text" and len(cells) > width and not numbers.PLAIN.fullmatch(cells[-width - 1]):
                 key, cells = " ".join([key, *cells[:-width]]), cells[-width:]
         elif is_csv:
-            try:
-                key, *cells = (cell.strip(" ") for cell in next(csv.reader([text], delimiter=delimiter)))
-            except csv.Error as error:
-                raise DataError(f"{path}:{line}: {error}") from None
+            key, *cells = _csv_cells(text, delimiter, f"{path}:{line}")
+            while len(cells) > (width or 1) and not cells[-1]:
+                cells.pop()
             cells = [cell.replace(",", ".") for cell in cells] if delimiter == ";" and kind != "text" else cells
         else:
             key, *cells = (cell.strip(" ") for cell in text.split("\t"))
@@ -95,10 +142,20 @@ def _rows(
         yield line, key, cells
 
 
-def _without_header(rows: Iterator[Row], kind: str) -> Iterator[Row]:
-    """A first row is a header if its key is a usual heading, and its value is no number and is no other row's."""
+def _without_header(path: files.PathLike, rows: Iterator[Row], kind: str, is_csv: bool) -> Iterator[Row]:
+    """A first row is a header if its key is a usual heading, and its value is no number and is no other row's.
+
+    The column numbers that pandas writes above vectors in CSV are a header too.
+    """
     first = next(rows)
-    _, key, cells = first
+    line, key, cells = first
+    if is_csv and key.lower() in ("", *_KEY_HEADINGS) and cells[1:] and cells == list(map(str, range(len(cells)))):
+        return rows
+    if key.lower() not in _KEY_HEADINGS and cells[-1].lower() in ("word", "token"):
+        rest = list(rows)
+        if not any(other == cells for _, _, other in rest):
+            warn(f"{path}:{line}: this looks like a header with {cells[-1]!r} last, but the first column is the key")
+        return iter([first, *rest])
     if key.lower() in _KEY_HEADINGS and not numbers.PLAIN.fullmatch(cells[0]):
         if kind != "text":
             return rows

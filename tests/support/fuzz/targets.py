@@ -240,6 +240,12 @@ def _lookup_table(content, folder):
     model.predict([{"w": "a"}])
 
 
+def _set(content, folder):
+    path = _saved(folder / ("s.txt", "s.csv")[content[0] % 2 if content else 0], content[1:])
+    source = "const s\ninput w : text\noutput y : 2\nfactor f: y * (w in s)"
+    ebmdsl.compile(source=source, backend="numpy", consts={"s": path}).predict([{"w": "a"}])
+
+
 def _openfst(content, folder):
     kind = ("acceptor(given)", "transducer(given)", "acceptor(given, numbered=1)", "lexicon(given)")
     source = 'const given = [""]\n' + re.sub("(?m)^ {8}", "", SOURCES["spelling"])
@@ -347,6 +353,7 @@ TARGETS = {
         _lookup_table,
         lambda: [b"\x0001\ta\t3\n", b"\x032 2\na 1 2\nb c 3 4\n", b"\x06word;x\na;1,5\n", b'\x09{"a": 1}'],
     ),
+    "set": Target(_set, lambda: [b"\x00a\nb c\n", b'\x01sep=;\nname;\n"a;b";\n;\n7;\n']),
     "openfst": Target(
         _openfst,
         lambda: [
