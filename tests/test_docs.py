@@ -13,12 +13,17 @@ import ebmdsl
 from tests.support.commands import run_python
 from tests.support.paths import ROOT
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {"README.md": ROOT / "README.md"} | {
+    path.relative_to(ROOT / "docs").as_posix(): path for path in sorted(ROOT.glob("docs/**/*.md"))
+}
+
+
+def blocks_in(path, language):
+    return re.findall(f"^```{language}\n(.*?)^```", path.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
 def blocks(language):
-    pattern = re.compile(f"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    found = {name: pattern.findall(path.read_text(encoding="utf-8")) for name, path in PAGES.items()}
+    found = {name: blocks_in(path, language) for name, path in PAGES.items()}
     return [pytest.param(texts, id=name) for name, texts in found.items() if texts]
 
 
@@ -40,7 +45,7 @@ def test_commands_run(scripts, tmp_path):
 
 
 def test_the_worked_examples_extend_the_compiler(tmp_path):
-    (diffs,), (checks,) = (blocks(language)[0].values for language in ("diff", "py"))
+    diffs, checks = (blocks_in(PAGES["internals/extending.md"], language) for language in ("diff", "py"))
     for folder in ("ebmdsl", "grammars"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     for name, hunk in re.findall(r"^--- (.+)\n((?:(?!--- ).*\n)+)", "".join(diffs), re.MULTILINE):
