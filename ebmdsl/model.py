@@ -487,7 +487,7 @@ class Model(CompiledModel):
         with np.errstate(all="ignore"):
             factors = block.energy(self.engine.parameter_values()).factor_tables
             if factors is None:
-                raise UsageError(f"such a file holds only a graph of discrete variables, which {self.name} is not")
+                raise UsageError(f"a BIF or a UAI file holds only a graph of discrete variables; {self.name} is none")
             if suffix_of(path) == ".bif":
                 return write_bif(factors, self.name, path, clamp)
             return write_uai(factors, path, clamp)

@@ -15,6 +15,7 @@ from ebmdsl.inference.arc_factored.solver import ArcSolver
 from ebmdsl.inference.chain.solver import ChainSolver
 from ebmdsl.inference.chart.solver import ChartSolver
 from ebmdsl.inference.continuous.problem import ContinuousProblem
+from ebmdsl.inference.dense.solver import DenseSolver
 from ebmdsl.inference.graph.solver import GraphSolver
 from ebmdsl.inference.lattice.solver import LatticeSolver
 from ebmdsl.inference.structures import STRUCTURES
@@ -22,13 +23,14 @@ from tests.support.paths import MODELS, ROOT
 from tests.support.random_models import RandomModel
 
 SOLVERS = {"chain": ChainSolver, "graph": GraphSolver, "lattice": LatticeSolver, "continuous": ContinuousProblem}
-SOLVERS |= {"arcs": ArcSolver, "chart": ChartSolver}
+SOLVERS |= {"arcs": ArcSolver, "chart": ChartSolver, "dense": DenseSolver}
 HEADINGS = {
     "arcs": "tree|projective tree|matching",
     "chain": "chain|single variables",
     "graph": "elimination on a junction tree|'\\w+' was asked for",
     "lattice": "lattice",
     "chart": "chart",
+    "dense": "dense",
     "continuous": "real variables",
 }
 UNEVEN = "output a : 100\noutput b : 2\nparam w[100, 2]\nfactor f: w[a, b]\nloss nll()"

@@ -26,6 +26,8 @@ INLINE vec vec_soft_min(vec a, vec b, real beta) { return soft_min(a, b, beta); 
 
 #include "messages.h"
 
+#define MOST_THREADS 256 /* of a block, as in cuda.py */
+
 /* Visits the factors of the first `layers` layers. */
 template <class Visit> INLINE void each_factor(const CountGraph &g, i64 layers, Visit visit) {
   for (i64 layer = 0; layer < layers; layer++) {
@@ -35,7 +37,8 @@ template <class Visit> INLINE void each_factor(const CountGraph &g, i64 layers, 
 }
 
 /* `memory` has `stride` entries for each block. The first `distinct_layers` layers have each factor once. */
-KERNEL propagate(i64 variables, i64 factors, i64 layers, i64 size, const i64 *value_starts, const i64 *slot_starts,
+KERNEL __launch_bounds__(MOST_THREADS)
+       propagate(i64 variables, i64 factors, i64 layers, i64 size, const i64 *value_starts, const i64 *slot_starts,
                  const i64 *message_starts, const i64 *table_at, const i64 *workspace_starts, const i64 *layer_starts,
                  const i64 *parities, const i32 *slot_variables, const i32 *increments, const i32 *spans,
                  const i32 *order, i64 distinct_layers, const Settings *settings, i64 samples, const real *energies,

@@ -4,10 +4,12 @@
  * in those turns. factor_lists.py describes the arrays. */
 #include "../../../backends/cuda/common.cuh"
 
-/* A thread for each instance of one stencil. `places` is [samples, 2]: the stencil's first factor and slot in each. */
-KERNEL list_stencil(i64 samples, i32 loops, i32 arity, const i64 *instance_starts, const i64 *extents, const i64 *firsts,
-                    const i64 *steps, const i64 *places, i64 first_table, i64 table_step, i64 *slot_starts, i32 *scopes,
-                    i64 *table_at) {
+/* A thread for each instance of one stencil. `places` is [samples, 2]: the stencil's first factor and slot in each.
+ * Its 64-bit divisions would take more registers than a full block can have. */
+KERNEL __launch_bounds__(1024) list_stencil(i64 samples, i32 loops, i32 arity, const i64 *instance_starts,
+                                            const i64 *extents, const i64 *firsts, const i64 *steps, const i64 *places,
+                                            i64 first_table, i64 table_step, i64 *slot_starts, i32 *scopes,
+                                            i64 *table_at) {
   FOR_EACH(instance, instance_starts[samples]) {
     i64 sample = 0;
     for (i64 left = samples; left > 1; left -= left / 2)
