@@ -20,7 +20,7 @@ from ebmdsl.backends.arrays import as_array, is_on_device, module_of, sent_to, t
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.threads import run_each
 from ebmdsl.errors import ImpossibleError, NumericError
-from ebmdsl.learn.conditioning import ParameterStructure, Preconditioner
+from ebmdsl.learn.conditioning import GradientChange, ParameterStructure, Preconditioner
 from ebmdsl.learn.state import Resumable, State, like, require
 
 # Maps a point to the objective's value and gradient there.
@@ -164,6 +164,7 @@ class Minimiser(Resumable):
         tolerance: The relative decrease over ten iterations below which the run has converged.
         structure: How the vector's entries group into parameters, features and labels. It makes the preconditioners.
         threads: How many threads share the products with long vectors.
+        estimate: A cheaper, smooth function with about the same curvature, on which to measure that.
     """
 
     CHECKPOINT_KEYS: ClassVar = {
@@ -183,7 +184,9 @@ class Minimiser(Resumable):
         tolerance: float = TOLERANCE,
         structure: ParameterStructure | None = None,
         threads: int = 1,
+        estimate: Function | None = None,
     ) -> None:
+        self._estimate = estimate
         self._function, self._l1, self._tolerance, self._threads = function, l1, tolerance, threads
         structure = structure or ParameterStructure()
         # OWL-QN's orthants lie along the original axes, so it takes no preconditioner.
@@ -226,14 +229,19 @@ class Minimiser(Resumable):
         """The direction of steepest ascent: the gradient, or under an L1 penalty the subgradient of least norm."""
         return self._gradient if self._l1 is None else _least_subgradient(self.point, self._gradient, self._l1)
 
-    def _gradient_change(self, step: Array) -> Array:
+    def _gradient_change(self) -> GradientChange:
         """How a step from the present point changes the gradient; 0 if the function is undefined there."""
-        try:
-            moved = self.point + sent_to(self.point, step.astype(self.point.dtype))
-            gradient = self._value_and_smooth_gradient(moved)[1]
-        except (NumericError, ImpossibleError):
-            return np.zeros(len(step))
-        return to_host(gradient - self._gradient)
+        function = self._estimate or self._value_and_smooth_gradient
+        here = function(self.point)[1] if self._estimate else self._gradient
+
+        def change(step: Array) -> Array:
+            try:
+                gradient = function(self.point + sent_to(self.point, step.astype(self.point.dtype)))[1]
+            except (NumericError, ImpossibleError):
+                return np.zeros(len(step))
+            return to_host(gradient - here)
+
+        return change
 
     @property
     def _min_decrease(self) -> float:
@@ -247,7 +255,7 @@ class Minimiser(Resumable):
             # Ill conditioning can look like convergence. So measure the curvature, and restart with it as the
             # preconditioner if a Newton step predicts a decrease and the last restart gained something.
             preconditioner, predicted = self._structure.measured_preconditioner(
-                self._gradient_change, self.point, self._pseudo_gradient, self._preconditioner
+                self._gradient_change(), self.point, self._pseudo_gradient, self._preconditioner
             )
             if self._l1 is not None or min(predicted, self._value_at_restart - self.value) <= self._min_decrease:
                 self._final_preconditioner = preconditioner if predicted > self._min_decrease else None

@@ -73,7 +73,9 @@ class Optimiser:
         geometry: Geometry,
         first_name: str | None = None,
         warms_up: bool = False,
+        earlier_warm_up: warm_up.WarmUp | None = None,
     ) -> None:
+        self._earlier_warm_up = earlier_warm_up  # the one whose result is `start`
         self._program, self._objective, self._data, self.start = program, objective, data, start
         self._geometry, self._penalty = geometry, geometry.penalty
         self._settings, self._random = settings, np.random.default_rng(settings.seed)
@@ -237,8 +239,8 @@ class Optimiser:
             result[free] = values
             return result
 
-        def evaluate(u: Array) -> tuple[float, Array]:
-            value, gradient = self._data.evaluate(self._objective, start.at(parameters(u)), self._scale)
+        def evaluate(u: Array, samples: Samples = self._data, share: float = 1) -> tuple[float, Array]:
+            value, gradient = samples.evaluate(self._objective, start.at(parameters(u)), self._scale / share)
             return value, coordinates.apply_transpose(gradient[free])
 
         def from_samples(u: Array, free_curvatures: Array) -> Preconditioner | None:
@@ -250,7 +252,10 @@ class Optimiser:
         if self._has_features and self._data.count >= fisher.MIN_SAMPLES and start.kernels.name == "c":
             structure = dataclasses.replace(structure, from_samples=from_samples)
         tolerance = self._settings.tolerance or lbfgs.TOLERANCE
-        return lbfgs.Minimiser(evaluate, first, l1, tolerance, structure, self._objective.threads), parameters
+        # The full Hessian takes a pass for each entry, which can be many times the work of a run after a warm-up.
+        subset = self._earlier_warm_up.subset if self._earlier_warm_up and structure.is_small else None
+        estimate = None if subset is None else lambda u: evaluate(u, *subset)
+        return lbfgs.Minimiser(evaluate, first, l1, tolerance, structure, self._objective.threads, estimate), parameters
 
     def missed_gain(self, point: ParameterValues, epochs: int) -> float:
         """After a run of this many epochs: by how much a few steps of L-BFGS show that the objective can still fall.
@@ -410,6 +415,12 @@ class Optimiser:
         """Goes on from this vector with the optimiser that the settings name, after a warm-up or a slow bcfw."""
         settings = dataclasses.replace(self._settings, may_try_dual=False)
         self._successor = Optimiser(
-            self._program, self._objective, self._data, self.start.at(vector), settings, self._geometry
+            self._program,
+            self._objective,
+            self._data,
+            self.start.at(vector),
+            settings,
+            self._geometry,
+            earlier_warm_up=self.warm_up,
         )
         return self._successor.epochs(state)

@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +28,14 @@ STEPS = 100
 PULL = 0.06
 _MIN_BATCH = 128
 _STEPS_A_RECORD = 10  # at least; a record's objective costs a pass over the data
-_SCORED_SAMPLES = 4096  # the trials are compared on so many
+_SUBSET_SAMPLES = 4096
+
+
+class Subset(NamedTuple):
+    """Some samples, chosen at random, and their share of all."""
+
+    samples: Samples
+    share: float
 
 
 class ShortMemoryAdam(stochastic.Adam):
@@ -88,8 +96,10 @@ class WarmUp(Resumable):
                 yield vector, value
 
     @functools.cached_property
-    def _scored(self) -> list[Samples]:
-        return self._data.subsets([np.sort(self._descent.minibatches.samples[:_SCORED_SAMPLES])])
+    def subset(self) -> Subset:
+        """A few thousand of the samples, which can stand in for all."""
+        indices = np.sort(self._descent.minibatches.samples[:_SUBSET_SAMPLES])
+        return Subset(self._data.subsets([indices])[0], len(indices) / self._data.count)
 
     def trial(self, start: ParameterValues) -> float:
         """The objective on some samples after a warm-up from another start; inf if that fails."""
@@ -97,6 +107,6 @@ class WarmUp(Resumable):
             epochs = self._epochs_from(start, np.random.default_rng(0))
             for _ in epochs:
                 pass
-            value = mean_objective(self._scored, self._objective, start.at(epochs.result()))
+            value = mean_objective([self.subset.samples], self._objective, start.at(epochs.result()))
             return value if math.isfinite(value) else math.inf
         return math.inf
