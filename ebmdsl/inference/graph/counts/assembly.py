@@ -2,7 +2,8 @@
 
 A *term* is a part of a rule, and an *instance* one place where it applies. A term may read *sums* of integers, each
 with several kinds of *summand*. A sample's row of energies has its variables' unary energies, and then each other
-term's tables: one that its instances share, or one for each. count_graph.py explains slots, increments and spans.
+term's tables: one that its instances share, or one for each. The tables that define auxiliary variables come last.
+count_graph.py explains slots, increments and spans.
 """
 
 import collections
@@ -18,9 +19,10 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.graph.counts.count_graph import CountGraph
+from ebmdsl.inference.graph.counts.auxiliary import Rewriter, SumFactors, TooLargeError
+from ebmdsl.inference.graph.counts.count_graph import CountGraph, Defining
 from ebmdsl.inference.graph.wiring import distinct_rows
-from ebmdsl.inference.layout import FactorTables, Instances, Layout, StencilInstances, Summands, Table
+from ebmdsl.inference.layout import FactorTables, Instances, StencilInstances, Summands, Table
 from ebmdsl.inference.stencils import Stencil
 
 _KEPT_GRAPHS = 64
@@ -128,7 +130,7 @@ class CountAssembly:
 
     @functools.cached_property
     def groups(self) -> list[Group] | None:
-        """None if some factor cannot be written as a function of one sum."""
+        """None if some variable has no value, or some auxiliary variable has too many."""
         repeated = [part for t in self._terms if t.of_each_sample for part in _as_bytes(t.of_each_sample)]
         groups = []
         for parts, samples in self.samples_by_graph.items():
@@ -144,32 +146,43 @@ class CountAssembly:
 
     def _wire(self, sample: int) -> _Wired | None:
         layout = self._layout.relabelled(self._layout.batch.data[sample : sample + 1])
-        counts, value_starts = layout.counts, ops.starts(layout.counts)
-        size, places, parts = int(value_starts[-1]), [], []
-        if not counts.all():
+        if not layout.counts.all():
             return None
-        for number, (shape, is_shared) in enumerate(zip(self._shapes, self._are_shared, strict=True)):
-            instances = self.instances_of(sample, number)
+        rewriter, terms = Rewriter(layout), [self.instances_of(sample, n) for n in range(len(self._terms))]
+        try:
+            rewritten = list(map(rewriter.factors, terms, self._shapes))
+        except TooLargeError:
+            return None
+        counts, value_starts = rewriter.counts, ops.starts(rewriter.counts)
+        size, places, parts = int(value_starts[-1]), [], []
+        for instances, factors, is_shared in zip(terms, rewritten, self._are_shared, strict=True):
             if len(instances.term.variables) == 1 and not instances.term.sums:
-                variables, labels = layout.positions_of(instances, 0)[:, None], np.arange(shape[0])
+                variables, labels = factors.variables[0][:, None], np.arange(factors.shape[0])
                 entries = np.where(labels < counts[variables], value_starts[variables] + labels, -1).reshape(-1)
                 is_run = len(entries) and entries[0] >= 0 and (np.diff(entries) == 1).all()
                 places.append(_Place(slice(entries[0], entries[-1] + 1) if is_run else entries, instances.count, True))
                 continue
-            table_at = size + np.arange(instances.count) * (0 if is_shared else math.prod(shape))
-            places.append(
-                _Place(slice(size, size + math.prod(shape) * (is_shared or instances.count)), instances.count, False)
-            )
-            size += math.prod(shape) * (is_shared or instances.count)
-            if (part := _factors(layout, instances, shape, table_at)) is None:
-                return None
-            parts.append(part)
+            table_at = size + np.arange(instances.count) * (0 if is_shared else math.prod(factors.shape))
+            end = size + math.prod(factors.shape) * (is_shared or instances.count)
+            places.append(_Place(slice(size, end), instances.count, False))
+            parts.append(_factors(counts, factors, table_at))
+            size = end
+        definitions = []
+        for each in rewriter.definitions:
+            first = sum(np.count_nonzero(part.arities) for part in parts)
+            parts.append(_factors(counts, each.factors, size + each.table_at))
+            defined = each.defined[parts[-1].arities > 0]
+            definitions.append(Defining(first + np.arange(len(defined)), defined, size, each.tables, each.labels))
+            size += len(each.tables)
         arities, variables, increments, spans, table_at = (
             np.concatenate([np.zeros(0, np.int64), *(part[field] for part in parts)]) for field in range(5)
         )
         variables, increments, spans = (array.astype(np.int32) for array in (variables, increments, spans))
         slot_starts, tables, constants = ops.starts(arities[arities > 0]), table_at[arities > 0], table_at[arities == 0]
-        return _Wired(CountGraph(counts, slot_starts, variables, increments, spans, tables, constants, size), places)
+        graph = CountGraph(
+            counts, slot_starts, variables, increments, spans, tables, constants, size, layout.size, definitions
+        )
+        return _Wired(graph, places)
 
     def _rows(self, group: Group, number: int) -> Array | slice:
         """The instances of a term in the group's samples."""
@@ -181,6 +194,8 @@ class CountAssembly:
         """A row of energies for each sample of the group, on the host."""
         samples = len(group.samples)
         energies = np.zeros((samples, group.graph.size), self._layout.batch.dtype)
+        for each in group.graph.definitions:
+            energies[:, each.start : each.start + len(each.tables)] = each.tables
         for number, (place, table) in enumerate(zip(group.places, tables, strict=True)):
             if not self._are_shared[number]:
                 values = to_host(table.written_out())[self._rows(group, number)]
@@ -221,38 +236,34 @@ class _Factors(NamedTuple):
     table_at: Array
 
 
-def _factors(layout: Layout, instances: Instances, shape: tuple[int, ...], table_at: Array) -> _Factors | None:
-    """None if a variable is read both within a remainder and outside it."""
-    count, labels = instances.count, np.arange(layout.counts.max(initial=1))
-    modulus, start = instances.term.sums[0].modulus if instances.sums else 0, np.zeros(count, np.int64)
+def _factors(counts: Array, given: SumFactors, table_at: Array) -> _Factors:
+    """The slots of factors whose tables start at `table_at`. `counts` has each variable's number of values."""
+    count, modulus, start = len(table_at), given.modulus, np.zeros(len(table_at), np.int64)
+    widths = [*given.shape[: len(given.variables)], *(addends.table.shape[1] for addends in given.addends)]
+    labels = np.arange(max(widths, default=1))
     # A row for each read: its factor, whether it is outside any remainder, and its variable. Then its increments.
     reads, increments = [np.zeros((0, 3), np.int64)], [np.zeros((0, len(labels)), np.int64)]
-    for summands in (kind for kinds in instances.sums for kind in kinds if kind.table.size):
-        start += ops.sum_of_minima(summands.instances, summands.table, count) % modulus if modulus else 0
-        if summands.variables:
-            variables = layout.locate(summands.variables[0], np.zeros_like(summands.instances), summands.elements[0])
-            reads.append(np.column_stack([summands.instances, np.full(len(variables), not modulus), variables]))
-            rises = summands.table - summands.table.min(1, keepdims=True)
+    for owners, variables, table in given.addends:
+        start += ops.sum_of_minima(owners, table, count) % modulus if modulus else 0
+        if variables is not None:
+            reads.append(np.column_stack([owners, np.full(len(variables), not modulus), variables]))
+            rises = table - table.min(1, keepdims=True)
             increments.append((rises % modulus if modulus else rises).take(labels, 1, mode="clip"))
-    for slot in range(len(instances.elements)):
-        reads.append(
-            np.column_stack([np.arange(count), np.ones(count, np.int64), layout.positions_of(instances, slot)])
-        )
-        increments.append(np.broadcast_to(labels * math.prod(shape[slot + 1 :]), (count, len(labels))))
+    for axis, variables in enumerate(given.variables):
+        reads.append(np.column_stack([np.arange(count), np.ones(count, np.int64), variables]))
+        increments.append(np.broadcast_to(labels * math.prod(given.shape[axis + 1 :]), (count, len(labels))))
 
     # A variable that a factor reads again gets one slot, with the sum of the increments.
     firsts, kinds = distinct_rows(rows := np.concatenate(reads))
     (factors, is_plain, variables), merged = rows[firsts].T, np.zeros((len(firsts), len(labels)), np.int64)
     np.add.at(merged, kinds, np.concatenate(increments))
     merged[is_plain == 0] %= modulus or 1
-    exists = labels < layout.counts[variables, None]
+    exists = labels < counts[variables, None]
     largest = (merged * exists).max(1)
     order = np.lexsort((largest, is_plain, factors))  # so the spans grow as late as they can
     factors, is_plain, variables, merged, exists, largest = (
         array[order[largest[order] > 0]] for array in (factors, is_plain == 1, variables, merged, exists, largest)
     )
-    if len(distinct_rows(np.column_stack([factors, variables]))[0]) < len(factors):
-        return None
 
     arities, wraps = np.bincount(factors, minlength=count), np.bincount(factors[~is_plain], minlength=count) > 0
     leading, start = ops.firsts(arities), start % (modulus or 1)

@@ -53,6 +53,16 @@ class Parities(NamedTuple):
     repeats: Array  # how many factors have each of those
 
 
+class Defining(NamedTuple):
+    """Factors that each allow an auxiliary variable only one label, which their other variables decide."""
+
+    factors: Array
+    variables: Array  # the one that each defines
+    start: int  # of their tables in a row of energies
+    tables: Array  # of 0 and inf, the same in each sample
+    labels: Array  # for the entry of `tables` that a factor reads while its variable has the label 0: the right label
+
+
 @dataclass(frozen=True, eq=False)
 class CountGraph:
     """Each factor has at least one slot, and reads no variable twice."""
@@ -65,6 +75,8 @@ class CountGraph:
     table_at: Array  # int64 [factors]: where each table starts in a row of energies
     constants: Array  # the entries of a row of energies that count whatever the labels are
     size: int  # of a row of energies
+    declared: int  # how many variables are the model's. The auxiliary ones follow them.
+    definitions: Sequence[Defining]  # each reads only variables that are declared, or defined before it
 
     @functools.cached_property
     def value_starts(self) -> Array:
@@ -180,6 +192,11 @@ class CountGraph:
     def all_alike(self) -> list[Alike]:
         """All factors, as `alike` sorts them."""
         return list(self.alike(np.arange(len(self.table_at))))
+
+    @functools.cached_property
+    def alike_definitions(self) -> list[tuple[Defining, Alike]]:
+        """The factors of the `definitions` in their order, as `alike` sorts them."""
+        return [(each, alike) for each in self.definitions for alike in self.alike(each.factors)]
 
     @functools.cached_property
     def parities(self) -> Parities | None:

@@ -22,13 +22,26 @@ _ENTRIES_AT_ONCE = 1 << 21
 def _entries_read(graph: CountGraph, labels: Array) -> Array:
     """The entries of each row of energies that add up to the energy of its labels."""
     parts = [graph.value_starts[:-1] + labels, np.broadcast_to(graph.constants, (len(labels), len(graph.constants)))]
-    for alike in graph.all_alike:
-        totals = np.zeros((len(labels), len(alike.factors)), np.int64)
-        for slot in alike.slots:
-            totals += graph.increments[slot.messages[:, 0] + labels[:, slot.variables]]
-            totals[totals >= slot.span] -= slot.span
-        parts.append(totals + alike.entries[:, 0])
-    return np.hstack(parts)
+    return np.hstack([*parts, *(_entries_of_factors(graph, alike, labels) for alike in graph.all_alike)])
+
+
+def _entries_of_factors(graph: CountGraph, alike: Alike, labels: Array) -> Array:
+    totals = np.zeros((len(labels), len(alike.factors)), np.int64)
+    for slot in alike.slots:
+        totals += graph.increments[slot.messages[:, 0] + labels[:, slot.variables]]
+        totals[totals >= slot.span] -= slot.span
+    return np.asarray(totals + alike.entries[:, 0])
+
+
+def completed(graph: CountGraph, labels: Array) -> Array:
+    """The labels of the declared variables, and then those that they give the auxiliary ones."""
+    if not graph.definitions:
+        return labels
+    labels = np.pad(labels[:, : graph.declared], ((0, 0), (0, len(graph.counts) - graph.declared)))
+    for each, alike in graph.alike_definitions:
+        variables = each.variables[alike.factors - each.factors[0]]
+        labels[:, variables] = each.labels[_entries_of_factors(graph, alike, labels) - each.start]
+    return labels
 
 
 def energies_of(graph: CountGraph, energies: Array, labels: Array) -> Array:
@@ -117,7 +130,7 @@ class Beliefs:
         for run in self._runs():
             for alike in layers:
                 self._choose(alike, run, labels[:, run])
-        return np.where(labels < 0, by_variable(self._graph, self._beliefs).argmin(1), labels).T
+        return completed(self._graph, np.where(labels < 0, by_variable(self._graph, self._beliefs).argmin(1), labels).T)
 
     def _choose(self, alike: Alike, run: slice, labels: Array) -> None:
         cavities = self._cavities(alike, run)

@@ -62,7 +62,8 @@ class Samples:
         return self._parities is not None and bool((self._of_parities(self._parities).max(1) == np.inf).all())
 
     def scored(self, labels: Array) -> Solved:
-        """The exact energies of these labels."""
+        """The exact energies of these labels of the declared variables."""
+        labels = estimates.completed(self.graph, labels)
         return self._with_labels(Outcome.exactly(estimates.energies_of(self.graph, self.energies, labels), labels))
 
     def _with_labels(self, outcome: Outcome) -> Solved:
@@ -86,7 +87,7 @@ class Samples:
 
     def _units(self, beta: float) -> Array:
         """In which changes of messages are measured: the temperature, or for minima a typical unary range."""
-        starts = self.graph.value_starts
+        starts = self.graph.value_starts[: self.graph.declared + 1]
         if beta < math.inf or self.is_hard_code or len(starts) == 1:
             return np.full(len(self.energies), 1 / beta)
         unary = self.energies[:, : starts[-1]]
@@ -102,7 +103,7 @@ class Samples:
         run = kernel(
             self.graph, self.energies, self._parities is not None, settings, self._units(beta), not is_decoding
         )
-        outcome = Outcome.unknown(len(self.energies), run.labels)
+        outcome = Outcome.unknown(len(self.energies), estimates.completed(self.graph, run.labels))
         outcome.converged = run.converged
         if is_decoding:
             self._finish_decoding(outcome, run, options.polish)
@@ -131,8 +132,10 @@ class Samples:
     def _finish_decoding(self, outcome: Outcome, run: Propagated, repairs: bool) -> None:
         graph, parities, labels, is_codeword = self.graph, self._parities, outcome.labels, run.converged.copy()
         assert parities is not None
+        if graph.definitions:  # only auxiliary labels may have been wrong
+            is_codeword |= estimates.energies_of(graph, self.energies, labels) < np.inf
         for sample in np.flatnonzero(
-            ~run.converged & (repairs and len(graph.table_at) <= ordered_statistics.MOST_CHECKS)
+            ~is_codeword & (repairs and len(graph.table_at) <= ordered_statistics.MOST_CHECKS)
         ):
             (zeros, ones), must_be_odd = (
                 run.beliefs[sample].reshape(-1, 2).T,

@@ -6,6 +6,7 @@ that share their graph. A *hard code* has only binary variables, and factors tha
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -36,10 +37,9 @@ class _Joined(Outcome):
 
 
 def suits(factors: FactorTables) -> bool:
-    """Whether the terms have sums whose summands each read one variable, or else look like the checks of a code."""
-    sums = [instances.term.sums for instances in factors.terms if instances.term.sums]
-    if sums:
-        return all(len(each) == 1 and all(len(names) < 2 for names in each[0].summands) for each in sums)
+    """Whether the terms have long sums, or else look like the checks of a code."""
+    if any(instances.term.sums for instances in factors.terms):
+        return True
     if set(factors.layout.widths.values()) != {2} or factors.layout.batch.inference.candidates:
         return False
     pairs = zip(factors.terms, factors.tables, strict=True)
@@ -83,11 +83,11 @@ class CountSolver(GraphSolver):
         return [(group, samples) for group, samples in found if self._has_sums or samples.is_hard_code]
 
     def _positions(self, group: Group) -> Array:
-        return np.add.outer(self._layout.starts[group.samples], np.arange(len(group.graph.counts)))
+        return np.add.outer(self._layout.starts[group.samples], np.arange(group.graph.declared))
 
     def _clamped(self, group: Group, samples: Samples) -> Samples:
         """The samples with inf for the values that their labels rule out."""
-        counts, energies = group.graph.counts, samples.energies.copy()
+        counts, energies = group.graph.counts[: group.graph.declared], samples.energies.copy()
         labels = np.arange(counts.max(initial=1))
         agrees = self._layout.agreeing(self._positions(group).reshape(-1), len(labels))
         agrees = agrees.reshape(len(energies), len(counts), len(labels))[:, labels < counts[:, None]]
@@ -149,7 +149,7 @@ class CountSolver(GraphSolver):
         for group, chosen, solved in outcome.parts:
             is_whole = len(chosen) == len(left) and chosen.all()
             _copy(
-                solved.outcome,
+                dataclasses.replace(solved.outcome, labels=solved.outcome.labels[:, : group.graph.declared]),
                 outcome,
                 group.samples[chosen],
                 slice(None) if is_whole else self._positions(group)[chosen],
@@ -164,9 +164,10 @@ class CountSolver(GraphSolver):
         if (is_lost := (outcome.values == np.inf) & ~outcome.exact).any() and not samples.is_hard_code:
             with contextlib.suppress(PlanError):  # the running totals are too large
                 positions = self._positions(group)[chosen][is_lost]
-                found = self._search(over, group.samples[chosen][is_lost], positions, outcome.labels[is_lost])
-                outcome.labels[is_lost] = found.labels[positions]
-                outcome.values[is_lost] = samples[is_lost].scored(outcome.labels[is_lost]).outcome.values
+                near = outcome.labels[is_lost, : group.graph.declared]
+                found = self._search(over, group.samples[chosen][is_lost], positions, near)
+                scored = samples[is_lost].scored(found.labels[positions]).outcome
+                outcome.labels[is_lost], outcome.values[is_lost] = scored.labels, scored.values
                 outcome.exact[is_lost] = found.exact[group.samples[chosen][is_lost]]
                 outcome.settle(outcome.exact)
         return solved
@@ -195,7 +196,7 @@ class CountSolver(GraphSolver):
             for name, marginals in super().marginals(outcome.rest).items():
                 rows[layout.positions[name], : layout.widths[name]] = to_host(marginals)
         for group, chosen, solved in outcome.parts:
-            counts, masses = group.graph.counts, solved.masses(False)
+            counts, masses = group.graph.counts[: group.graph.declared], solved.masses(False)
             positions = self._positions(group)[chosen].repeat(counts, 1)
             rows[positions, ops.ordinals(counts)] = masses[:, : positions.shape[1]]
         return {

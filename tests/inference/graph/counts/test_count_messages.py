@@ -43,6 +43,10 @@ TREES = [
     "factor f: w * (sum(y) + y[0] > 2) + w * x[0]",
     "factor f for m in 3: x[0] * m * w * (sum(s[n] > 0 for n in 5 if H[m, n]) & 1)",
     "factor f for m in 3: A[2 + sum(s[n] > 0 for n in 5 if H[m, n])]\nfactor g: B[y[0], int(s[0] > 0)]",
+    "factor f: w * tanh(sqrt(T * 2 - sum(y)) - sum(s[n] > 0 for n in 5 if H[0, n]))",
+    "factor f: A[sum(y[t] + k[t] for t in T) % 3 + sum(s[n] for n in 5 if H[0, n]) % 4]",
+    "factor f: w * abs(sum(k[t] * y[t] * s[t] for t in T if x[t] < 0.8) - z)",
+    "factor f: A[sum(y[t] * s[t] + 1 for t in T) % 4 + sum(s[n + 3] > 0 for n in 2 if H[0, n] > x[0])]",
     "factor f: A[sum(y)]\nfactor g for n in 2: x[0] * A[int(s[n] > 0) + 2 * (s[n + 2] > 0)]",
 ]
 SAMPLES = [
@@ -86,6 +90,38 @@ def test_a_forest_is_exact_without_running_totals(rule, backend, forbid_totals):
 
 def test_a_forest_is_exact_on_cuda(cuda, forbid_totals):
     assert_exact_on_a_forest(TREES[-1], "cuda", forbid_totals)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "factor f: w * abs(sum(y[t] != y[t - 1] for t in T if t) - 1)",
+        "factor f: B[sum(y) % 3, int(y[0] > 0)]",
+        "factor f: w * abs(sum(y[t] == 1 for t in T) - sum(y[t] == 2 for t in T))",
+    ],
+)
+def test_auxiliary_variables_on_a_cycle_keep_the_energy(rule, forbid_totals):
+    exact, loopy = (ebmdsl.compile(source=HEAD + rule, dtype="float64", inference=name) for name in ("exact", "loopy"))
+    randomise(exact), randomise(loopy)
+    answers, wanted = loopy.predict(SAMPLES), exact.marginals(SAMPLES[::2])
+    labelled = [sample | dict(answer) for sample, answer in zip(SAMPLES, answers, strict=True)]
+    energies = exact.energy(labelled)
+    forbid_totals()
+    assert_allclose([answer.energy for answer in loopy.predict(SAMPLES)], energies)
+    assert_allclose(loopy.energy(labelled), energies)
+    for found, expected in zip(loopy.marginals(SAMPLES[::2]), wanted, strict=True):
+        assert_allclose(found["y"], expected["y"], atol=0.1)
+
+
+def test_two_long_parities_make_a_code():
+    fields = "size T\ninput x[2, T] : real\noutput y[T] : 2\noutput z[T] : 2\nfactor f: dot(x[0], y) + dot(x[1], z)\n"
+    source = fields + "forbid g: sum(y) % 2 == sum(z) % 2\nforbid h: sum(y[t] != z[t] for t in T if t % 2) % 2 == 1"
+    samples = [{"x": x} for x in np.random.default_rng(0).normal(size=(9, 2, 8))]
+    exact = ebmdsl.compile(source=source)
+    answers = ebmdsl.compile(source=source, inference="loopy").predict(samples)
+    energies = exact.energy([sample | dict(answer) for sample, answer in zip(samples, answers, strict=True)])
+    assert np.isfinite(energies).all()
+    assert_allclose([answer.energy for answer in answers], energies, atol=1e-5)
 
 
 def test_ties_give_one_consistent_answer(backend):
