@@ -7,8 +7,6 @@ Each works on the last few axes, with any number before those. `kernels` is the 
 import math
 from typing import Any
 
-import numpy as np
-
 from ebmdsl.backends.build import build
 from ebmdsl.backends.convolution.arrays import ArrayConvolutions, Window
 from ebmdsl.backends.interface import Array, Kernels, per_backend
@@ -22,6 +20,12 @@ def convolutions(kernels: Kernels) -> ArrayConvolutions:
     from ebmdsl.backends.convolution.native import NativeConvolutions
 
     return NativeConvolutions(kernels.dtype, build)
+
+
+def address_of(kernels: Any, name: str) -> int:
+    """The address of the C back end's function behind one of those here, for generated C to call."""
+    owner = kernels if name.startswith("normalised") else convolutions(kernels)
+    return int(owner.address(name))  # type: ignore[union-attr]
 
 
 def _images(values: Array) -> Array:
@@ -45,15 +49,8 @@ def convolve_for_images(kernels: Kernels, window: Any, cotangent: Array, images:
 
 
 def convolve_for_weights(kernels: Kernels, window: Any, cotangent: Array, images: Array) -> Array:
-    """The gradient of `convolve` for the weights.
-
-    A pixel that is not finite adds nothing, since its result was forbidden or skipped.
-    """
-    gradient = convolutions(kernels).convolve_for_weights(_images(cotangent), _images(images), Window(*window))
-    if not np.isnan(gradient).any():
-        return gradient
-    finite = np.where(np.isfinite(images), images, 0)
-    return convolutions(kernels).convolve_for_weights(_images(cotangent), _images(finite), Window(*window))
+    """The gradient of `convolve` for the weights."""
+    return convolutions(kernels).convolve_for_weights(_images(cotangent), _images(images), Window(*window))
 
 
 def pool(kernels: Kernels, window: Any, images: Array) -> Array:

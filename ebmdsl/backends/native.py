@@ -190,6 +190,10 @@ class NativeKernels(Kernels):
         self._products.call(_REACH_ENTRIES, packed, cotangent, sums, marks, reached, count)
         return reached[: count[0]]
 
+    def address(self, method: str) -> int:
+        """The address of the C function behind `normalised` or `normalised_backward`, for generated C to call."""
+        return self._fused.address({"normalised": _NORMALISE, "normalised_backward": _NORMALISE_BACKWARD}[method])
+
     def normalised(self, scores: Array) -> Array:
         out = np.empty_like(scores)
         self._fused.call(_NORMALISE, scores, *scores.shape, out)

@@ -52,7 +52,7 @@ int ebm_normalise(const real *scores, int64_t count, int64_t width, real *out) {
       }
   }
   restore_subnormals(before);
-  return EBM_OK;
+  return should_stop(0) ? EBM_NO_MEMORY : EBM_OK;
 }
 
 /* out = softmax * sum(cotangents) - cotangents. A factor of 0 wins over inf and NaN, as everywhere in the chain
@@ -72,5 +72,5 @@ int ebm_normalise_backward(const real *cotangents, const real *energies, int64_t
     }
   }
   restore_subnormals(before);
-  return EBM_OK;
+  return should_stop(0) ? EBM_NO_MEMORY : EBM_OK;
 }

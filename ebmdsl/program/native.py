@@ -30,6 +30,7 @@ class CFunction:
     parameters: tuple[str, ...]  # and the parameters
     products: tuple[Product, ...]
     inputs: tuple[str, ...]  # those that get a gradient
+    layers: tuple[str, ...]  # the functions of backends/layers.py that it calls
     fixed_count: int  # of its `fixed` results
     has_backward: bool
     computes_on_data: bool  # so real data must not be rounded to the model's dtype beforehand

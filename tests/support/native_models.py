@@ -89,7 +89,21 @@ factor alone: U[z, 0]
 cost far for t in T: x[t] * (y[t-3] == y[t])
 loss nll() + 0.1 * hinge() - 0.1 * softmin(E + far over all) + U[0, 0] * sum([isupper(w[t]) for t in T])
 """
+# Padding, strides and both poolings. The second convolution's cotangent is mostly 0, and the others' are not.
+IMAGES = """
+input x : real[9, 7, 3]
+output y : 3
+net G = conv2d(9, 3) >> tanh >> conv2d(5, 3) >> relu >> pool(3, stride = 2) >> conv2d(3, 2, stride = 2) >> dense(3)
+net M = conv2d(2, 2, padding = "valid") >> mean_pool(2) >> dense(3)
+factor f: (G(x)[y] + M(x)[y]) / 50
+loss nll()
+"""
+# Some templates decide others, so that their weights are summed in bundles.
+BUNDLED = FEATURES.replace(
+    "{1, w[t], (w[t-1], w[t])}", "{w[t], suffix(w[t], 1), len(w[t]), w[t-1], len(w[t-1]), 1, (t, w[t], w[t+1])}"
+)
 MODELS = {"linked": LINKED, "features": FEATURES, "mixed": MIXED, "classes": CLASSES, "second order": SECOND_ORDER}
+MODELS |= {"images": IMAGES}
 WITH_VOCABULARY = ("features", "second order")
 
 
@@ -114,6 +128,8 @@ def samples(name, count, random, longest=9):
             valued = [{word: 0.5, "g": -1.25} for word in words]
             x = random.normal(size=length).astype(np.float32)
             return {"w": words, "x": x, "g": valued, "y": labels(3, length), "z": int(random.integers(2))}
+        if name == "images":
+            return {"x": reals(9, 7, 3), "y": int(random.integers(3))}
         if name == "mixed":
             k = random.integers(6, size=length)
             return {"k": k, "x": reals(length), "y": labels(3, length, 2), "z": int(random.integers(4))}

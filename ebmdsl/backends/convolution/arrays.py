@@ -55,8 +55,13 @@ class ArrayConvolutions:
         return as_array(product.reshape(len(images), *window.places, len(weights)))
 
     def convolve_for_weights(self, cotangent: Array, images: Array, window: Window) -> Array:
-        """The gradient of `convolve` for the weights."""
-        product = cotangent.reshape(-1, cotangent.shape[3]).T @ _patches(images, window)
+        """The gradient of `convolve` for the weights.
+
+        A pixel that is not finite adds nothing, since its result was forbidden or skipped.
+        """
+        by_output = cotangent.reshape(-1, cotangent.shape[3]).T
+        if np.isnan(product := by_output @ _patches(images, window)).any():
+            product = by_output @ _patches(np.where(np.isfinite(images), images, 0), window)
         return as_array(product.reshape(cotangent.shape[3], *window.size, images.shape[3]))
 
     def convolve_for_images(self, cotangent: Array, images: Array, weights: Array, window: Window) -> Array:

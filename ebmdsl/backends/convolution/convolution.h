@@ -78,7 +78,7 @@ INLINE void multiply_panel(const Offsets *at, const real *left, const real *righ
   }
 }
 
-int ebm_grid_product(const GridProduct *product) {
+static void grid_product(const GridProduct *product) {
   const GridProduct p = *product;
   const int64_t rows = grid_length(&p.left_rows), depth = grid_length(&p.left_columns);
   const unsigned mode = flush_subnormals();
@@ -88,7 +88,10 @@ int ebm_grid_product(const GridProduct *product) {
     list_offsets(&p.left_rows, row, at.rows, at.left_rows);
     list_offsets(&p.out_rows, row, at.rows, at.out_rows);
     for (int64_t first = 0; first < depth; first += BLOCK_DEPTH) {
-      if (should_stop(at.rows * BLOCK_DEPTH * p.columns)) return restore_subnormals(mode), EBM_OK;
+      if (should_stop(at.rows * BLOCK_DEPTH * p.columns)) {
+        restore_subnormals(mode);
+        return;
+      }
       at.depth = min_int(depth - first, BLOCK_DEPTH);
       list_offsets(&p.left_columns, first, at.depth, at.left_columns);
       for (int64_t column = 0; column < p.columns; column += 2 * LANES) {
@@ -105,7 +108,6 @@ int ebm_grid_product(const GridProduct *product) {
     }
   }
   restore_subnormals(mode);
-  return EBM_OK;
 }
 
 #endif

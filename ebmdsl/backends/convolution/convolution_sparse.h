@@ -69,7 +69,7 @@ INLINE uint64_t nonzero_bits(const real *numbers, int64_t count) {
          bits_ && (index = first_ + __builtin_ctzll(bits_), 1); bits_ &= bits_ - 1)
 
 /* Adds the gradient of the filters to `filters`. */
-int ebm_add_patches_to_filters(const SparseCotangent *sparse) {
+static int add_patches_to_filters(const SparseCotangent *sparse) {
   const SparseCotangent s = *sparse;
   /* A list for each filter. They lie an odd number of entries apart, or all would start in one set of the cache. */
   Multiple (*lists)[BLOCK_POSITIONS + 1] = malloc(s.outputs * (sizeof *lists + sizeof(int64_t)));
@@ -98,7 +98,7 @@ int ebm_add_patches_to_filters(const SparseCotangent *sparse) {
 }
 
 /* Adds the gradient of the padded images to `images`. */
-int ebm_add_filters_to_patches(const SparseCotangent *sparse) {
+static int add_filters_to_patches(const SparseCotangent *sparse) {
   const SparseCotangent s = *sparse;
   Multiple *list = malloc(s.outputs * sizeof *list);
   if (!list) return EBM_NO_MEMORY;

@@ -4,19 +4,14 @@
 #define EBM_POOLING_H
 
 #include "../vector.h"
+#include "window.h"
 
-/* Each pair is (height, width): `lengths` of the images, `size` and `stride` of the window, and `places` of the
- * result. */
-typedef struct {
-  int64_t count, lengths[2], channels, size[2], stride[2], places[2], is_mean;
-} Pooling;
-
-INLINE int64_t window_start(const Pooling *p, int64_t image, int64_t row, int64_t column) {
+INLINE int64_t window_start(const Window *p, int64_t image, int64_t row, int64_t column) {
   return ((image * p->lengths[0] + row * p->stride[0]) * p->lengths[1] + column * p->stride[1]) * p->channels;
 }
 
 /* Pools one window, for up to a vector of the `remaining` channels. A NaN propagates. */
-INLINE void pool_window(const Pooling *p, const real *window, real *pooled, int64_t remaining) {
+INLINE void pool_window(const Window *p, const real *window, real *pooled, int64_t remaining) {
   vec result = splat(p->is_mean ? 0 : -INF);
   for (int64_t i = 0; i < p->size[0]; i++)
     for (int64_t j = 0; j < p->size[1]; j++) {
@@ -29,7 +24,7 @@ INLINE void pool_window(const Pooling *p, const real *window, real *pooled, int6
 }
 
 /* Adds one window's gradient. Of tied maxima, the first takes it all. */
-INLINE void pool_window_backward(const Pooling *p, const real *window, const real *pooled, const real *cotangent,
+INLINE void pool_window_backward(const Window *p, const real *window, const real *pooled, const real *cotangent,
                                  real *gradient, int64_t remaining) {
   vec rest = load_first(cotangent, remaining), largest = load_first(pooled, remaining);
   if (p->is_mean) rest /= (real)(p->size[0] * p->size[1]);
@@ -46,7 +41,7 @@ INLINE void pool_window_backward(const Pooling *p, const real *window, const rea
 }
 
 /* Runs the forward pass if `gradient` is NULL, and otherwise the backward pass. */
-INLINE void each_window(const Pooling *p, const real *images, real *pooled, const real *cotangent, real *gradient) {
+INLINE void each_window(const Window *p, const real *images, real *pooled, const real *cotangent, real *gradient) {
   const int64_t image_size = p->lengths[0] * p->lengths[1] * p->channels;
   for (int64_t image = 0, position = 0; image < p->count; image++) {
     if (gradient) memset(gradient + image * image_size, 0, image_size * sizeof(real));
@@ -68,9 +63,9 @@ INLINE void each_window(const Pooling *p, const real *images, real *pooled, cons
 }
 
 /* Specialises `each_window` for 2 x 2 max pooling, whose loops then unroll. */
-INLINE void pool_or_backward(Pooling p, const real *images, real *pooled, const real *cotangent, real *gradient) {
+INLINE void pool_or_backward(Window p, const real *images, real *pooled, const real *cotangent, real *gradient) {
   if (p.size[0] == 2 && p.size[1] == 2 && !p.is_mean) {
-    Pooling usual = p;
+    Window usual = p;
     usual.size[0] = usual.size[1] = 2, usual.is_mean = 0;
     each_window(&usual, images, pooled, cotangent, gradient);
   } else {
@@ -78,14 +73,14 @@ INLINE void pool_or_backward(Pooling p, const real *images, real *pooled, const 
   }
 }
 
-int ebm_pool(const Pooling *pooling, const real *images, real *pooled) {
-  pool_or_backward(*pooling, images, pooled, NULL, NULL);
+int ebm_pool(const Window *window, const real *images, real *out) {
+  pool_or_backward(*window, images, out, NULL, NULL);
   return EBM_OK;
 }
 
-int ebm_pool_for_images(const Pooling *pooling, const real *images, real *pooled, const real *cotangent,
-                        real *gradient) {
-  if (gradient) pool_or_backward(*pooling, images, pooled, cotangent, gradient);
+int ebm_pool_for_images(const Window *window, const real *cotangent, const real *images, const real *pooled,
+                        real *out) {
+  if (out) pool_or_backward(*window, images, (real *)pooled, cotangent, out);
   return EBM_OK;
 }
 

@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ebmdsl.backends.convolution.arrays import Window
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.fusion import can_fuse, has_nest, with_loops
 from ebmdsl.compiler.ir.tensor import (
@@ -33,6 +34,8 @@ from ebmdsl.program.native import Product
 from ebmdsl.program.schema import Schema
 
 _CONTRACTIONS = (Op.CONTRACT, Op.CONTRACT_COTANGENT)
+_LAYERS = {Op.CONVOLVE, Op.CONVOLVE_FOR_IMAGES, Op.CONVOLVE_FOR_WEIGHTS, Op.POOL, Op.POOL_FOR_IMAGES}
+_LAYERS |= {Op.NORMALISED, Op.NORMALISED_BACKWARD}
 # These give the same whether their operands or their results are rounded.
 _EXACT = (Op.RELABEL, Op.ARRANGE, Op.GATHER, Op.NEGATIVE, Op.WHERE)
 # The calls that `_Writer` has C for, besides those that list the rows of an axis.
@@ -54,6 +57,7 @@ class WholeFunction(NamedTuple):
     parameters: tuple[str, ...]
     products: tuple[Product, ...]
     inputs: tuple[str, ...]
+    layers: tuple[str, ...]
     fixed_count: int
     has_backward: bool
     computes_on_data: bool
@@ -162,6 +166,7 @@ class _Writer:
         self._parameters: list[str] = []
         self._products: list[Product] = []
         self._inputs: list[str] = []
+        self._layers: list[str] = []
 
     def write(self, shared_checks: Sequence[Tensor]) -> WholeFunction:
         function, has_backward = self._fused, bool(self._fused.leaf_gradients or self._is_formula)
@@ -199,6 +204,7 @@ class _Writer:
             ArrayFunction(function.builder, self._shared, shared_checks),
             self._preparation(),
             *(tuple(self._columns), tuple(self._parameters), tuple(self._products), tuple(self._inputs)),
+            tuple(self._layers),
             len(self._original.fixed),
             has_backward,
             _computes_on_data(self._original, self._is_formula),
@@ -268,6 +274,8 @@ class _Writer:
                 return self._define(tensor, f"frame->driver->feature_product(frame, {self._product_number(tensor)})")
             case Op.CONTRACT | Op.CONTRACT_COTANGENT if not self._is_formula:
                 return self._multiply(tensor)
+            case _ if op in _LAYERS and not self._is_formula:
+                return self._run_layer(tensor, args)
         if _is_number(tensor) and all(map(_is_number, tensor.args)):
             return self._define(tensor, _arithmetic(op, args))
         what = tensor.get(Call).function.rpartition(".")[2] if op == Op.MAP else op
@@ -344,6 +352,28 @@ class _Writer:
         name = self._define(tensor, text, "const i64 *")
         self._lines.append(f"if (!{name}) return 1;")
         return name
+
+    def _run_layer(self, tensor: Tensor, args: Sequence[str]) -> str:
+        """Calls the library's C for a function of backends/layers.py."""
+        name, arguments = str(tensor.op), [("const real *", arg) for arg in args]
+        if tensor.op in (Op.NORMALISED, Op.NORMALISED_BACKWARD):
+            arguments += [("i64", self._size(tensor.axes[:-1])), ("i64", self._size(tensor.axes[-1:]))]
+        else:
+            arguments.insert(0, ("const Window *", self._window(tensor)))
+        result = self._define(tensor, f"NEW(real, {self._size(tensor.axes)})", "real *")
+        types, texts = (", ".join(column) for column in zip(*arguments, ("real *", result), strict=True))
+        self._layers += [] if name in self._layers else [name]
+        self._lines.append(f"CALL_LAYER({self._layers.index(name)}, ({types}), {texts}); /* {name} */")
+        return result
+
+    def _window(self, tensor: Tensor) -> str:
+        """The `Window` of window.h. A gradient's operands start with the cotangent, and then have the images."""
+        is_forward, window = tensor.op in (Op.CONVOLVE, Op.POOL), tensor.get(Window)
+        axes, result = tensor.args[not is_forward].axes, tensor if is_forward else tensor.args[0]
+        height, width, channels, outputs = (self._size([axis]) for axis in (*axes[-3:], result.axes[-1]))
+        pairs = [f"{{{first}, {second}}}" for first, second in ((height, width), *window[:4])]
+        fields = self._size(axes[:-3]), pairs[0], channels, outputs, *pairs[1:], str(int(window.pooling == "mean"))
+        return f"(&(Window){{{', '.join(fields)}}})"
 
     # Matrix products.
 

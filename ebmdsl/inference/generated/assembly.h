@@ -32,7 +32,8 @@ struct Pass {
  * is kept for the caller of the driver. */
 static uintptr_t address_of(const Problem *problem, const Job *job, int pass) {
   const int semiring = 2 * (job->beta < INF) + (job->agreed != NULL);
-  uint64_t *address = (uint64_t *)(uintptr_t)problem->is.addresses + (4 * problem->has_sample_lanes + semiring) * PASSES + pass;
+  uint64_t *address = (uint64_t *)(uintptr_t)problem->is.addresses;
+  address += (4 * problem->has_sample_lanes + semiring) * PASSES + pass;
   uint64_t found = __atomic_load_n(address, __ATOMIC_ACQUIRE);
   if (found > WANTED) return (uintptr_t)found;
   const int gil = interpreter->acquire_gil();
@@ -95,10 +96,12 @@ static int trace_best(const Problem *problem, const Job *job, Trace *trace, Slot
 }
 
 /* Writes the labels of a sample's derivation, by position. Its records start with the end. */
-static void read_labels(const Problem *problem, int64_t sample, const int32_t *records, int64_t length, int32_t *labels) {
+static void read_labels(const Problem *problem, int64_t sample, const int32_t *records, int64_t length,
+                        int32_t *labels) {
   const Settings is = problem->is;
   const Layout *layout = problem->layout;
-  for (int64_t n = 0; n < is.variables; n++) labels[position_of(layout, problem->variables[n], sample)] = records[1 + n];
+  for (int64_t n = 0; n < is.variables; n++)
+    labels[position_of(layout, problem->variables[n], sample)] = records[1 + n];
   for (const Assigned *own = problem->assigned; own < problem->assigned + is.outputs; own++)
     for (int64_t row = own->starts[sample]; own->defaults && row < own->starts[sample + 1]; row++)
       labels[position_of(layout, own->variable, row)] = (int32_t)own->defaults[sample];
@@ -164,7 +167,8 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
     }
   } else {
     const int64_t kept = KEPT_A_STATE * (problem->all_states + 4096);
-    if (is_differentiable) job->kept = TAKE(problem->scratch, real, job->kept_size = kept < MOST_KEPT ? kept : MOST_KEPT);
+    job->kept_size = !is_differentiable ? 0 : kept < MOST_KEPT ? kept : MOST_KEPT;
+    if (job->kept_size) job->kept = TAKE(problem->scratch, real, job->kept_size);
     if (((Inside *)address)(job, values)) return NULL;
     if (!has_digits(problem, job, values)) return values[0] = NAN, pass;
   }
@@ -186,9 +190,11 @@ static int reduce_backward(Problem *problem, const Pass *pass, const double *wei
   Scratch *scratch = problem->scratch;
   const int64_t given = problem->is.given, *totals = problem->totals;
   void **gradients = TAKE_ZEROS(scratch, void *, problem->operand_count);
-  for (int64_t n = 0; n < problem->is.reals; n++)
-    if (problem->is_differentiated[n])
-      gradients[n] = problem->is_shared[n] ? (void *)TAKE_ZEROS(scratch, double, totals[n]) : TAKE(scratch, real, totals[n]);
+  for (int64_t n = 0; n < problem->is.reals; n++) {
+    if (!problem->is_differentiated[n]) continue;
+    if (problem->is_shared[n]) gradients[n] = TAKE_ZEROS(scratch, double, totals[n]);
+    else gradients[n] = TAKE(scratch, real, totals[n]);
+  }
   if (problem->is.variables) gradients[given] = TAKE(scratch, real, totals[given]);
   for (int64_t n = 0; n < problem->is.outputs; n++)
     if (problem->assigned[n].has_gradient) gradients[given + 1 + n] = TAKE(scratch, real, totals[given + 1 + n]);
@@ -233,23 +239,22 @@ static void sum_over_settings(const Problem *problem, const real *prior, const r
   const Layout *layout = problem->layout;
   for (int64_t sample = 0; sample < problem->samples; sample++) {
     const int64_t first = first_setting(problem, sample), settings = first_setting(problem, sample + 1) - first;
-    for (const int64_t *variable = problem->variables; variable < problem->variables + problem->is.variables; variable++) {
-      real *row = rows + position_of(layout, *variable, sample) * layout->widest;
-      for (int64_t n = 0; n < settings; n++) row[value_in(problem, sample, n, *variable)] += prior[first + n];
+    for (int64_t number = 0; number < problem->is.variables; number++) {
+      const int64_t variable = problem->variables[number];
+      real *row = rows + position_of(layout, variable, sample) * layout->widest;
+      for (int64_t n = 0; n < settings; n++) row[value_in(problem, sample, n, variable)] += prior[first + n];
     }
-    const int64_t places = problem->states[sample] / settings;
-    real *sums = memset(extend(problem->scratch, problem->extras.lists + 1, places * sizeof(real)), 0, places * sizeof(real));
+    const int64_t places = problem->states[sample] / settings, bytes = places * sizeof(real);
+    real *sums = memset(extend(problem->scratch, problem->extras.lists + 1, bytes), 0, bytes);
     for (int64_t n = 0; n < settings; n++)
       for (int64_t place = 0; place < places; place++) sums[place] += *states++;
   }
 }
 
 /* Turns the counts of an output's values into probabilities, in its rows of marginals unless they are there. */
-static void finish_marginals(const Problem *problem, const Assigned *own, real *counts, const double *ones, real *rows) {
-  const int64_t count = own->starts[problem->samples], entries = count * own->width;
-  count_defaults(problem, own, counts, ones);
-  for (int64_t at = 0; at < entries; at += LANES)
-    store_first(counts + at, vec_min(vec_max(load_first(counts + at, entries - at), splat(0)), splat(1)), entries - at);
+static void finish_marginals(const Problem *problem, const Assigned *own, real *counts, real *rows) {
+  const int64_t count = own->starts[problem->samples];
+  count_defaults(problem, own, counts, NULL);
   for (int64_t row = 0; counts != rows && row < count; row++)
     memcpy(rows + position_of(problem->layout, own->variable, row) * problem->layout->widest, counts + row * own->width,
            own->width * sizeof(real));
@@ -272,11 +277,12 @@ static int find_marginals(Problem *problem, const Pass *pass, real *rows) {
     for (int64_t axis = 0; axis < is.axes; axis++) *shapes++ = problem->lengths[is.variables + axis][sample];
   }
   const int64_t bytes = problem->all_states * sizeof(real);
-  real *states = memset(is.variables ? scratch_alloc(scratch, bytes) : extend(scratch, problem->extras.lists + 1, bytes), 0, bytes);
+  real *states = is.variables ? scratch_alloc(scratch, bytes) : extend(scratch, problem->extras.lists + 1, bytes);
+  memset(states, 0, bytes);
   if (((Outside *)pass->outside)(&pass->job, ones, gradients, states, firsts)) return 0;
   if (is.variables) sum_over_settings(problem, gradients[is.given], states, rows);
   for (int64_t n = 0; n < is.outputs; n++)
-    finish_marginals(problem, problem->assigned + n, gradients[is.given + 1 + n], ones, rows);
+    finish_marginals(problem, problem->assigned + n, gradients[is.given + 1 + n], rows);
   return 1;
 }
 

@@ -119,8 +119,10 @@ static void *as_lanes(Scratch *scratch, const int64_t *integers, int64_t count) 
   if (EBM_DOUBLE) return (void *)integers;
   int32_t *narrow = TAKE(scratch, int32_t, count);
   uint64_t excess = 0;
-  for (int64_t n = 0; n < count; n++)
-    narrow[n] = (int32_t)integers[n], excess |= (uint64_t)integers[n] + LARGEST_NARROW_INTEGER > 2u * LARGEST_NARROW_INTEGER;
+  for (int64_t n = 0; n < count; n++) {
+    narrow[n] = (int32_t)integers[n];
+    excess |= (uint64_t)integers[n] + LARGEST_NARROW_INTEGER > 2u * LARGEST_NARROW_INTEGER;
+  }
   return excess ? NULL : narrow;
 }
 
@@ -165,8 +167,9 @@ static int take_sizes(Problem *problem) {
   int64_t *order = TAKE(problem->scratch, int64_t, problem->samples);
   for (int64_t sample = 0; sample < problem->samples; sample++) order[sample] = sample;
   problem->job.order = order;
-  problem->has_sample_lanes = is.has_sample_lanes && fill_lanes(problem->scratch, order, problem->samples,
-                                                                problem->lengths + is.variables, is.axes, problem->states);
+  const int64_t *const *axes = problem->lengths + is.variables;
+  problem->has_sample_lanes =
+      is.has_sample_lanes && fill_lanes(problem->scratch, order, problem->samples, axes, is.axes, problem->states);
   return 1;
 }
 
@@ -189,9 +192,11 @@ INLINE void exchange(Problem *problem, const Summand *each, int is_backward) {
   for (int64_t slot = 0; slot < table->arity; slot++) size *= variables[table->variables[slot]].width;
   for (int64_t instance = 0; instance < table->instances; instance++) {
     const int64_t sample = table->samples[instance];
-    real *restrict entries = (is_backward ? table->cotangent : (real *)table->values) + (table->is_shared ? 0 : instance * size);
+    real *restrict entries = is_backward ? table->cotangent : (real *)table->values;
+    if (!table->is_shared) entries += instance * size;
     if (own) {
-      real *restrict row = (is_backward ? own->counts : own->choices) + (own->starts[sample] + table->elements[0][instance]) * size;
+      real *restrict row = is_backward ? own->counts : own->choices;
+      row += (own->starts[sample] + table->elements[0][instance]) * size;
       for (int64_t value = 0; value < size; value++)
         if (is_backward) entries[value] += scale * row[value];
         else row[value] += scale * entries[value];
@@ -227,7 +232,8 @@ static void add_up_factors(Problem *problem) {
   problem->prior = TAKE_ZEROS(problem->scratch, double, problem->totals[problem->is.given]);
   for (const Summand *each = problem->summands; each < problem->summands + problem->summand_count; each++) {
     Assigned *own = assigned_in(problem, each->table);
-    if (own && !own->choices) own->choices = TAKE_ZEROS(problem->scratch, real, own->starts[problem->samples] * own->width);
+    if (own && !own->choices)
+      own->choices = TAKE_ZEROS(problem->scratch, real, own->starts[problem->samples] * own->width);
     if (own) own->has_gradient |= each->has_gradient;
     exchange(problem, each, 0);
   }
@@ -236,14 +242,21 @@ static void add_up_factors(Problem *problem) {
 }
 
 /* Adds to `counts`, of how often arcs set each value, how often the default is left in place. Each row then adds up to
- * its sample's weight. */
-static void count_defaults(const Problem *problem, const Assigned *own, real *counts, const double *weights) {
-  for (int64_t sample = 0; own->defaults && sample < problem->samples; sample++)
+ * its sample's weight. Without `weights` the counts are probabilities, and it also keeps them from 0 to 1. */
+INLINE void count_defaults(const Problem *problem, const Assigned *own, real *counts, const double *weights) {
+  const int64_t width = own->width;
+  for (int64_t sample = 0; sample < problem->samples; sample++)
     for (int64_t row = own->starts[sample]; row < own->starts[sample + 1]; row++) {
-      real *entries = counts + row * own->width;
+      real *entries = counts + row * width;
       vec sums = splat(0);
-      for (int64_t value = 0; value < own->width; value += LANES) sums += load_first(entries + value, own->width - value);
-      entries[own->defaults[sample]] += (real)weights[sample] - sum_lanes(sums);
+      for (int64_t value = 0; value < width; value += LANES) sums += load_first(entries + value, width - value);
+      const real sum = sum_lanes(sums), weight = weights ? (real)weights[sample] : 1;
+      if (own->defaults) {
+        real *left = entries + own->defaults[sample];
+        *left = weights || *left + (1 - sum) > 0 ? *left + (weight - sum) : 0;
+      }
+      for (int64_t value = 0; !weights && sum > 1 && value < width; value++)
+        entries[value] = entries[value] < 1 ? entries[value] : 1;
     }
 }
 

@@ -61,6 +61,7 @@ class Description:
         self.labels = max(self._widths.values(), default=1)  # without the variables whose values a size counts
         self.functions = functions = functions_of(program, loss, solver) or []
         self.products = [product for function in functions for product in function.products]
+        self.layers = [name for function in functions for name in function.layers]
         self.sizes = (*program.schema.sizes, *program.schema.size_formulas)
         read = {name for function in functions for name in function.columns}
         read |= {product.features for product in self.products}
@@ -74,23 +75,32 @@ class Description:
         self._extents: list[int] = []
 
     def pack(
-        self, library: Library, dtype: np.dtype[Any], settings: Sequence[int], addresses: Sequence[tuple[int, int]]
+        self,
+        library: Library,
+        dtype: np.dtype[Any],
+        settings: Sequence[int],
+        layers: Sequence[int],
+        addresses: Sequence[tuple[int, int]],
     ) -> Packed:
-        """The struct `Model`, with the solver's `settings`, and the addresses of each function's two passes."""
+        """The struct `Model`, with the solver's `settings`, and the addresses of the `layers` and of each function's two
+        passes."""
         self._extents = []
         fields, first_shared = self._fields(dtype)
         variables = self._variables()
         sources = sources_of(self._program, self._loss)
         order = [name for name, _ in self._program.order]
         terms, term_variables, term_lags = list[tuple[int, ...]](), list[int](), list[int]()
-        functions, first_product = [], 0
+        functions, first_product, first_layer = [], 0, 0
         first_prepared = first_shared + sum(len(function.shared_kinds) for function in self.functions)
         for number, function in enumerate(self.functions):
             its_terms = [*sources.values()][number].terms if number < len(sources) else ()
             extras = self._extra_tables() if number == 0 else []
             counts = len(its_terms) + len(extras), function.fixed_count
             prepared = first_prepared, len(function.prepared_kinds)
-            functions.append((*addresses[number], len(terms), *counts, first_shared, first_product, *prepared))
+            functions.append(
+                (*addresses[number], len(terms), *counts, first_shared, first_product, *prepared, first_layer)
+            )
+            first_layer += len(function.layers)
             first_shared += len(function.shared_kinds)
             first_product += len(function.products)
             first_prepared += 2 * len(function.prepared_kinds)
@@ -122,6 +132,7 @@ class Description:
             group_rows=self._group_rows(dtype),
             labels=self.labels,
             settings=np.array(settings, np.uint64),
+            layers=np.array(layers, np.uint64),
             extents=np.array(self._extents, np.int64),
             term_variables=np.array(term_variables, np.int64),
             term_lags=np.array(term_lags, np.int64),

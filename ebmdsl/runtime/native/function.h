@@ -32,6 +32,7 @@ typedef struct Frame Frame;
 /* The driver's operations. `product` numbers the function's own products of sparse features and a parameter. */
 typedef struct {
   void *(*allocate)(Frame *, int64_t bytes); /* uninitialised; it does not return if there is no memory */
+  void (*fail)(Frame *);                     /* ends the call, for want of memory or after an interrupt */
   void (*multiply)(Frame *, const Operand *left, const Operand *right, int cotangent, model_real *out);
   const model_real *(*feature_product)(Frame *, int64_t product);
   void (*add_gradient)(Frame *, int64_t parameter, const model_real *gradient);
@@ -51,6 +52,7 @@ struct Frame {
   const void *const *columns;    /* by field, with the samples end to end */
   const model_real *const *parameters; /* as dense arrays */
   const void *const *shared;     /* what reads no sample, as Python computed it */
+  const uint64_t *layers;        /* the addresses of the library's functions that it calls, such as convolution */
   const void **prepared;         /* what Python computed from the samples, with those end to end */
   int64_t *prepared_bytes;
   const double *const *queries;  /* for a formula, [count] each */

@@ -55,6 +55,7 @@ typedef struct {
   uint64_t forward, backward;
   int64_t first_term, term_count, index_count, first_shared, first_product;
   int64_t first_prepared, prepared_count; /* each has two slots in `data`: its bytes, and each sample's first byte */
+  int64_t first_layer;
 } Function;
 
 /* One function's tables, times a number, as a part of a problem. */
@@ -76,6 +77,7 @@ typedef struct {
   int64_t group_rows; /* how many rows of samples fill the cache */
   int64_t labels;     /* the most values that a variable has; a session adds those that sizes give */
   const uint64_t *settings; /* of the solver */
+  const uint64_t *layers;   /* see function.h */
   const int64_t *extents, *term_variables, *term_lags;
   const Field *fields;
   const Variable *variables;

@@ -19,6 +19,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.c_calls import REAL, In, Out, Packed, Pointers, PointerTable
 from ebmdsl.backends.cores import available_cores
 from ebmdsl.backends.interface import Array, Over, SparseProduct, padded_width
+from ebmdsl.backends.layers import address_of
 from ebmdsl.backends.precision import LARGEST_RATIO
 from ebmdsl.backends.threads import recycle_freed_memory, run_each
 from ebmdsl.data.batch import Batch
@@ -85,6 +86,7 @@ class NativeModel:
         self._program, self._dtype, self._patterns, self._solver = plan.program, batch.dtype, dict(patterns), solver
         self._description = described = Description(plan, solver, loss, batch.vocabulary, self._patterns)
         self.library = native.driver_library(batch.dtype, solver.header)
+        self._kernels = batch.kernels
         self.sets, self.paths = solver.sets, plan.paths
         self._is_for_queries = loss is None
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
@@ -123,23 +125,23 @@ class NativeModel:
     def packed(self) -> Packed | None:
         """The struct `Model`; None if the generated functions do not build, so that every call declines.
 
-        They, the driver and the solver's kernels are built side by side.
+        They, the driver, any layers and the solver's kernels are built side by side.
         """
         recycle_freed_memory()
         functions = self._description.functions
         builds: list[Callable[[], Any]] = [lambda: self.library.load(native.RUN_QUERY)]
         for function, real in zip(functions, self._function_dtypes, strict=True):
             builds.append(functools.partial(native.unit_library, function, real, self._dtype))
-        builds.append(self._solver.settings)
+        builds += self._solver.settings, lambda: [address_of(self._kernels, name) for name in self._description.layers]
         try:
-            _, *units, settings = run_each(lambda build: build(), builds, available_cores())
+            _, *units, settings, layers = run_each(lambda build: build(), builds, available_cores())
         except UnbuiltError:
             return None
         addresses = [
             (_address(unit.ebm_forward), _address(unit.ebm_backward) if function.has_backward else 0)
             for function, unit in zip(functions, units, strict=True)
         ]
-        return self._description.pack(self.library, self._dtype, settings, addresses)
+        return self._description.pack(self.library, self._dtype, settings, layers, addresses)
 
     @functools.cached_property
     def _fixed_patterns(self) -> Pointers:

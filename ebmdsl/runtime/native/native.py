@@ -38,6 +38,7 @@ FUNCTION = Struct(
     first_product=INT64,
     first_prepared=INT64,
     prepared_count=INT64,
+    first_layer=INT64,
 )
 PART = Struct("Part", problem=INT64, function=INT64, scale=DOUBLE)
 QUERY = Struct("Query", problem=INT64, over=INT64, beta=DOUBLE, sharpness=DOUBLE)
@@ -57,6 +58,7 @@ MODEL = Struct(
     group_rows=INT64,
     labels=INT64,
     settings=In(np.uint64),
+    layers=In(np.uint64),
     extents=In(np.int64),
     term_variables=In(np.int64),
     term_lags=In(np.int64),

@@ -14,7 +14,9 @@ static void *allocate(Frame *frame, int64_t bytes) {
   return scratch_alloc(((Session *)frame->session)->scratch, bytes);
 }
 
-static const Driver DRIVER = {allocate, multiply, feature_product, add_gradient, add_product_gradient,
+static void fail(Frame *frame) { longjmp(((Session *)frame->session)->failure, 1); }
+
+static const Driver DRIVER = {allocate, fail, multiply, feature_product, add_gradient, add_product_gradient,
                               add_feature_gradient, add_input_gradient};
 
 /* The greatest value of an extent in some samples, given their sizes. */
@@ -55,6 +57,7 @@ static void start_session(Session *session) {
         .driver = &DRIVER, .session = session, .first_product = function->first_product,
         .sizes = session->group.sizes, .columns = session->group.columns, .parameters = session->dense_parameters,
         .shared = (const void *const *)session->data + function->first_shared,
+        .layers = model->layers + function->first_layer,
         .indices = TAKE(scratch, const int64_t *, function->index_count),
         .lengths = TAKE(scratch, int64_t, function->index_count + 2 * function->term_count + 1),
         .values = TAKE(scratch, const void *, 2 * function->term_count + 1),
@@ -170,8 +173,9 @@ static int start_queries(Session *session, const Query *queries, int64_t count) 
     if (!EBM_DOUBLE && (range.has_inf || range.is_invalid) && term->may_overflow) return EBM_DECLINED;
     session->tables[n].cotangent = session->tables[n].kept = NULL;
   }
-  const int64_t run_length =
-      model->measure == NO_SLOT ? 1 : greatest_extent(~0, session->frames[model->measure].indices, session->group.count);
+  int64_t run_length = 1;
+  if (model->measure != NO_SLOT)
+    run_length = greatest_extent(~0, session->frames[model->measure].indices, session->group.count);
   for (int64_t n = 0; n < count && !EBM_DOUBLE; n++)
     if ((!n || queries[n].sharpness != queries[n - 1].sharpness) &&
         tables_need_float64(session->summaries, model->term_count, queries[n].sharpness, run_length))

@@ -5,6 +5,7 @@
 #ifndef EBM_UNIT_H
 #define EBM_UNIT_H
 
+#include "../../backends/convolution/window.h"
 #include "../../backends/loops.h"
 #include "function.h"
 
@@ -16,6 +17,10 @@
 
 #define NEW(type, count) ((type *)frame->driver->allocate(frame, (count) * (i64)sizeof(type)))
 #define NEW_ZEROS(type, count) ((type *)memset(NEW(type, count), 0, (count) * sizeof(type)))
+
+/* Calls one of the frame's `layers`, whose parameters have these types. */
+#define CALL_LAYER(number, types, ...) \
+  if (((int(*) types)(uintptr_t)frame->layers[number])(__VA_ARGS__)) frame->driver->fail(frame)
 
 /* The first row of each segment, and then the number of rows. */
 INLINE const i64 *segment_starts(Frame *frame, const i64 *counts, i64 segments) {

@@ -15,7 +15,7 @@ from ebmdsl.backends import loops
 from ebmdsl.data.native import Lookup
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.native import bundles, description
-from tests.support.native_models import FEATURES, MODELS, only_in_c, randomise, samples
+from tests.support.native_models import BUNDLED, MODELS, only_in_c, randomise, samples
 from tests.support.oracles import Oracle
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
@@ -58,7 +58,7 @@ def same_loss(ours, expected):
 @given(seed=st.integers(0, 999), count=st.sampled_from([1, 3, 40, 150]))
 def test_one_call_gives_what_numpy_does(name, seed, count):
     (native, reference), data = pair(name), samples(name, count, np.random.default_rng(seed))
-    inputs = ["x"] if name == "linked" else []
+    inputs = ["x"] if name in ("linked", "images") else []
 
     def results(model):
         weighted = model.read(data, weights=np.arange(1, count + 1))
@@ -191,8 +191,7 @@ def test_features_with_values_are_looked_up_within_the_call():
 def test_features_that_others_decide_are_summed_once(monkeypatch):
     monkeypatch.setattr(bundles, "_FEWEST_ROWS", 256)
     random = np.random.default_rng(10)
-    templates = "{w[t], suffix(w[t], 1), len(w[t]), w[t-1], len(w[t-1]), 1, (t, w[t], w[t+1])}"
-    models, data = both(FEATURES.replace("{1, w[t], (w[t-1], w[t])}", templates)), samples("features", 150, random)
+    models, data = both(BUNDLED), samples("features", 150, random)
     native, reference = models
     for model in models:
         model.fit(data, epochs=0)

@@ -358,6 +358,17 @@ def recurrences():
         exercise(model, samples_of("labelled", [4, 2, 5, 5, 3]), "loss_and_grad")
 
 
+def native_recurrences():
+    """Factors, defaults and single variables in one native call; the lists of states and of labels; normalising."""
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+        chart, spelling = (compiled(RECURRENCES[name][0]) for name in ("factored", "spelling"))
+        transducer = compiled(RECURRENCES["transducer"][0])
+    samples, answers = samples_of("factored", [1, 5, 4, 5, 5, 3, 5, 4, 5]), ("predict", {"latents": "min"})
+    exercise(chart, samples, ("loss_and_grad", {"loss": "softmax_margin()"}), "marginals", answers)
+    exercise(spelling, samples_of("spelling", [1, 90]), answers)
+    exercise(transducer, samples_of("transducer", [1, 13]), ("loss_and_grad", {"loss": "softmin(E over all)"}))
+
+
 def features():
     """Numbering names and looking features up, with strings of every short length."""
     names = ["", *("x" * random.integers(20) + str(n) for n in range(3000))]
@@ -388,10 +399,24 @@ def native_calls():
             oracle.refresh(oracle.evaluate(chosen, np.ones(len(chosen)))[2].runs)
         for n in range(3):
             model.predict(samples[n : n + 1], latents="min")
-        exercise(model, samples, ("loss_and_grad", {"inputs": ["x"] if name == "linked" else []}), "marginals")
+        exercise(
+            model, samples, ("loss_and_grad", {"inputs": ["x"] if name in ("linked", "images") else []}), "marginals"
+        )
     with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
         wide = compiled("input x : real[67]\noutput y : 3\nnet G = dense(69) >> dense(70)\nfactor f: G(x)[y]")
     wide.loss_and_grad({"x": random.normal(size=(37, 67)).astype(dtype), "y": random.integers(3, size=37)}, "nll()")
+
+
+def bundles():
+    """Sums of features' weights that many rows share, in a block that ends inside a group of samples."""
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+        model = compiled(native_models.BUNDLED)
+    samples = native_models.samples("features", 150, random)
+    with mock.patch("ebmdsl.runtime.native.bundles._FEWEST_ROWS", 256):
+        model.fit(samples, epochs=0)
+        model.loss_and_grad(data := model.read(samples))
+        assert data.prepared.blocks[0].batch.column("f").products["factored"]
+        exercise(model, data, "loss_and_grad")
 
 
 def generated_loops():
@@ -497,6 +522,8 @@ if __name__ == "__main__":
     trees()
     gaussian_chains()
     recurrences()
+    native_recurrences()
+    bundles()
     features()
     generated_loops()
     native_calls()
