@@ -115,6 +115,10 @@ class BackendError(EbmError):
     """A back end that is missing or failed to build."""
 
 
+class DeclinedError(Exception):
+    """The native call on the short path has declined some samples. The engine catches it, and takes the usual path."""
+
+
 class UnbuiltError(BackendError):
     """The C compiler has failed on generated code. The user has had a warning, and the caller is to do without it."""
 

@@ -7,6 +7,7 @@ run of samples that one thread solves together. `Kernels` are a back end's array
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -24,7 +25,7 @@ from ebmdsl.data.missing import stated_marks
 from ebmdsl.data.packing import Packer
 from ebmdsl.data.text import TextPool
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.errors import DataError, Source, UsageError, fault, unknown_choice, warn
+from ebmdsl.errors import DataError, DeclinedError, Source, UsageError, fault, unknown_choice, warn
 from ebmdsl.inference.latents import LatentPlan, valid_way
 from ebmdsl.inference.options import EXACT_FIRST, Inference
 from ebmdsl.inference.outcome import Exactness, Outcome
@@ -268,8 +269,9 @@ class Engine:
 
         over: Over = "truth" if clamp else "all"
         path = self.short_path() if only_reduces and (clamp or self.program.energy.reads_data) else None
-        if path and (short := path.problem(dataset, self.params, over, beta)):
-            return on_this_thread(short)
+        if path and (short := path.problem(dataset, self.params, over)):
+            with contextlib.suppress(DeclinedError):
+                return on_this_thread(short)
         prepared = self.prepare(dataset, uses_labels=clamp and warns_of_unknown)
         blocks, values = prepared.blocks, self.parameter_values()
         if copies and not clamp and (distinct := prepared.distinct(self.threads)):

@@ -5,17 +5,18 @@ sentence that takes several times as long as the arithmetic. This path encodes t
 """
 
 import math
+from typing import NoReturn
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import Coded, Dataset, replaced
 from ebmdsl.data.encoding import encode
 from ebmdsl.data.text import TextPool
+from ebmdsl.errors import DeclinedError
 from ebmdsl.inference.layout import Layout, known_widths
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.plan import Plan
 from ebmdsl.program.program import Loss
-from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.native.block import NativeBlock, native_block
 from ebmdsl.runtime.native.model import native_model
 from ebmdsl.runtime.native.problem import NativeProblem
@@ -23,6 +24,10 @@ from ebmdsl.runtime.parameters import Gradient, Parameters, ParameterValues
 
 # With more entries than this in the unary tables, the usual path costs nothing to speak of, and may use threads.
 _MOST_ENTRIES = 1 << 17
+
+
+def _decline() -> NoReturn:
+    raise DeclinedError
 
 
 class ShortPath:
@@ -36,6 +41,8 @@ class ShortPath:
         widths, fields = known_widths(template.vocabulary), plan.program.schema.discrete
         entries = sum(math.prod(n for n in f.shape if isinstance(n, int)) * widths.get(f.name, 1) for f in fields)
         self._has_text = bool(plan.program.templates) or any(f.kind == "text" for f in plan.program.schema.fields)
+        # The blocks of a lattice are small enough to list its arcs, which only costs time if no threads share them.
+        self._takes_any_size = bool(plan.paths) and template.threads == 1
         self._most_rows = _MOST_ENTRIES // max(entries, 1)
 
     def best(self, dataset: Dataset, params: Parameters) -> tuple[Layout, Outcome] | None:
@@ -46,16 +53,17 @@ class ShortPath:
         solved = block.query(point, "all", math.inf, "answers")
         return solved and (Layout(batch, self._plan.program.order), solved.outcome)
 
-    def problem(self, dataset: Dataset, params: Parameters, over: Over, beta: float) -> NativeProblem | None:
-        """The problem of the energy, for a sum or minimum over this set; None if the samples need the usual path."""
+    def problem(self, dataset: Dataset, params: Parameters, over: Over) -> NativeProblem | None:
+        """The problem of the energy, for a sum or minimum over this set; None if the samples need the usual path.
+
+        A query may still raise `DeclinedError`.
+        """
         if over == "truth" and _has_names(dataset):
             return None
         if (call := self._call(dataset, params, None, over)) is None:
             return None
-        (block, batch, point), plan = call, self._plan
-        return NativeProblem(
-            Layout(batch, plan.program.order), block, point, lambda: Block(plan, batch).energy(point, beta)
-        )
+        block, batch, point = call
+        return NativeProblem(Layout(batch, self._plan.program.order), block, point, _decline)
 
     def losses(
         self, dataset: Dataset, params: Parameters, loss: Loss, weights: Array | None
@@ -84,7 +92,8 @@ class ShortPath:
         plan, template, rows = self._plan, self.template, len(dataset.numbers)
         for sizes in dataset.sizes.values() if rows else ():
             rows *= sizes.item(sizes.argmax())
-        if not 0 < rows <= self._most_rows or dataset.prepared is not None:
+        is_any_size = self._takes_any_size and dataset.is_transient
+        if not (0 < rows <= self._most_rows or (rows and is_any_size)) or dataset.prepared is not None:
             return None
         point = params.point(template.kernels)
         if (model := native_model(plan, template, loss, point)) is None or over not in model.sets:
