@@ -8,7 +8,7 @@ from ebmdsl.compiler.compilation import Compilation
 from ebmdsl.data.batch import Batch
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.engine import Engine
-from ebmdsl.runtime.native.model import native_solver
+from ebmdsl.runtime.native.model import is_one_call
 
 
 def describe_generated(engine: Engine, compilation: Compilation, batch: Batch, loss: str | None) -> str:
@@ -22,8 +22,8 @@ def describe_generated(engine: Engine, compilation: Compilation, batch: Batch, l
     opening = "CUDA." if batch.is_on_device else "C, once the work repays building it; until then, NumPy."
     lines = [f"Generated code: {opening}", *(f"  {each.name}: {_listed(each)}" for each in summaries)]
     chosen: Loss | None = engine.program.loss if loss is None else engine.loss(loss)
-    calls = ["a prediction"] if native_solver(engine.plan, batch, None) else []
-    calls += ["the loss and its gradient"] if chosen and native_solver(engine.plan, batch, chosen) else []
+    calls = ["a prediction"] if is_one_call(engine.plan, batch, None) else []
+    calls += ["the loss and its gradient"] if chosen and is_one_call(engine.plan, batch, chosen) else []
     return "\n".join([*lines, f"  One native call for each block gives {', or '.join(calls)}."] if calls else lines)
 
 

@@ -30,6 +30,7 @@ def sources():
     found = array_sources("c", FLOAT32, has_nets=True) | {"lookup.c": lookup_source()}
     found["driver.c"] = driver_source(FLOAT32, "inference/chain/kernels/assembly.h")
     found["recurrence_driver.c"] = driver_source(FLOAT32, "inference/generated/assembly.h")
+    found["graph_driver.c"] = driver_source(FLOAT32, "inference/graph/kernels/assembly.h")
     found |= optimiser_sources(FLOAT32) | {"counts.c": counts_in_c.source(FLOAT32)}
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
         found |= module.kernel_sources("c", FLOAT32, 3)

@@ -98,12 +98,32 @@ net M = conv2d(2, 2, padding = "valid") >> mean_pool(2) >> dense(3)
 factor f: (G(x)[y] + M(x)[y]) / 50
 loss nll()
 """
+# A tree from the data, with a variable that all words see, a factor of three slots, and a stencil of two loops.
+GRAPH = """
+size T
+input x[T] : real
+input head[T] : int
+output y[T] : 3
+output marks[T, 2] : 2
+output z : 4
+latent h : 2
+param A[3, 3]
+param B[3, 4, 2]
+param C[2, 3]
+param margin
+factor arc for t in T where head[t] >= 0: A[y[head[t]], y[t]] * x[t] + A[y[t], y[head[t]]]
+factor topic for t in T: B[y[t], z, h] / 3
+factor emit for t in T: C[0, y[t]] * x[t]
+factor mark for t in T, j in 2: C[marks[T-1-t, j], j] * x[t]
+factor length: margin * T
+loss nll() + 0.5 * structured_hinge() + softmin(2 * E over truth, beta = 0.5)
+"""
 # Some templates decide others, so that their weights are summed in bundles.
 BUNDLED = FEATURES.replace(
     "{1, w[t], (w[t-1], w[t])}", "{w[t], suffix(w[t], 1), len(w[t]), w[t-1], len(w[t-1]), 1, (t, w[t], w[t+1])}"
 )
 MODELS = {"linked": LINKED, "features": FEATURES, "mixed": MIXED, "classes": CLASSES, "second order": SECOND_ORDER}
-MODELS |= {"images": IMAGES}
+MODELS |= {"images": IMAGES, "graph": GRAPH}
 WITH_VOCABULARY = ("features", "second order")
 
 
@@ -130,6 +150,10 @@ def samples(name, count, random, longest=9):
             return {"w": words, "x": x, "g": valued, "y": labels(3, length), "z": int(random.integers(2))}
         if name == "images":
             return {"x": reals(9, 7, 3), "y": int(random.integers(3))}
+        if name == "graph":
+            head = [int(random.integers(-1, max(t, 0))) if t else -1 for t in range(length)]
+            x, outputs = random.normal(size=length).astype(np.float32), {"z": labels(4), "marks": labels(2, length, 2)}
+            return {"x": x, "head": head, "y": labels(3, length)} | outputs
         if name == "mixed":
             k = random.integers(6, size=length)
             return {"k": k, "x": reals(length), "y": labels(3, length, 2), "z": int(random.integers(4))}

@@ -19,7 +19,7 @@ from ebmdsl.inference.outcome import Outcome
 # Messages are kept for the backward pass up to this size, or that of the largest sample's. Otherwise it recomputes
 # them.
 _MOST_KEPT_BYTES = 64 << 20
-_QUICK_STEPS = 1e6  # an elimination of fewer steps is never counted as slow
+QUICK_STEPS = 1e6  # an elimination of fewer steps is never counted as slow
 
 
 def plans_for(
@@ -52,9 +52,9 @@ def slowness(task: Task, chosen: Array) -> Array:
     if widest > MOST_SWEPT_VALUES or not chosen.any():
         return nothing
     steps = np.array([plan.steps if plan else 0 for plan in fitting_plans(task, chosen)])
-    if steps.max(initial=0) < _QUICK_STEPS:
+    if steps.max(initial=0) < QUICK_STEPS:
         return nothing
-    ratios = steps / (_QUICK_STEPS + 1000 * widest**2 * np.diff(structure.factor_starts))
+    ratios = steps / (QUICK_STEPS + 1000 * widest**2 * np.diff(structure.factor_starts))
     return np.where(ratios > 1, ratios, 0)
 
 

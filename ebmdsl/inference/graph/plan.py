@@ -11,10 +11,13 @@ from typing import TYPE_CHECKING
 
 from ebmdsl.inference.discrete_plan import DiscretePlan
 from ebmdsl.inference.graph.counts import may_have_counts
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork
+from ebmdsl.inference.options import EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from ebmdsl.backends.interface import Kernels
     from ebmdsl.inference.discrete import GeneralSolver
     from ebmdsl.inference.layout import FactorTables, Widths
     from ebmdsl.inference.probes import Probes
@@ -55,6 +58,13 @@ class GraphPlan(DiscretePlan):
                     cache[key] = CountAssembly(factors, sources, self.cache.setdefault(CountAssembly, {}))
                 return CountSolver(factors, assemble, cache[key])
         return GraphSolver(factors, assemble)
+
+    def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
+        if self.options.method not in EXACT_FIRST or len(widths) < len(self.program.order):
+            return None
+        from ebmdsl.inference.graph.assembly import native_solver
+
+        return native_solver(self.program, self.options, kernels, sources)
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         terms, method = self.program.energy.terms, self.options.method

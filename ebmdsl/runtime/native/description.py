@@ -82,8 +82,7 @@ class Description:
         layers: Sequence[int],
         addresses: Sequence[tuple[int, int]],
     ) -> Packed:
-        """The struct `Model`, with the solver's `settings`, and the addresses of the `layers` and of each function's two
-        passes."""
+        """The struct `Model`. `settings` are the solver's; `layers` and each function's two passes are addresses."""
         self._extents = []
         fields, first_shared = self._fields(dtype)
         variables = self._variables()
@@ -107,7 +106,15 @@ class Description:
             for term in its_terms:
                 arity, is_shared = len(term.variables), term.shared and not term.weighted
                 terms.append(
-                    (native.TERM_TABLE, arity, is_shared, term.may_overflow, len(term_variables), term.weighted)
+                    (
+                        native.TERM_TABLE,
+                        arity,
+                        is_shared,
+                        term.may_overflow,
+                        len(term_variables),
+                        term.weighted,
+                        term.stencil_loops,
+                    )
                 )
                 term_variables += map(order.index, term.variables)
                 term_lags += term.lags or reversed(range(arity))
@@ -148,8 +155,8 @@ class Description:
 
     def _extra_tables(self) -> list[tuple[int, ...]]:
         """A `Term` for each of the energy's."""
-        rounded = [(native.EXTRA_TABLE, 0, 0, may_overflow, 0, 0) for may_overflow in self._extra_may_overflow]
-        return rounded + [(native.UNROUNDED_EXTRA_TABLE, 0, 0, 0, 0, 0)] * (self._extra_count - len(rounded))
+        rounded = [(native.EXTRA_TABLE, 0, 0, may_overflow, 0, 0, 0) for may_overflow in self._extra_may_overflow]
+        return rounded + [(native.UNROUNDED_EXTRA_TABLE, 0, 0, 0, 0, 0, 0)] * (self._extra_count - len(rounded))
 
     def _shape(self, shape: Sequence[Extent]) -> tuple[int, int]:
         """Adds a shape to the list of extents. Returns where it starts, and its rank."""

@@ -48,6 +48,7 @@ enum { TERM_TABLE, EXTRA_TABLE, UNROUNDED_EXTRA_TABLE };
 typedef struct {
   int64_t kind, arity, is_shared, may_overflow, first_variable;
   int64_t is_weighted; /* its function gives a shared table and then a weight for each instance */
+  int64_t stencil_loops; /* if not 0, its function gives a stencil in place of the list of its instances */
 } Term;
 
 /* A generated unit. `backward` is 0 if it has no gradient to give. */

@@ -46,7 +46,19 @@ _PATTERN = (_INT64, _INT64, _INT32, _INT32, _INT64)
 Wanted = Literal["values", "answers", "marginals"]  # of a query
 
 
-def native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver | None:
+def is_one_call(plan: Plan, batch: Batch, loss: Loss | None) -> bool:
+    """Whether this loss can run in one call on such samples; for None, whether queries can."""
+    return (solver := _native_solver(plan, batch, loss)) is not None and _takes(solver, batch)
+
+
+def _takes(solver: NativeSolver, batch: Batch) -> bool:
+    try:
+        return solver.takes is None or not batch.count or solver.takes(batch)
+    except EbmError:  # the Python path reports it, unless it finds another fault first
+        return False
+
+
+def _native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver | None:
     """The plan's solver in C, if this loss can run in one call; for None, if queries can. It builds nothing."""
     program, widths = plan.program, known_widths(batch.vocabulary)
     if batch.kernels.name != "c":
@@ -68,7 +80,7 @@ def native_model(plan: Plan, batch: Batch, loss: Loss | None, point: ParameterVa
     key = (batch.vocabulary, batch.kernels, *point.patterns.values())
     known_key, model = plan.cache.get((NativeModel, loss, batch.dtype), (None, None))
     if key != known_key:
-        solver = native_solver(plan, batch, loss)
+        solver = _native_solver(plan, batch, loss)
         model = solver and NativeModel(plan, batch, loss, point.patterns, solver)
         plan.cache[NativeModel, loss, batch.dtype] = key, model
     return model  # type: ignore[no-any-return]
@@ -177,7 +189,7 @@ class NativeModel:
         """The table `data`; None if the batch has sets of labels, or digits that only the Python path would keep, or if
         the solver does not take it."""
         try:
-            return self._data(batch) if self._solver.takes is None or self._solver.takes(batch) else None
+            return self._data(batch) if _takes(self._solver, batch) else None
         except EbmError:  # the Python path may find another fault first
             return None
 

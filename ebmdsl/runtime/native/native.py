@@ -26,7 +26,7 @@ FIELD = _integers("Field", "slot row_bytes first_extent rank real_width gradient
 VARIABLE = _integers("Variable", "field width first_extent rank axis")
 PARAMETER = _integers("Parameter", "start size run_length dense_size key_slot")
 PRODUCT = _integers("Product", "field parameter width step stride wide_count first_slot")
-TERM = _integers("Term", "kind arity is_shared may_overflow first_variable is_weighted")
+TERM = _integers("Term", "kind arity is_shared may_overflow first_variable is_weighted stencil_loops")
 FUNCTION = Struct(
     "Function",
     forward=UINT64,

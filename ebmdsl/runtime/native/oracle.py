@@ -10,7 +10,7 @@ from ebmdsl.data.batch import Batch
 from ebmdsl.inference.plan import Plan
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.native import native
-from ebmdsl.runtime.native.model import NativeModel, native_model, native_solver
+from ebmdsl.runtime.native.model import NativeModel, is_one_call, native_model
 from ebmdsl.runtime.parameters import ParameterValues
 
 
@@ -28,8 +28,8 @@ class NativeOracle:
 
 
 def has_oracle(plan: Plan, batch: Batch, loss: Loss) -> bool:
-    """Whether this loss can run in C. It builds nothing, and `open_oracle` may still refuse the batch's numbers."""
-    return native_solver(plan, batch, loss) is not None
+    """Whether this loss can run in C. It builds none of the model's C, and `open_oracle` may still refuse the batch's numbers."""
+    return is_one_call(plan, batch, loss)
 
 
 def open_oracle(plan: Plan, batch: Batch, loss: Loss, point: ParameterValues, flat: Array) -> NativeOracle | None:

@@ -126,6 +126,33 @@ static const real *multiplied_out(Scratch *scratch, const real *shared, const re
   return table;
 }
 
+/* Lists a stencil's instances: their samples, and then their elements in each slot. NULL if they are too many.
+ * `numbers` has, by sample, each loop's extent; and then for each slot its first element and its step in each loop. */
+static const int64_t **list_stencil(Session *session, const Term *term, const int64_t **numbers, int64_t *instances) {
+  const int64_t loops = term->stencil_loops, samples = session->group.count;
+  int64_t *starts = TAKE_ZEROS(session->scratch, int64_t, samples + 1);
+  for (int64_t sample = 0; sample < samples; sample++) {
+    double count = 1;
+    for (int64_t loop = 0; loop < loops; loop++) count *= numbers[loop][sample] > 0 ? numbers[loop][sample] : 0;
+    if (starts[sample] + count > MOST_ENTRIES) return NULL;
+    starts[sample + 1] = starts[sample] + (int64_t)count;
+  }
+  int64_t **lists = TAKE(session->scratch, int64_t *, 1 + term->arity);
+  for (int64_t n = 0; n <= term->arity; n++) lists[n] = TAKE(session->scratch, int64_t, *instances = starts[samples]);
+  for (int64_t sample = 0; sample < samples; sample++)
+    for (int64_t at = starts[sample]; at < starts[sample + 1]; at++) {
+      lists[0][at] = sample;
+      for (int64_t slot = 0; slot < term->arity; slot++) {
+        const int64_t **reads = numbers + loops + slot * (1 + loops);
+        int64_t rest = at - starts[sample], element = reads[0][sample];
+        for (int64_t loop = loops - 1; loop > 0; rest /= numbers[loop--][sample])
+          element += rest % numbers[loop][sample] * reads[1 + loop][sample];
+        lists[1 + slot][at] = element + rest * reads[1][sample];
+      }
+    }
+  return (const int64_t **)lists;
+}
+
 /* Computes the tables of the energy or a cost. */
 static int tabulate(Session *session, int64_t number) {
   const Model *model = &session->model;
@@ -144,7 +171,10 @@ static int tabulate(Session *session, int64_t number) {
       continue;
     }
     const int64_t *variables = model->term_variables + term->first_variable;
-    const int64_t instances = frame->lengths[indices - frame->indices], rows = term->is_shared ? 1 : instances;
+    int64_t instances = frame->lengths[indices - frame->indices];
+    const int64_t **listed = term->stencil_loops ? list_stencil(session, term, indices, &instances) : indices;
+    if (!listed) return EBM_DECLINED;
+    const int64_t rows = term->is_shared ? 1 : instances;
     int64_t width = 1;
     for (int64_t slot = 0; slot < term->arity; slot++) width *= session->variables[variables[slot]].width;
     const real *values = *results++;
@@ -152,11 +182,11 @@ static int tabulate(Session *session, int64_t number) {
     if (term->is_weighted) values = multiplied_out(session->scratch, values, *results++, rows, width);
     session->tables[n] = (Table){
         .arity = term->arity, .is_shared = term->is_shared, .instances = instances, .entries = rows * width,
-        .variables = variables, .lags = model->term_lags + term->first_variable, .samples = indices[0],
-        .elements = indices + 1, .values = values};
+        .variables = variables, .lags = model->term_lags + term->first_variable, .samples = listed[0],
+        .elements = listed + 1, .values = values};
     session->summaries[n] =
         (TableSummary){.values = values, .rows = rows, .width = width, .is_shared = (int)term->is_shared};
-    indices += 1 + term->arity;
+    indices += (term->stencil_loops ? term->stencil_loops : 1) + term->arity * (1 + term->stencil_loops);
   }
   return EBM_OK;
 }

@@ -226,3 +226,12 @@ def test_other_queries_and_changed_parameters_are_served():
             model.params["S"] = model.params["S"] * (1 - 2 * change)
             model.params["V"][:] += change * np.arange(13)
         assert native.predict(data) == reference.predict(data) and native.nbest(data, 3) == reference.nbest(data, 3)
+
+
+@pytest.mark.parametrize("sizes", [(3, 14), (14, 3)])
+def test_a_graph_that_is_too_wide_for_a_quick_elimination_goes_to_python(sizes):
+    source = "size N\ninput x[N, N] : real\noutput y[N] : 3\nfactor f for i in N, j in i: x[i, j] * (y[i] == y[j])"
+    (native, reference), random = both(source), np.random.default_rng(11)
+    for size in sizes:
+        data = [{"x": np.float32(random.normal(size=(size, size)))}]
+        assert_allclose(native.free_energy(data), reference.free_energy(data), **TOLERANCE)

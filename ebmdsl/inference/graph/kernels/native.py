@@ -245,6 +245,10 @@ class NativeGraphKernels(GraphKernels):
         is_split = bool(cap < math.inf and words[0] > np.count_nonzero(shape.counts > 1) + 1)
         return Elimination(bits, steps, int(width), _Words(words, words.ctypes.data), int(words[1]), is_split)
 
+    def elimination_addresses(self) -> list[int]:
+        """Those of the functions that assembly.h calls, which this builds."""
+        return list(map(self._library.address, (_PLAN, _FREE, _ELIMINATE, _ELIMINATE_BACKWARD)))
+
     def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
         held = np.zeros(len(shape.counts), bool)
         self._library.call(_CUTSET, self._pack_shape(shape), bits, seed, held)
