@@ -28,7 +28,7 @@ class NativeOracle:
 
 
 def has_oracle(plan: Plan, batch: Batch, loss: Loss) -> bool:
-    """Whether this loss can run in C. It builds none of the model's C, and `open_oracle` may still refuse the batch's numbers."""
+    """Whether this loss can run in C. `open_oracle` may still refuse the batch's numbers."""
     return is_one_call(plan, batch, loss)
 
 
