@@ -26,7 +26,7 @@ _WINDOW = Struct(
 
 
 def _layer(name: str, *operands: str) -> Function:
-    return Function(f"ebm_{name}", window=_WINDOW, **dict.fromkeys(operands, In(REAL)), out=Out(REAL))
+    return Function(f"ebm_{name}", is_void=False, window=_WINDOW, **dict.fromkeys(operands, In(REAL)), out=Out(REAL))
 
 
 _CONVOLVE = _layer("convolve", "images", "weights")
