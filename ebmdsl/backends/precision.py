@@ -17,6 +17,8 @@ from ebmdsl.backends.interface import Array
 FLOAT64 = np.dtype(np.float64)
 # A number may be this many times the differences that matter beside it; float32 then keeps four digits of those.
 LARGEST_RATIO = 1024
+# A recurrence's min-sum adds up in the dtype, so a lattice whose axes are together longer than this takes float64.
+LONGEST_IN_FLOAT32 = 1024
 # An offset that all values of a table share adds up along a path, so it has a lower limit.
 _LARGEST_OFFSET_RATIO = 32
 # The same for the sum of those offsets along a run of entries that a kernel adds up in float32.

@@ -201,6 +201,10 @@ class Plan(abc.ABC):
         """How many entries of the tables a kernel may add up in the model's dtype before it moves to float64."""
         return 1
 
+    def minimises_in_float64(self, batch: Batch) -> bool:
+        """True only if the sizes alone show that a minimum needs float64, so that tables in float32 would be wasted."""
+        return False
+
     def extra_entries_read(self, layout: Layout, cache: Cache) -> list[Array]:
         """For each extra table, 1 at the entries that some configuration with the given labels reads."""
         return []

@@ -126,6 +126,8 @@ class Block:
 
     def quick_energy(self, point: ParameterValues, beta: float = math.inf) -> Problem:
         """As `energy`, for a caller that wants only answers. The tables may then never leave C."""
+        if beta == math.inf and self.batch.dtype != FLOAT64 and self.plan.minimises_in_float64(self.batch):
+            return self.in_float64.energy(point, beta)
         return self.native_problem(point, beta) or self.energy(point, beta)
 
     def native_problem(self, point: ParameterValues, beta: float) -> Problem | None:

@@ -82,11 +82,11 @@ class _Placement:
     def _add_flat(self, stack: Array, table: Array) -> None:
         """`add` with the labels' axes joined, since NumPy is slow along many short ones."""
         shape, rows, flat = table.shape[1:], self.rows[:: self._repeats], table.reshape(len(table), -1)
-        sums = functools.reduce(np.add, (flat[turn :: self._repeats] for turn in range(self._repeats)))
         if shape != self._row_shape:
-            sums = sums.take(np.broadcast_to(np.arange(flat.shape[1]).reshape(shape), self._row_shape).ravel(), 1)
+            flat = flat.take(np.broadcast_to(np.arange(flat.shape[1]).reshape(shape), self._row_shape).ravel(), 1)
         is_run = rows[-1] - rows[0] + 1 == len(rows) and _is_increasing(rows)
-        stack[slice(rows[0], rows[-1] + 1) if is_run else rows] += sums
+        for turn in range(self._repeats):
+            stack[slice(rows[0], rows[-1] + 1) if is_run else rows] += flat[turn :: self._repeats]
 
     def gradient(self, stack: Array, table: Table) -> Table:
         has_weights = table.weights is not None

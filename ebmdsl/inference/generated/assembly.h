@@ -9,7 +9,7 @@
 #include "../../backends/precision.h"
 #include "charts.h"
 
-/* These mirror passes.py, native.py and trace.h. */
+/* These mirror precision.py, passes.py, native.py and trace.h. */
 #define LONGEST_IN_FLOAT32 1024
 #define LARGEST_SUM (EBM_DOUBLE ? 0x1p44 : 0x1p19)
 #define MOST_TRACED_ARCS (1 << 26)

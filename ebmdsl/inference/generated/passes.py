@@ -9,15 +9,13 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.backends.precision import FLOAT64, LARGEST_RATIO
+from ebmdsl.backends.precision import FLOAT64, LARGEST_RATIO, LONGEST_IN_FLOAT32
 from ebmdsl.inference.chart.derivations import progressions
 from ebmdsl.inference.generated.interface import TRACE_IS_FULL, TRACE_IS_LOST, Job, RecurrenceKernels, UnservedError
 from ebmdsl.inference.generated.operands import Sizes
 from ebmdsl.inference.passes import Derivations, Extras, Gradients, Inside
 from ebmdsl.inference.tables import Evaluated
 
-# Min-sum adds up in the dtype, so a lattice whose axes are together longer than this takes float64.
-_LONGEST_IN_FLOAT32 = 1024
 # A sum's exponent is a whole number in the dtype. It is exact for energies, times beta, up to these.
 _LARGEST_IN_FLOAT32, _LARGEST_IN_FLOAT64 = 2.0**19, 2.0**44
 _MOST_TRACED_ARCS = 1 << 26
@@ -66,7 +64,7 @@ class GeneratedPasses:
         sizes, dtype = self._sizes, self._batch.dtype
         if not all(sizes.totals[n] for n, on in enumerate(sizes.recurrence.shared) if on):
             raise UnservedError
-        is_long = beta == math.inf and sizes.longest > _LONGEST_IN_FLOAT32
+        is_long = beta == math.inf and sizes.longest > LONGEST_IN_FLOAT32
         is_wide = any(table.dtype == FLOAT64 for table in self._energy.extra_tables)
         if dtype != FLOAT64 and not (is_long or is_wide or sizes.needs_wide_lanes):
             values, result = run(job := self._job(extras, beta, dtype))

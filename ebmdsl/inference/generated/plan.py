@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ebmdsl.backends.precision import LONGEST_IN_FLOAT32
 from ebmdsl.errors import DataError
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.lattice import Chart, ChartRule, Lattice
@@ -108,6 +109,10 @@ class RecurrencePlan(Plan):
     @property
     def operands_may_overflow(self) -> tuple[bool, ...]:
         return self.lattice.recurrence.may_overflow if self.lattice.recurrence else ()
+
+    def minimises_in_float64(self, batch: Batch) -> bool:
+        sizes = [batch.data.sizes[name] for name in self.lattice.sizes or ()]
+        return any(n.item(n.argmax()) > LONGEST_IN_FLOAT32 for n in sizes if len(n)) and self.runs_recurrence(batch)
 
     def run_length(self, layout: Layout, cache: Cache) -> int:
         sizes = self._sizes(layout, cache) if self.runs_recurrence(layout.batch) else None
