@@ -100,6 +100,8 @@ class ShortPath:
             return None
         pool = TextPool() if self._has_text else template.pool
         batch = encode(plan.program, replaced(template, data=dataset, pool=pool, shared={}))
+        if plan.minimises_in_float64(batch):  # a sample so long gains nothing here
+            return None
         block = native_block(plan, model, batch, loss, point, is_repeated=False)
         return block and (block, batch, point)
 

@@ -130,6 +130,19 @@ def test_wrong_derivations_agree_with_the_listed_arcs(generated, name, form):
     compare_wrong(*both(source_of(name)), samples_of(name, LENGTHS[form]))
 
 
+def test_wrong_derivations_agree_with_the_lanes_along_a_states_arcs(generated):
+    model, reference = both("""
+        size T
+        input x[T] : real
+        output opens[T] : 2 = 0
+        param price = 0.4
+        lattice pieces for t in T + 1 from 0 to T:
+          arc s for s in T where s < t sets opens[s] = 1: price * (x[s] - x[t-1]) ** 2 / (t - s) - 0.1
+    """)
+    random = np.random.default_rng(0)
+    compare_wrong(model, reference, [{"x": random.normal(size=21), "opens": [1, 0, 0] * 7}])
+
+
 def test_wrong_derivations_keep_their_digits_beside_a_far_better_truth(generated):
     model, reference = both(source_of("labelled"))
     data = samples_of("labelled", LENGTHS["samples"])
