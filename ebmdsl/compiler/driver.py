@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ebmdsl.compiler import printing
 from ebmdsl.compiler.codegen.assemble import lower_loss, lower_program
 from ebmdsl.compiler.codegen.fused import fuse, write_fused, write_units
-from ebmdsl.compiler.codegen.module import Module, write_module
+from ebmdsl.compiler.codegen.module import FUNCTION_IMPORTS, Module, write_module
 from ebmdsl.compiler.codegen.native import write_native
 from ebmdsl.compiler.codegen.python import write_function
 from ebmdsl.compiler.codegen.recurrence import recurrence_sources
@@ -183,14 +183,14 @@ def _lowered(job: Job, model: Recognised, loss: OtherLoss | None) -> Module:
 
 
 def function_source(name: str, purpose: str, function: ArrayFunction) -> str:
-    """The definition of one lowered function whose results the data alone decides, so that it has no derivative.
+    """A module with one lowered function whose results the data alone decides, so that it has no derivative.
 
     It is for tools that evaluate parts of a model on data. It has no checks of sizes.
     """
     function = with_slicing(with_moves(with_rounding(function)))
     if VERIFY:
         verify(function)
-    return write_function(name, purpose, function)
+    return f"{FUNCTION_IMPORTS}\n\n\n{write_function(name, purpose, function)}"
 
 
 def show(job: Job, name: str) -> str:

@@ -5,15 +5,13 @@ of its loops. A *field* is an input, a set of features, an output or a latent. A
 integers, whose summands are terms too.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.compiler.codegen.module import load_function
 from ebmdsl.compiler.driver import function_source
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.builder import Builder
@@ -23,7 +21,6 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop, Term
-from ebmdsl.data import limits
 from ebmdsl.data.batch import Batch
 from ebmdsl.draw.reads import is_field
 
@@ -107,14 +104,5 @@ def listing(term: Term, batch: Batch) -> Listing:
 
 def evaluated(builder: Builder, tensors: Sequence[Tensor], batch: Batch) -> list[Array]:
     """The values of tensors that the batch alone decides, from code that is generated for them."""
-    names: dict[str, Any] = {
-        "np": np,
-        "ops": ops,
-        "layers": layers,
-        "linalg": linalg,
-        "limits": limits,
-        "inf": math.inf,
-        "nan": math.nan,
-    }
-    exec(function_source("evaluated", "For a diagram.", ArrayFunction(builder, tensors)), names)
-    return list(map(np.asarray, names["evaluated"](batch)[0]))
+    source = function_source("evaluated", "For a diagram.", ArrayFunction(builder, tensors))
+    return list(map(np.asarray, load_function(source, "evaluated")(batch)[0]))

@@ -16,7 +16,7 @@ import numpy as np
 from ebmdsl.backends.convolution.arrays import Window
 from ebmdsl.backends.interface import Array
 from ebmdsl.compiler.codegen.fused import describe
-from ebmdsl.compiler.codegen.module import Function, Module, write_module
+from ebmdsl.compiler.codegen.module import Function, Module, load_function, write_module
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.fusion import can_fuse, with_loops
 from ebmdsl.compiler.ir.tensor import Axis, Call, FeatureProduct, Name, Stage, Tensor, reads_samples, topological_order
@@ -46,10 +46,8 @@ def write_function(program: Program, name: str, purpose: str, function: ArrayFun
 
 def _evaluated(program: Program, function: ArrayFunction) -> list[Array]:
     """The results of a function that reads neither samples nor parameters."""
-    names: dict[str, Any] = {}
     module = Module([Function("constants", "What is the same in every call.", function)], program.schema)
-    exec(write_module(module), names)
-    return list(names["constants"](program.batch)[0])
+    return list(load_function(write_module(module), "constants")(program.batch)[0])
 
 
 def _is_number(tensor: Tensor) -> bool:

@@ -8,17 +8,16 @@ the data. The results are the same however the data is cut into shards.
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends import layers, linalg, ops
 from ebmdsl.backends.arrays import is_on_device, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.compiler.codegen.module import load_function
 from ebmdsl.compiler.driver import function_source
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.lower import Lowering
@@ -124,9 +123,7 @@ def _generate_source(wanted: Sequence[Columns], span: Span) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _compiled(source: str) -> Any:
-    names: dict[str, Any] = {"np": np, "ops": ops, "layers": layers, "linalg": linalg, "inf": math.inf, "nan": math.nan}
-    exec(source, names)
-    return names["columns"]
+    return load_function(source, "columns")
 
 
 def _on_host(batch: Batch) -> Batch:
