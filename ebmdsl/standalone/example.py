@@ -56,7 +56,7 @@ class _Writer:
         """The type of an input's element, and the C that reads one."""
         if field.kind == "features":
             count = "words_on_line(text)" if is_rest_of_line else "(size_t)next_integer(text)"
-            return f"{self._interface.name}_features", f"next_features(text, {count})"
+            return f"{self._interface.name}_features", f"next_names(text, {count})"
         is_text = field.kind == "text" or self._program.label_names(field) is not None
         c_type = "const char *" if is_text else "double" if field.kind == "real" else "int64_t"
         return c_type, _READERS[c_type]

@@ -296,7 +296,7 @@ class _Writer:
                 keys, nowhere = program.label_keys(domain)
                 return f"key_or(call->model, (Keys){keys}, {args[0]}, {nowhere})"
             case "batch.label_places", [domain, False]:
-                labels = [_as_number(label) for label in program.engine.vocabulary.labels(domain)]
+                labels = [_as_number(label, tensor.args[0].kind) for label in program.engine.vocabulary.labels(domain)]
                 table = program.weights.pointer(np.array(labels), "AS_DOUBLE")
                 return f"place_of_value((real){args[0]}, {table}, {len(labels)}, {program.spare(domain)})"
             case "batch.is_listed", [source]:
@@ -314,11 +314,15 @@ _LISTING = {
 }
 
 
-def _as_number(label: Any) -> float:
-    """The number that finds this label, as in `LabelIndex`; NaN if none does."""
+def _as_number(label: Any, kind: str) -> float:
+    """The number of this kind that finds the label, as in `LabelIndex`; NaN if none does."""
     if not isinstance(label, str):
         return float(label)
-    return float(label) if label.lstrip("-").isdecimal() and label.isascii() and str(int(label)) == label else math.nan
+    try:
+        number = float(label) if kind == "real" else int(label)
+        return float(number) if str(number) == label else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
 
 
 def _check(tensor: Tensor, args: Sequence[str]) -> str:

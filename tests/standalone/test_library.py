@@ -76,6 +76,15 @@ param w[2]
 lattice walk for t in T + 1 from 0 to T:
   arc t-1 for k in 2 sets y[place[t-1]] = k: w[k] * t
 """
+# Numbers find the labels that spell them, and no others.
+SPELLED = """
+domain Mark = {"--5", "5", "05", "0.5", 7}
+input n : int
+input x : real
+output y : 2
+param w[Mark, 2]
+factor f: w[n, y] + 2 * w[x, y]
+"""
 
 
 def test_each_part_of_the_language_gives_pythons_answers(tmp_path):
@@ -84,6 +93,8 @@ def test_each_part_of_the_language_gives_pythons_answers(tmp_path):
     cases.append(with_reals(SHARP, "sharp", [(6, 10), (1, 10)]))
     places = [[2, 0, 1], [0, 0, 1], list(range(70))[::-1]]
     cases.append(Case(randomise(compiled(UNPROVEN, "walker")), [{"T": len(p), "place": p} for p in places]))
+    numbers = [{"n": 5, "x": 0.5}, {"n": 7, "x": 7.0}]
+    cases.append(Case(randomise(compiled(SPELLED, "next")), numbers))
     cases.append(with_reals(PATHS, "paths", [(4, 2)]))
     cases[-1].model.latents = "sum"
     assert cases[3].model.latents == "sum"
