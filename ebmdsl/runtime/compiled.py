@@ -8,6 +8,7 @@ outcomes to warn of if they are approximate.
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -271,7 +272,9 @@ class CompiledModel:
         def query(problem: Problem, over: Over) -> tuple[list[Array], list[Outcome]]:
             outcome = problem.require_possible(problem.estimate(over, beta), over)
             rows = np.column_stack([outcome.values, outcome.standard_errors])
-            return list(rows), [] if outcome.converged.all() else [outcome]
+            if outcome.converged.all():  # the standard errors say all that a warning would
+                outcome = dataclasses.replace(outcome, approximations=set())
+            return list(rows), [outcome]
 
         return self._query_array(data, clamp, query, "the estimate is", beta).reshape(-1, 2)
 

@@ -96,6 +96,16 @@ def test_a_size_with_no_configuration_names_its_first_sample():
         model.loss_and_grad(CHAINS)
 
 
+def test_estimates_of_which_only_some_converge(monkeypatch):
+    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 1)
+    source = "size T\noutput y[T] : 2\nfactor f for i in T, j in i: 9 * sin(7 * i * j + j) * (y[i] == y[j])"
+    inference = ebmdsl.Inference("ais", iterations=2, draws=8)
+    model = ebmdsl.compile(source=source, backend="numpy", inference=inference)
+    with pytest.warns(ebmdsl.EbmWarning, match="2 not known to have converged"):
+        found = model.free_energy_estimate([{"T": 1}, {"T": 40}] * 2)
+    assert_allclose(found[::2], [[-np.log(2), 0]] * 2, atol=1e-6)
+
+
 def test_evaluate_predicts_each_size_once(monkeypatch):
     randomise(model := ebmdsl.compile(source=CHAIN, backend="numpy"))
     pairs = [pair for s in CHAINS for pair in zip(s["y"], model.predict([s])[0]["y"], strict=True) if None not in pair]
