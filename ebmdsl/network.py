@@ -40,6 +40,7 @@ _MEGABYTES = 1536
 # simplifying so many for each step of the elimination.
 _BRIEF_EFFORT, _EFFORT_A_STEP = 1e6, 1 / 16
 _MOST_SETTINGS = 4096  # each takes two solutions
+_MOST_JOINT_AXES, _MOST_JOINT_ENTRIES = 32, 1 << 26
 _OTHER_TASK_NAMES = {"MPE": "MAP"}
 
 
@@ -144,11 +145,11 @@ class Network:
             raise UsageError(unknown_choice("task", task, [*TASKS, *_OTHER_TASK_NAMES]))
         if name != "MAR" and (name == "MMAP") != (query is not None):
             raise UsageError("MMAP needs a query: the variables to maximise over. PR and MAP take none")
-        if joint and (name != "MAR" or not query):
-            raise UsageError("a joint posterior needs the task MAR, and a query that lists its variables")
         if time_limit is not None and not (isinstance(time_limit, numbers.Real) and float(time_limit) > 0):
             raise UsageError(f"the time limit is a positive number of seconds; not {time_limit!r}")
         asked = self._query(query)
+        if joint and (name != "MAR" or not asked):
+            raise UsageError("a joint posterior needs the task MAR, and a query that lists its variables")
         if isinstance(evidence, Mapping) and any(map(_is_soft, evidence.values())):
             hard = {variable: state for variable, state in evidence.items() if not _is_soft(state)}
             named = None if query is None else [self._variable_names[v] for v in asked]
@@ -199,6 +200,8 @@ class Network:
             raise UsageError(
                 f"a joint posterior takes at most {_MOST_SETTINGS:,} settings of all but its last variable"
             )
+        if len(asked) > _MOST_JOINT_AXES or math.prod(self._counts[asked].tolist()) > _MOST_JOINT_ENTRIES:
+            raise UsageError("the table of this joint posterior would be too large; leave out the observed variables")
         seconds = time_limit and time_limit / (2 * count + 1)
         parts, table = [self.solve("MAR", hard, names, seconds, options)], np.zeros(self._counts[asked])
         for setting in itertools.product(*choices):

@@ -6,7 +6,7 @@ from typing import Annotated
 from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import output_option, report
-from ebmdsl.data.formats.by_suffix import read_network
+from ebmdsl.data.formats.by_suffix import network_name, read_network
 from ebmdsl.data.formats.network_source import NetworkSource
 from ebmdsl.errors import FileError, UsageError, warn
 
@@ -18,7 +18,7 @@ def import_(
     as_json: options.Json = False,
 ) -> None:
     """Write a BIF or UAI file as a model that can be trained, drawn and edited."""
-    target = output or Path(f"{path.name.split('.')[0]}.ebm")
+    target = output or Path(f"{network_name(path)}.ebm")
     if target.suffix != ".ebm":
         raise UsageError(f"{target}: a model's file ends in .ebm")
     if target.exists():

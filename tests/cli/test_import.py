@@ -139,6 +139,23 @@ def test_joint_posteriors_with_soft_evidence(tmp_path, seed):
             opened.solve("MAR", {names[1]: wrong})
 
 
+def test_a_joint_posterior_needs_some_variables_and_not_too_many(tmp_path):
+    (tmp_path / "n.uai").write_text(f"MARKOV 40 {'2 ' * 40} 1 1 0 2 1 3")
+    (tmp_path / "none.query").write_text("0")
+    network = ebmdsl.load_network(tmp_path / "n.uai", "numpy")
+    assert network.solve("MAR", query=np.arange(2), joint=True).joint[1] == pytest.approx([0.375] * 2)
+    with pytest.raises(ebmdsl.UsageError, match="lists its variables"):
+        network.solve("MAR", query=tmp_path / "none.query", joint=True)
+    with pytest.raises(ebmdsl.UsageError, match="too large"):
+        network.solve("MAR", dict.fromkeys(range(39), 0), range(40), joint=True)
+
+
+def test_bif_is_not_written_with_one_name_for_two_variables(tmp_path):
+    model = ebmdsl.compile(source="output y[1] : 2\noutput y_0 : 2\nfactor f: y[0]\nfactor g: y_0", backend="numpy")
+    with pytest.raises(ebmdsl.UsageError, match="two would be written as y_0"):
+        model.export([{}], tmp_path / "n.bif")
+
+
 def test_solve_prints_names(tmp_path):
     tables = [-np.log([0.2, 0.8]), -np.log([[0.9, 0.1], [0.3, 0.7]])]
     rain = FactorList([2, 2], [[0], [0, 1]], tables, ["rain", "grass"], [["yes", "no"], ["wet", "dry"]], [0, 1])

@@ -1,5 +1,6 @@
 """Bayesian networks in the interchange format BIF."""
 
+import collections
 import itertools
 import math
 import re
@@ -41,6 +42,9 @@ def read(path: files.PathLike) -> FactorList:
 def write(network: FactorList, name: str, digits: int) -> str:
     """The text of a Bayesian network that has names, with probabilities of so many significant digits."""
     names, states = list(map(_written, network.names)), [list(map(_written, each)) for each in network.states]
+    for listed in (names, *states):
+        if repeated := [text for text, count in collections.Counter(listed).items() if count > 1]:
+            raise UsageError(f"BIF needs distinct names, and two would be written as {repeated[0]:.40}")
     lines = [f"network {_written(name)} {{", "}"]
     for variable, values in zip(names, states, strict=True):
         lines += [f"variable {variable} {{", f"  type discrete [ {len(values)} ] {{ {', '.join(values)} }};", "}"]
