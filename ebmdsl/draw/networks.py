@@ -60,8 +60,8 @@ def _of_sample(ground: Ground, arcs: Sequence[tuple[Element, Element]] | None) -
     has_arrays = any(window.ranges for window in ground.windows.values() if window.is_variable)
     factors, stubs = drawn_factors(scene, ground) if has_arrays else (ground.factors, [])
     pairs = [pair for factor in factors for pair in itertools.combinations(factor.variables, 2)]
+    pairs += [pair for factor in factors for pair in itertools.product(factor.inputs, factor.variables)]
     if not has_arrays:
-        pairs += [pair for factor in factors for pair in itertools.product(factor.inputs, factor.variables)]
         elements = [element for window in ground.windows.values() for element in window.elements]
         numbers = {element: number for number, element in enumerate(elements)}
         joined = [(numbers[a], numbers[b]) for a, b in (pairs if arcs is None else arcs) if {a, b} <= numbers.keys()]
@@ -72,8 +72,6 @@ def _of_sample(ground: Ground, arcs: Sequence[tuple[Element, Element]] | None) -
     frame_slices(scene, ground, circles.nodes)
     for element, direction in stubs:
         scene.stub(circles.nodes[element], direction)
-    for factor in factors:
-        pairs += [(given, v) for given in factor.inputs for v in factor.variables]
     if arcs is not None:
         shown = {*pairs, *(pair[::-1] for pair in pairs)}
         pairs = [(a, b) for a, b in arcs if (a, b) in shown or not (ground.is_variable(a) or ground.is_variable(b))]

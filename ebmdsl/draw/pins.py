@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.draw.occupancy import OccupancyGrid
-from ebmdsl.draw.scene import Node, Scene
+from ebmdsl.draw.scene import Node, Scene, bounding_box, corners_of
 from ebmdsl.errors import UsageError, unknown_choice, warn
 
 _FARTHEST = 3000  # points, along either axis
@@ -52,16 +52,14 @@ def _position(name: str, position: Any) -> complex:
 
 
 def _holds(plate: Node, node: Node) -> bool:
-    return node is not plate and bool(plate.contains(node.at + np.array([node.extent, -node.extent]) / 2).all())
+    return node is not plate and bool(plate.contains(np.array(corners_of([node]))).all())
 
 
 def _grow(plate: Node, nodes: list[Node]) -> None:
     """Enlarge a plate until it holds these nodes again."""
-    reaches = [(plate.at, plate.extent / 2)]
-    reaches += [(node.at, node.extent / 2 + _PLATE_PADDING) for node in nodes if not _holds(plate, node)]
-    corners = np.array([at + side * reach for at, reach in reaches for side in (-1, 1)])
-    low, high = complex(corners.real.min(), corners.imag.min()), complex(corners.real.max(), corners.imag.max())
-    for caption in plate.parts if reaches[1:] else ():  # it keeps its corner
+    outside = [node for node in nodes if not _holds(plate, node)]
+    low, high = bounding_box(corners_of([plate]) + corners_of(outside, _PLATE_PADDING))
+    for caption in plate.parts if outside else ():  # it keeps its corner
         side = complex(*np.sign([(caption.at - plate.at).real, (caption.at - plate.at).imag]))
         growth = (high - low - plate.extent) / 2
         caption.at += (low + high) / 2 - plate.at + complex(side.real * growth.real, side.imag * growth.imag)

@@ -167,10 +167,8 @@ class Scene:
         """The top left and bottom right corners of the bounding box."""
         labels = [*(node.name for node in self.nodes), *(edge.label for edge in self.edges)]
         boxes: list[Node | Text] = [*self.nodes, *self.texts, *filter(None, labels)]
-        corners = [box.at + side * box.extent / 2 for box in boxes for side in (-1, 1)]
         curves = [edge.points() for edge in self.edges if not edge.is_straight]
-        points = np.concatenate([corners or [0j], *curves])
-        return complex(points.real.min(), points.imag.min()), complex(points.real.max(), points.imag.max())
+        return bounding_box(np.concatenate([corners_of(boxes) or [0j], *curves]))
 
     def add_caption(self, title: str) -> None:
         """Write the title above the diagram, and the notes and omissions below it."""
@@ -199,6 +197,17 @@ def _width_in_ems(character: str) -> float:
 def _line_width_in_ems(line: str) -> float:
     scales = {Style.SUBSCRIPT: SCRIPT_SCALE, Style.SUPERSCRIPT: SCRIPT_SCALE}
     return sum(scales.get(style, 1) * sum(map(_width_in_ems, run)) for style, run in runs(line))
+
+
+def corners_of(boxes: Sequence[Node | Text], padding: complex = 0j) -> list[complex]:
+    """The top left and bottom right corners of each box, with so much padding around it."""
+    return [box.at + side * (box.extent / 2 + padding) for box in boxes for side in (-1, 1)]
+
+
+def bounding_box(points: Sequence[complex] | Array) -> tuple[complex, complex]:
+    """The top left and bottom right corners of the least box that holds these points."""
+    xs, ys = np.real(points), np.imag(points)
+    return complex(xs.min(), ys.min()), complex(xs.max(), ys.max())
 
 
 def text_extent(text: str, size: int) -> complex:

@@ -8,10 +8,8 @@ a *site* is one position of that grid. Directions are complex numbers x + iy, wi
 import itertools
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from ebmdsl.draw.ground import Element, Factor, Ground, element_name, in_arrays
-from ebmdsl.draw.scene import Node, Scene, printable
+from ebmdsl.draw.scene import Node, Scene, bounding_box, corners_of, printable
 
 IN_ROW, IN_GRID = 10, 9  # by default, the most elements along a 1-D array, and along each axis of a grid
 # With more links than this in all, and than this for each variable, only one variable's links are drawn.
@@ -53,10 +51,7 @@ def frame_slices(scene: Scene, ground: Ground, nodes: Mapping[Element, Node]) ->
     for volume in [window for window in ground.windows.values() if window.is_variable and len(window.ranges) > 2][:1]:
         for leading in itertools.product(*volume.ranges[:-2]) if volume.elements else ():
             inside = [node for (_, index), node in nodes.items() if index[:-2] == leading]
-            corners = np.array(
-                [node.at + side * (node.extent / 2 + _SLICE_PADDING) for node in inside for side in (-1, 1)]
-            )
-            low, high = complex(corners.real.min(), corners.imag.min()), complex(corners.real.max(), corners.imag.max())
+            low, high = bounding_box(corners_of(inside, _SLICE_PADDING))
             scene.node("plate", (low + high) / 2, high - low)
             name = ground.sample.names.indexed(volume.field.name, ", ".join([*map(str, leading), ":", ":"]))
             scene.write(name, complex((low + high).real / 2, low.imag - 11))
