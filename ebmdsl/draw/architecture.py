@@ -33,10 +33,8 @@ class _Block(NamedTuple):
 
 def architecture(graph: Graph, names: Names) -> Scene:
     """Lay out a model's architecture, which needs no data."""
-    scene, (energy, left_out) = (
-        Scene(meanings={"plate": "net", "uses": "shared parameters"}),
-        energy_module(graph, _MAX_FACTORS),
-    )
+    scene = Scene(meanings={"plate": "net", "uses": "shared parameters"})
+    energy, left_out = energy_module(graph, _MAX_FACTORS)
     if left_out:
         scene.omissions.append(f"{_MAX_FACTORS} of {_MAX_FACTORS + left_out} factors are drawn")
     blocks: dict[Module, _Block] = {}

@@ -110,11 +110,8 @@ def _over(loops: Sequence[tree.Loop]) -> str:
 def _described(layer: Layer) -> str:
     if not isinstance(layer, Convolution | Pooling):
         return layer.kind
-    stride = (
-        ""
-        if layer.strides == (layer.sizes if isinstance(layer, Pooling) else (1,) * len(layer.sizes))
-        else f", stride {'×'.join(map(str, layer.strides))}"
-    )
+    usual = layer.sizes if isinstance(layer, Pooling) else (1,) * len(layer.sizes)
+    stride = "" if layer.strides == usual else f", stride {'×'.join(map(str, layer.strides))}"
     name = f"{layer.pooling} pool" if isinstance(layer, Pooling) else layer.kind
     return f"{name} {'×'.join(map(str, layer.sizes))}{stride}"
 

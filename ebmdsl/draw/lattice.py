@@ -322,11 +322,8 @@ class _Lattice:
                 scene.write(text, complex(self._step * place, bottom), NORMAL, "muted")
             for line, row in enumerate(self._rows):
                 text = self._row_name(row)
-                text = (
-                    text
-                    if line
-                    else f"{', '.join(self._sample.names.of(axis.name) for axis in self._axes[1:])} = {text}"
-                )
+                if not line:
+                    text = f"{', '.join(self._sample.names.of(axis.name) for axis in self._axes[1:])} = {text}"
                 scene.write(
                     text,
                     complex(low.real - 8 - text_extent(text, NORMAL).real / 2, self._pitch * line),

@@ -38,11 +38,8 @@ def _majorised(distances: Array) -> Array:
     count = len(distances)
     centring = np.eye(count) - 1 / count
     values, vectors = np.linalg.eigh(-centring @ distances**2 @ centring / 2)
-    # The noise parts vertices that have the same neighbours.
-    points = (vectors[:, -2:] * np.sqrt(abs(values[-2:])) + np.random.default_rng(0).normal(0, 0.01, (count, 2))) @ [
-        1j,
-        1,
-    ]
+    noise = np.random.default_rng(0).normal(0, 0.01, (count, 2))  # separates vertices that have the same neighbours
+    points = (vectors[:, -2:] * np.sqrt(abs(values[-2:])) + noise) @ [1j, 1]
     weights = (1 - np.eye(count)) / (distances + np.eye(count)) ** 2
     inverse = np.linalg.inv(np.diag(weights.sum(1)) - weights + 1 / count)
     for _ in range(_ITERATIONS):

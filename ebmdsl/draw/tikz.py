@@ -153,13 +153,10 @@ def _node(node: Node, name: str) -> str:
     font, lines = _content(node.text, node.size)
     options = f"ebm {node.kind}, minimum width={node.extent.real:.1f}bp, minimum height={node.extent.imag:.1f}bp"
     drawn = ""
-    if NODES[node.kind].shape == "circle" and (
-        lines or node.is_ellipse
-    ):  # a node of TikZ would grow with its text, and has no ellipse
-        drawn, options = (
-            rf"\path[ebm {node.kind}] {_ellipse(name, node.extent / 2)}; ",
-            f"text=ebm-{NODES[node.kind].text}",
-        )
+    # A node of TikZ would grow with its text, and has no ellipse.
+    if NODES[node.kind].shape == "circle" and (lines or node.is_ellipse):
+        drawn = rf"\path[ebm {node.kind}] {_ellipse(name, node.extent / 2)}; "
+        options = f"text=ebm-{NODES[node.kind].text}"
     drawn += rf"\node[{options}{f', {font}' if lines else ''}] at ({name}) {{{lines}}};"
     ring = _ellipse(name, node.extent / 2 - RING_GAP * (1 + 1j))
     return rf"{drawn} \draw[ebm {node.kind}, fill=none, line width=0.7bp] {ring};" if node.has_ring else drawn

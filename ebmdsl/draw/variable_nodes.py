@@ -60,9 +60,8 @@ class VariableNodes:
         widths = {name: extent.real for name, extent in extents.items()}
         self.widest = max(widths.values(), default=0)
         self.step, self.pitch = self._spacing(factors, has_squares)
-        upper = {a for (a, _), (b, _) in arcs if a != b} - {
-            b for (a, _), (b, _) in arcs if a != b and ground.is_variable((a, ()))
-        }
+        between = [(tail, head) for (tail, _), (head, _) in arcs if tail != head]  # the names of two fields
+        upper = {tail for tail, _ in between} - {head for tail, head in between if ground.windows[tail].is_variable}
         self.nodes = self._draw(places(ground, widths, self.step, self.pitch, upper), extents)
 
     def _charted_variables(self, factors: Sequence[Factor]) -> set[str]:
@@ -135,9 +134,8 @@ class VariableNodes:
         rows = [
             len(window.elements) for window in self._windows.values() if window.is_variable and len(window.ranges) == 1
         ]
-        return step, self.widest + (64 if has_squares else 34) + (
-            0.16 * step * max(rows) if rows[1:] and (has_squares or bipartite_links(factors)) else 0
-        )
+        fans_out = len(rows) > 1 and (has_squares or bipartite_links(factors))
+        return step, self.widest + (64 if has_squares else 34) + (0.16 * step * max(rows) if fans_out else 0)
 
     def _draw(self, spots: Mapping[Element, complex], extents: Mapping[str, complex]) -> dict[Element, Node]:
         """Add a node at each distinct position in `spots`, and return each element's node."""

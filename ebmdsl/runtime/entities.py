@@ -9,7 +9,6 @@ sets of partial labels, and each is scored as any labels are.
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -21,6 +20,7 @@ from ebmdsl.data.dataset import Coded, Dataset
 from ebmdsl.data.span_tags import Scheme, Tags
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.answers import Answer, Entity, answers, elements_of
+from ebmdsl.inference.layout import Instances
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.program.schema import Field, Label
@@ -101,7 +101,7 @@ def _is_markov_chain(problem: Problem) -> bool:
     )
 
 
-def _gaps(instances: Any) -> Array:
+def _gaps(instances: Instances) -> Array:
     return np.asarray(to_host(instances.elements[1]) - to_host(instances.elements[0]))
 
 
@@ -136,9 +136,8 @@ def _from_neighbours(pairs: Array, tags: Tags, best: Array, starts: Array, first
 
     continues = tags.continues
     may_open = np.isin(firsts, starts)[:, None, None] | ~continues
-    mass = (pairs[firsts] * may_open).sum(1, np.float64) * (
-        tags.is_inside & (tags.kinds == tags.kinds[best[firsts], None])
-    )
+    is_of_kind = tags.is_inside & (tags.kinds == tags.kinds[best[firsts], None])
+    mass = (pairs[firsts] * may_open).sum(1, np.float64) * is_of_kind
     for offset in range(1, int((lasts - firsts).max()) + 1):
         going = np.flatnonzero(lasts - firsts >= offset)
         mass[going] = step(mass[going], firsts[going] + offset, continues)
@@ -171,9 +170,8 @@ def _cases(tagging: Tagging, span: Entity, length: int) -> Iterator[list[set[Lab
     tags = tagging.tags
     of_kind = tags.is_inside & (tags.kinds == span.kind)
     goes_on, joins = of_kind & tags.may_go_on, of_kind & tags.may_join
-    for first_joins, last_goes_on in itertools.product(
-        (False,) if tagging.is_well_formed else (False, True), (False, True)
-    ):
+    openings = (False,) if tagging.is_well_formed else (False, True)
+    for first_joins, last_goes_on in itertools.product(openings, (False, True)):
         allowed = dict.fromkeys(range(span.start, span.stop), of_kind)
         for position in range(span.start + 1, span.stop):
             allowed[position - 1], allowed[position] = allowed[position - 1] & goes_on, joins

@@ -12,22 +12,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.formats.factors import FactorList
 
 # The words that a variable may not hide, since the model uses them or the grammar would misread them.
-_RESERVED = (
-    "conditional",
-    "log",
-    "logsumexp",
-    "nll",
-    "inf",
-    "not",
-    "and",
-    "or",
-    "if",
-    "else",
-    "for",
-    "in",
-    "over",
-    "where",
-)
+_RESERVED = "conditional log logsumexp nll inf not and or if else for in over where"
 _CONDITIONAL = """
 # The energy of a value, given a row of logarithms. It normalises the row, so training keeps each row a distribution.
 fn conditional(row, value) = logsumexp(row) - row[value]"""
@@ -62,7 +47,7 @@ class NetworkSource:
 
     def __init__(self, network: FactorList, title: str) -> None:
         self._network, self._title = network, title
-        taken = set(_RESERVED)
+        taken = set(_RESERVED.split())
         self.variables = identifiers(network.names or [f"x{n}" for n in range(len(network.counts))], taken)
         states = identifiers([f"{name}_states" for name in self.variables], taken)
         self._types = states if network.states else list(map(str, network.counts))
