@@ -29,6 +29,7 @@ FOR_REALS = ("grid", "descent", "langevin")  # these, and importance sampling, l
 # "ais" is `auto`, with annealed importance sampling for each sum that is not exact.
 METHODS = (*EXACT_FIRST, *(FOR_MINIMA | FOR_SOFT_MINIMA), *FOR_REALS, "importance", "ais")
 CANDIDATES = 100  # the values that importance sampling draws by default
+NEAR_ZERO_BETA = 1e-20  # at which all finite energies are alike, and inf is still impossible
 SCHEDULES = ("sequential", "parallel")  # of message passing
 
 Side = Literal["lower", "upper"]  # of a bound on a soft minimum

@@ -18,6 +18,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import ImpossibleError, NumericError, UsageError
 from ebmdsl.inference.layout import FactorTables, Instances, Layout
+from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.tables import Evaluated
 from ebmdsl.program.program import Query
@@ -210,7 +211,7 @@ class Problem(abc.ABC):
 
     def scatter(self, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         """Random configurations that pay no heed to the energy, except that it is finite."""
-        return self.solver.draw("all", 1e-20, count, streams)
+        return self.solver.draw("all", NEAR_ZERO_BETA, count, streams)
 
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         """An outcome whose `bounds` and `values` lie on the two sides of the true values."""

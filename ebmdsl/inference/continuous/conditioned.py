@@ -31,6 +31,7 @@ from ebmdsl.inference.continuous.space import Streams
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.structures import SPECIALISED
 from ebmdsl.inference.tables import Evaluated, no_stage
@@ -129,7 +130,7 @@ class Conditioned(Solution):
             self._solutions = solve(cases, wanted)
         except Divergence:  # which does not matter in a case that other factors forbid
             # At so small a beta, only a forbidden case has the probability 0.
-            wanted &= self._probabilities(np.zeros(len(wanted)), 1e-20) > 0
+            wanted &= self._probabilities(np.zeros(len(wanted)), NEAR_ZERO_BETA) > 0
             self._solutions = solve(cases, wanted)
         self._inner = inner = combined(cases, self._solutions, wanted)
         self._is_exact, self._has_converged = (

@@ -32,6 +32,7 @@ from ebmdsl.inference.continuous.solution import Solution, by_solution, combined
 from ebmdsl.inference.continuous.space import BatchSpace, Region, Streams, by_element
 from ebmdsl.inference.discrete import SolverChoice
 from ebmdsl.inference.layout import Layout
+from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache, Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Parts
@@ -312,7 +313,7 @@ class ContinuousProblem(Problem):
     def scatter(self, count: int, streams: Streams) -> list[Outcome]:
         points = self._space.scattered(by_element(self._space, streams, "random", count))
         # At so small a beta, all labels that are not forbidden are equally likely.
-        return self._completed(self._surface("all", 1e-20), points, streams)
+        return self._completed(self._surface("all", NEAR_ZERO_BETA), points, streams)
 
     def _is_walk(self, carried: Any) -> bool:
         """Whether `carried`, which may come from a checkpoint, is the (points, labels, step sizes) of this block."""

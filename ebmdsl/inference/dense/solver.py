@@ -21,7 +21,7 @@ from ebmdsl.inference.dense.state import State
 from ebmdsl.inference.dense.task import RandomBits, Task, random_bits
 from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.layout import Layout, Table
-from ebmdsl.inference.options import FOR_SOFT_MINIMA, Side
+from ebmdsl.inference.options import FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache
 
@@ -174,8 +174,8 @@ class DenseSolver(GeneralSolver):
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         task, options = self.task(over), self._options
-        is_blind = beta <= sweeps.BLIND_BETA and not self.energy.forbids_pairs
-        is_closed = task.is_independent | is_blind
+        is_uniform = beta <= NEAR_ZERO_BETA and not self.energy.forbids_pairs
+        is_closed = task.is_independent | is_uniform
         is_listed = self._needs_listing(task, ~is_closed, options.method != "gibbs")
         is_swept = ~is_closed & ~is_listed
         outcomes = [task.new_outcome() for _ in range(count)] if not is_closed.all() else []

@@ -20,7 +20,7 @@ from ebmdsl.inference.dense.kernels.reference import VALUES, total
 from ebmdsl.inference.dense.state import State, part_of
 from ebmdsl.inference.dense.task import RandomBits, Task, random_bits
 from ebmdsl.inference.dense.wiring import Group
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA
+from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 
 # The defaults of the option `iterations`, and that of `tolerance`.
@@ -31,7 +31,6 @@ _MARGINAL_CHAINS, _ANNEALING_CHAINS = 8, 2
 _MOST_DESCENT_SWEEPS = 1000  # rounding could otherwise make two tied configurations take turns for ever
 _COOLING = 20  # the ratio of annealing's first temperature to its last
 _PILOT_SHARE, _SMOOTHING = 0.1, 0.05  # see `estimate`
-BLIND_BETA = 1e-20  # at which all finite energies are alike
 
 
 def shared_bits(task: Task, chains: int) -> RandomBits:
@@ -61,7 +60,7 @@ def gibbs_sweep(
 def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
     """Naive mean field from uniform beliefs, an upper bound."""
     options, batch = task.options, task.energy.batch
-    state = task.started(1, lambda number: task.kernels.soft_minima(task.unary[number], BLIND_BETA)[1])
+    state = task.started(1, lambda number: task.kernels.soft_minima(task.unary[number], NEAR_ZERO_BETA)[1])
     is_running = chosen.copy()
     for _ in range(options.iterations or MEAN_FIELD_SWEEPS):
         # A sample stops when it has converged, so that its result does not depend on the others.
@@ -98,7 +97,7 @@ def minimise(task: Task, outcome: Outcome, chosen: Array, anneals: bool = True) 
     """The best of a few chains, which anneal from random labels and then descend to a local minimum."""
     options, batch = task.options, task.energy.batch
     bits = shared_bits(task, options.draws or _ANNEALING_CHAINS)
-    state = task.drawn(task.unary, BLIND_BETA, bits())
+    state = task.drawn(task.unary, NEAR_ZERO_BETA, bits())
     if anneals:
         hot = 0.5 / _scale(task, state)
         for ratio in np.geomspace(1, _COOLING, options.iterations or ANNEALING_SWEEPS):
@@ -134,7 +133,7 @@ class Chains:
     def draws(self, count: int, gap: int) -> Iterator[State]:
         """Yields the state of all chains `count` times, with `gap` sweeps before each. The state is reused."""
         task, beta, bits = self._task, self._beta, self._bits
-        state = task.drawn(task.unary, BLIND_BETA, bits())
+        state = task.drawn(task.unary, NEAR_ZERO_BETA, bits())
         half = max(round(_BURN_IN * (task.options.iterations or GIBBS_SWEEPS) / 2), 1)
         # The first half of the burn-in cools the chains, since a sudden drop to beta would freeze defects in.
         hot = np.minimum(0.5 / _scale(task, state), beta)

@@ -11,9 +11,9 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference import ais
 from ebmdsl.inference.graph.kernels.interface import GraphGradient
 from ebmdsl.inference.graph.task import Task
+from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 
-_BLIND_BETA = 1e-20  # at which all finite energies are alike
 _SWEEPS_A_CALL = 1000
 
 
@@ -35,7 +35,7 @@ def estimate(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
     ends, log_weights = [], np.zeros((structure.samples, chains))
     for chain, seed in enumerate(np.random.SeedSequence(task.options.seed).generate_state(chains, np.uint64)):
         seeds, labels = np.full(structure.samples, seed), lowest.copy()
-        sweeper.gibbs(chosen, _BLIND_BETA * each, np.inf * each, seeds, range(1), labels)
+        sweeper.gibbs(chosen, NEAR_ZERO_BETA * each, np.inf * each, seeds, range(1), labels)
         energies = np.where(chosen, task.kernels.energies(task.graphs, chosen, labels), 0)
         log_weights[:, chain] = -step * energies
         for first in range(1, sweeps + 1, _SWEEPS_A_CALL):

@@ -14,7 +14,7 @@ from ebmdsl.inference.agreement import chains_agree
 from ebmdsl.inference.graph import minimum
 from ebmdsl.inference.graph.kernels.interface import Search
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import FOR_SOFT_MINIMA
+from ebmdsl.inference.options import FOR_SOFT_MINIMA, NEAR_ZERO_BETA
 
 SWEEPS = 1000  # the default of the option `iterations`
 # The shares of those sweeps that a chain makes before its first draw, and between two draws of the query `sample`.
@@ -24,7 +24,6 @@ FEWEST_CHAINS, MOST_CHAINS, MARGINAL_CHAINS = 4, 32, 8
 # The first half of the burn-in cools a chain through so many temperatures. In the second half its labels are counted so
 # many times, for the test of agreement.
 _COOLING_STAGES, _CHECKS = 10, 25
-_BLIND_BETA = 1e-20  # at which all finite energies are alike
 # Table entries that a chain may read in search of a start that breaks no hard constraint.
 _START_EFFORT = 2 * 10**7
 
@@ -77,7 +76,7 @@ class Chains:
     def _scattered(self, seeds: Array) -> tuple[Array, Array]:
         """Random labels that break no hard constraint; and the samples that did not have to take those of `start`."""
         labels, is_lost = self.start.labels.copy(), np.zeros_like(self._chosen)
-        self._sweep(_BLIND_BETA, seeds, range(1), labels, penalty=0)
+        self._sweep(NEAR_ZERO_BETA, seeds, range(1), labels, penalty=0)
         if (constrained := self._chosen & self._sweeper.facts.has_inf).any():
             is_lost = constrained & (self._sweeper.satisfy(constrained, _START_EFFORT, labels) != Search.FOUND)
             np.copyto(labels, self.start.labels, where=is_lost[self._task.structure.segment_ids])

@@ -23,6 +23,7 @@ from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MAS
 from ebmdsl.inference.lattice.machines import read_of
 from ebmdsl.inference.lattice.solver import LatticeSolver, Selection
 from ebmdsl.inference.lattice.structure import labels_of
+from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.program.lattice import FIRST_STATE, PRIOR, PROBE, SECOND_PROBE
 from ebmdsl.program.schema import Label
@@ -120,7 +121,7 @@ def of_arcs(
     best = answered.selections("truth", may_fold=False)[0] if answered else selection
     hard, _ = _probed(answered or problem, best, over, math.inf, probe)
     # With beta near 0, every arc on a path of finite energy has a marginal above 0.
-    usable = _probed(problem, selection, over, 1e-20, probe)[0][PROBE] + soft[PROBE] + hard[PROBE] > 0
+    usable = _probed(problem, selection, over, NEAR_ZERO_BETA, probe)[0][PROBE] + soft[PROBE] + hard[PROBE] > 0
     lattices, results = problem.pool(selection).lattices, []
     lattices = dataclasses.replace(lattices, energies=to_host(lattices.energies))
     alphabet = vocabulary.schema.spelled_values(assembly.output) if assembly.output else 0
