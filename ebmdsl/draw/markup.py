@@ -79,7 +79,10 @@ def from_tex(source: str) -> str:
         if (command := token[1:]) in ACCENTS:
             return operand() + ACCENTS[command]
         if command not in _COMMANDS:
-            hint = did_you_mean(command, [*_COMMANDS, *ACCENTS]) or "it knows Greek letters and a few symbols"
+            others = " ".join(f"\\{name}" for name in (*ACCENTS, *_COMMANDS) if name not in LETTERS)
+            hint = did_you_mean(command, [*_COMMANDS, *ACCENTS]) or f"it knows Greek letters and {others}"
+            if command in ("mathrm", "text", "textrm", "operatorname"):
+                hint = "write upright text outside the dollar signs, and a subscript as in $S_{leak}$"
             raise UsageError(f"a label's formula has no command {token}; {hint}")
         return _COMMANDS[command]
 

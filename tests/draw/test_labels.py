@@ -105,6 +105,8 @@ def test_a_pin_on_another_node_warns(model):
     [
         ({"labels": {"pis": "a"}}, "did you mean 'psi'"),
         ({"labels": {"psi": r"$\input{x}$"}}, r"no command \\input"),
+        ({"labels": {"psi": r"$\mathbf{x}$"}}, r"Greek letters and \\hat \\tilde"),
+        ({"labels": {"psi": r"$S_\mathrm{leak}$"}}, "upright text outside the dollar signs"),
         ({"labels": {"psi": "$a_{b$"}}, "incomplete"),
         ({"labels": {"psi": 1}}, "maps names to texts"),
         ({"hide": ["titel"]}, "did you mean 'title'"),

@@ -327,7 +327,7 @@ def _attribute(node: tree.Attribute, scope: Scope) -> Meaning:
     if isinstance(owner.meaning, Net):
         return owner.meaning.part(node.name.text, node.name.span)
     if not isinstance(owner.meaning, Truth):
-        hint = "a function takes its argument in brackets, as in lower(word[t])"
+        hint = hints.for_attribute(node.name.text)
         raise fault("only 'truth' and nets have names after a dot, as in truth.y", node.span, hint)
     return owner.meaning.label_of(node.name.text, node.name.span)
 

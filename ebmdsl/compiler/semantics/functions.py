@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
-from ebmdsl.compiler.semantics import linalg
+from ebmdsl.compiler.semantics import hints, linalg
 from ebmdsl.compiler.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Loop
@@ -27,7 +27,7 @@ from ebmdsl.compiler.semantics.values import (
     label_name,
 )
 from ebmdsl.data.text import TEXT_FUNCTIONS
-from ebmdsl.errors import Span, did_you_mean, fault
+from ebmdsl.errors import Span, fault
 from ebmdsl.program.program import ENERGY
 
 BUILT_IN: dict[str, Meaning] = {"inf": Value(ex.INF)}
@@ -48,12 +48,13 @@ def bind_arguments(
     bound = dict(zip(formals, positional, strict=False))
     for key, argument in keywords.items():
         if key not in formals:
-            raise fault(f"{signature} has no argument '{key}'", argument.span, did_you_mean(key, formals))
+            raise fault(f"{signature} has no argument '{key}'", argument.span, hints.for_argument(key, formals))
         if key in bound:
             raise fault(f"the argument '{key}' is given twice", argument.span)
     for formal in formals:
         if formal not in bound and formal not in keywords and formal not in optional:
-            raise fault(f"{signature} needs its argument '{formal}'", span)
+            hint = f"in a net, write it without brackets: dense(10) >> {name}" if len(formals) == 1 else None
+            raise fault(f"{signature} needs its argument '{formal}'", span, hint)
     return bound | dict(keywords)
 
 

@@ -85,6 +85,13 @@ _TYPES = _table(
     ("bool boolean binary bit", "a variable with two values has the type 2"),
     ("categorical category enum label", "declare its values, as in 'domain Tag = {A, B}' or 'domain Tag = auto'"),
 )
+_ARGUMENTS = _table(
+    ("axis dim", "reduce over one axis with a comprehension, as in sum(A[i, k] for k in K)"),
+    ("kernelsize kernel poolsize", "the size of a window is called width"),
+    ("outfeatures outchannels units filters", "that is the first argument, as in dense(10)"),
+    ("infeatures inchannels inputshape inputdim", "leave it out; a layer finds the size of its input itself"),
+    ("activation", "an activation follows its layer, as in dense(10) >> relu"),
+)
 
 
 def _key(name: str) -> str:
@@ -100,6 +107,18 @@ def for_name(name: str, declared: Collection[str], built_in: Collection[str]) ->
         or did_you_mean(name, declared)
         or did_you_mean(name, built_in, _CLOSE_TO_BUILT_IN)
     )
+
+
+def for_argument(name: str, formals: Collection[str]) -> str | None:
+    """A hint for a keyword that is none of a function's `formals`."""
+    return did_you_mean(name, formals, _CLOSE_TO_BUILT_IN) or _ARGUMENTS.get(_key(name)) or did_you_mean(name, formals)
+
+
+def for_attribute(name: str) -> str:
+    """A hint for a name after a dot, on a value that has none."""
+    if name in ("T", "shape"):
+        return "write transpose(A)" if name == "T" else "len(x) is the length of an array's first axis"
+    return _NAMES.get(_key(name)) or "a function takes its argument in brackets, as in sum(x) or lower(word[t])"
 
 
 def for_type(name: str, declared: Collection[str]) -> str:

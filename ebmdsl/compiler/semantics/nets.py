@@ -244,9 +244,13 @@ def _lengths(given: Argument, most: int) -> tuple[int, ...]:
     return numbers
 
 
-def _is_on(flag: Argument | None) -> bool:
-    """The value of an option that is on by default."""
-    return flag is None or bool(Argument(flag.number, flag.span).constant)
+def _has_bias(flag: Argument | None) -> bool:
+    """The value of a layer's `bias`. Any number but 0 or 1 is refused, since it is likely a size, as in PyTorch."""
+    value = 1 if flag is None else Argument(flag.number, flag.span).constant
+    if flag is not None and value not in (0, 1):
+        hint = "give only the number of outputs, as in dense(10); a layer finds the size of its input itself"
+        raise fault("this argument is 'bias', which is 1 or 0", flag.span, hint)
+    return bool(value)
 
 
 def _convolution(
@@ -256,7 +260,7 @@ def _convolution(
         raise fault('padding is "same", with zeros around the input, or "valid", with none', padding.span)
     sizes, strides = (((_lengths(given, rank) if given else (1,)) * 2)[:rank] for given in (width, stride))
     pads = not padding or padding.constant == "same"
-    return _chain((Convolution(span, _outputs(outputs), sizes, strides, pads, _is_on(bias)),))
+    return _chain((Convolution(span, _outputs(outputs), sizes, strides, pads, _has_bias(bias)),))
 
 
 def _pooling(kind: str, span: Span, width: Argument, stride: Argument | None) -> Net:
@@ -264,7 +268,7 @@ def _pooling(kind: str, span: Span, width: Argument, stride: Argument | None) ->
 
 
 def _dense(span: Span, outputs: Argument, bias: Argument | None) -> Net:
-    return _chain((Dense(span, _outputs(outputs), _is_on(bias)),))
+    return _chain((Dense(span, _outputs(outputs), _has_bias(bias)),))
 
 
 def _embedding(span: Span, outputs: Argument, count: Argument | None) -> Net:

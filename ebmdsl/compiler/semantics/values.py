@@ -299,7 +299,10 @@ def _label_value(place: Expr, domain: Domain, span: Span) -> Expr:
     if isinstance(domain.values, range):
         return place
     if is_symbolic(domain):
-        hint = "compare it with one of its values, quoted if a declaration has the same name"
+        hint = (
+            "compare it with one of its values, quoted if a declaration has the same name; "
+            f"to index by it, give the axis its domain, as in param W[{domain.name}] or dense({domain.name})"
+        )
         raise fault(f"a label of {domain.name} is not a number", span, hint)
     if domain.has_spare:
         problem = f"a value of {domain.name} that training never met is used as a number"

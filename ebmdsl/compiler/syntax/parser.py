@@ -146,6 +146,10 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
         advice = f"the form is: {STATEMENT_FORMS[_OTHER_WORDS[word]]}" if word in _OTHER_WORDS else near
         if word in CLAUSE_FORMS:
             advice = "the lines of a lattice are indented"
+        elif re.match(r"target\s*\+=|\w+\s*(\[.*\])?\s*~", text):
+            advice = "write minus the log-probability as a factor, as in 'factor fit: 0.5 * (y - mean) ** 2'"
+        elif word in ("real", "int", "vector", "matrix", "array", "simplex"):
+            advice = "a declaration starts with its role, as in 'input x : real[3]' or 'param w[3]'"
         elif re.match(r"\w+\s*=", text):
             advice = "name a value with 'let'; an output that a lattice spells is written text = labels(...)"
         return fault(f"no statement starts with '{word or text[0]}'", at(0, len(word)), advice)
@@ -164,6 +168,8 @@ def _explain(error: lark.UnexpectedInput, span: Span, text: str, start: str) -> 
         hint = "an indented line continues the statement above; start a new one at the margin"
     elif text[place - 1 : place + 1] in ("&&", "||") or found == "!":
         hint = "write 'and', 'or' and 'not'"
+    elif found == ":" and re.search(r"\bin\s+[01]\s*:\s*\w+\s*$", text[:place]):
+        hint = "loop over a size itself, as in 'for t in T'; indices start at 0"
     elif found == "=" and word in ("factor", "forbid", "cost") and ":" in text[:place]:
         hint = "to compare, write '=='"
     return fault(f"unexpected '{found}'", at(place, len(found)), hint)
