@@ -225,6 +225,8 @@ def chains(labels):
     model = compiled(CHAIN, labels)
     model.fit(samples, loss="perceptron()", epochs=1)
     exercise(model, long, "marginals")
+    unlinked = [sample | {"x": 1 + np.abs(sample["x"])} for sample in samples]
+    exercise(model, unlinked, ("loss_and_grad", {"loss": "nll()"}), "marginals")
 
 
 def graphs(labels):
