@@ -406,7 +406,7 @@ class Lowering:
         is_read = context.is_read if overflow.has_checks(prefix.summand) else None
         if any(t.ragged_axis for t in read.values()) or (is_read and is_read.stage > Stage.BATCH):
             return None
-        count = self._count(prefix.count, context)
+        count = self._count(prefix.length, context)
         count = b.where(is_read, count, b.const(0)) if is_read else count
         if count.ragged_axis in (None, b.samples) or count.dense_axes:
             return None

@@ -13,9 +13,9 @@ from ebmdsl.compiler.semantics.graph import Loop
 
 
 class Prefix(NamedTuple):
-    """The sum of the `summand` over the first `count` values of the sum's index. The count may be negative."""
+    """The sum of the `summand` over the first `length` values of the sum's index. The length may be negative."""
 
-    count: Expr
+    length: Expr
     summand: Expr
 
 
