@@ -5,6 +5,8 @@ of its loops. A *field* is an input, a set of features, an output or a latent. A
 integers, whose summands are terms too.
 """
 
+import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -23,6 +25,8 @@ from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop, Term
 from ebmdsl.data.batch import Batch
 from ebmdsl.draw.reads import is_field
+
+_MAX_WINDOW = 32  # the most places of a sliding window that are listed one by one
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,41 @@ def _bound(term: Term) -> set[Index]:
     return {step.index for step in term.steps if isinstance(step, Loop)}
 
 
+def _shifted(index: Expr, offsets: Mapping[Index, int]) -> Expr | None:
+    """An index at these offsets, without its checks of range; None unless it only adds and multiplies them."""
+    if index.free.isdisjoint(offsets):
+        return index
+    if index.op == Op.INDEX:
+        return ex.const(offsets[index.data])
+    if index.op == Op.WITHIN:
+        return _shifted(index.args[0], offsets)
+    if index.op not in (Op.ADD, Op.SUBTRACT, Op.MULTIPLY):
+        return None
+    left, right = (_shifted(arg, offsets) for arg in index.args)
+    return None if left is None or right is None else ex.apply(index.op, left, right)
+
+
+def _places(read: Expr, guard: Expr, bound: set[Index]) -> Iterator[tuple[Expr, list[Expr | None]]]:
+    """A read's guard and indices, once for each place of a sliding window on an input, such as x[t + k] for k in 3."""
+    sliding = [
+        axis
+        for axis, arg in enumerate(read.args)
+        if read.data.role == "input" and arg.is_fixed and arg.free & bound and arg.free - bound
+    ]
+    taps = list({tap for axis in sliding for tap in read.args[axis].free - bound})
+    size = math.prod(tap.extent.data if tap.extent.op == Op.CONST else math.inf for tap in taps)
+    if len(sliding) > 1 or not size <= _MAX_WINDOW:  # a grid draws only each site's own input
+        sliding, taps = [], []
+    for offsets in itertools.product(*(range(tap.extent.data) for tap in taps)):
+        indices, tests = [arg if arg.is_fixed and arg.free <= bound else None for arg in read.args], [guard]
+        for axis in sliding:
+            indices[axis] = index = _shifted(read.args[axis], dict(zip(taps, offsets, strict=True)))
+            if index is not None:
+                length = read.data.axes[axis].extent
+                tests += [ex.apply(Op.LESS_EQUAL, ex.ZERO, index), ex.apply(Op.LESS, index, length)]
+        yield ex.all_of(tests), indices
+
+
 def guarded_reads(term: Term) -> Iterator[tuple[Expr, Expr, list[Expr | None]]]:
     """Each read of a field, with the condition that guards it and its indices; None for one that no instance fixes."""
     bound, seen, waiting = _bound(term), set(), [(term.body, ex.TRUE)]
@@ -59,7 +98,7 @@ def guarded_reads(term: Term) -> Iterator[tuple[Expr, Expr, list[Expr | None]]]:
         seen.add(item)
         part, guard = item
         if is_field(part):
-            yield part, guard, [arg if arg.is_fixed and arg.free <= bound else None for arg in part.args]
+            yield from ((part, *place) for place in _places(part, guard, bound))
         if part.op == Op.READ and part.data.role == "let":
             waiting.append((ex.let_body(part), guard))
         elif part.op == Op.VARIABLE:  # an input that says which element is read shows in the edges themselves

@@ -159,3 +159,18 @@ def test_the_command_takes_network_files(tmp_path):
     run_ebmdsl("render m.uai --view junction -o m.dot --backend numpy --label x0=rain", cwd=tmp_path)
     assert "rain, x1" in (tmp_path / "m.dot").read_text()
     assert "not conditional" in run_ebmdsl("render m.uai --view directed", cwd=tmp_path, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("energy", "offsets"),
+    [
+        ("net G = conv1d(4, 3) >> relu >> dense(2)\nfactor f for t in T: G(x)[t, y[t]]", {-1, 0, 1}),
+        ("net G = conv1d(4, 3) >> relu >> conv1d(2, 2)\nfactor f for t in T: G(x)[t, y[t]]", {-1, 0, 1, 2}),
+        ("factor f for t in T: y[t] * sum(x[t - 2 * k, 0] for k in 2 if t >= 2 * k)", {-2, 0}),
+        ("factor f for t in T: y[t] * sum(x[(t + k) % T, 0] for k in T)", range(-5, 6)),
+    ],
+)
+def test_a_window_is_joined_only_to_the_inputs_under_it(energy, offsets):
+    model = ebmdsl.compile(source=f"size T\ninput x[T] : real[3]\noutput y[T] : 2\n{energy}", backend="numpy")
+    expected = {frozenset((f"y[{t}]", f"x[{s}]")) for t in range(6) for s in range(6) if s - t in offsets}
+    assert lines(draw(model, "undirected", sizes={"T": 6})) == expected
