@@ -273,3 +273,10 @@ def test_a_minibatch_in_joined_blocks_takes_the_same_steps(monkeypatch):
         model.fit(crossed(), epochs=1, batch_size=50, learning_rate=0.01)
         found.append(model.params["G.dense1.weight"])
     assert_allclose(found[1:], [found[0]] * 2)
+
+
+def test_a_size_in_place_of_the_bias_warns():
+    source = "input x : real[8]\noutput y : 3\nnet G = dense(8, 3)\nfactor f: G(x)[y]"
+    with pytest.warns(ebmdsl.EbmWarning, match="second argument of dense is 'bias'"):
+        model = ebmdsl.compile(source=source, backend="numpy")
+    assert model.params["G.dense1.bias"].shape == (8,)

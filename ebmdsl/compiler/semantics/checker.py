@@ -29,7 +29,7 @@ from ebmdsl.compiler.semantics.labels import absent_labels
 from ebmdsl.compiler.semantics.lattice.check import check_lattice, stray_statements
 from ebmdsl.compiler.semantics.lattice.outputs import spelled_as, spelled_output
 from ebmdsl.compiler.semantics.limits import bounded_work
-from ebmdsl.compiler.semantics.nets import declare_net
+from ebmdsl.compiler.semantics.nets import declare_net, net_warnings
 from ebmdsl.compiler.semantics.terms import is_given, split_rule
 from ebmdsl.compiler.semantics.values import DomainName, Meaning, Mix, Spelled, Truth, Value
 from ebmdsl.compiler.syntax import tree
@@ -273,6 +273,7 @@ class _Checker:
                 self._features.append(features)
             case tree.Net():
                 meaning, self._nets[name] = declare_net(name, evaluate(node.body, scope))
+                self._diagnostics += net_warnings(meaning)
             case tree.Let():
                 return declarations.named_value(node, scope)
             case tree.Function():

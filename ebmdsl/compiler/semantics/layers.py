@@ -68,6 +68,7 @@ class Dense:
     span: Span
     outputs: Index
     has_bias: bool
+    has_odd_bias: bool  # whether `bias` was given as a number other than 0 or 1
     kind = "dense"
 
     def apply(self, owner: Owner, given: Argument, rows: int, rank: int | None) -> Value:

@@ -20,7 +20,7 @@ from ebmdsl.compiler.semantics.layers import Convolution, Dense, Embedding, Laye
 from ebmdsl.compiler.semantics.limits import MOST_LAYERS
 from ebmdsl.compiler.semantics.sharing import by_rows, stored
 from ebmdsl.compiler.semantics.values import Argument, Function, Group, Meaning, Net, Value, axis_of
-from ebmdsl.errors import Span, did_you_mean, fault
+from ebmdsl.errors import Diagnostic, Span, did_you_mean, fault
 from ebmdsl.program.schema import Parameter
 
 MOST_PARAMETERS = 1 << 32
@@ -205,6 +205,16 @@ def declare_net(name: str, body: Argument) -> tuple[Net, Callable[[], list[Param
     return _chain(tuple(stages)), lambda: [parameter for stage in layers for parameter in stage.declared.values()]
 
 
+def net_warnings(net: Net) -> list[Diagnostic]:
+    """A warning for each layer such as dense(8, 3), whose second number is likely meant as a size, as in PyTorch."""
+    hint = "give only the number of outputs, as in dense(10); a layer finds the size of its input itself"
+    return [
+        Diagnostic("the second argument of dense is 'bias', which is 1 or 0", stage.layer.span, hint, "warning")
+        for stage in net.stages
+        if isinstance(stage, _Owned) and isinstance(stage.layer, Dense) and stage.layer.has_odd_bias
+    ]
+
+
 def _called(stages: Sequence[_Stage], span: Span) -> list[_Owned]:
     """The layers that have weights. Raises `ModelError` unless there are some, all shaped by a call."""
     layers = [s for s in dict.fromkeys(stages) if isinstance(s, _Owned) and not isinstance(s.layer, Pooling)]
@@ -244,13 +254,9 @@ def _lengths(given: Argument, most: int) -> tuple[int, ...]:
     return numbers
 
 
-def _has_bias(flag: Argument | None) -> bool:
-    """The value of a layer's `bias`. Any number but 0 or 1 is refused, since it is likely a size, as in PyTorch."""
-    value = 1 if flag is None else Argument(flag.number, flag.span).constant
-    if flag is not None and value not in (0, 1):
-        hint = "give only the number of outputs, as in dense(10); a layer finds the size of its input itself"
-        raise fault("this argument is 'bias', which is 1 or 0", flag.span, hint)
-    return bool(value)
+def _is_on(flag: Argument | None) -> bool:
+    """The value of an option that is on by default."""
+    return flag is None or bool(Argument(flag.number, flag.span).constant)
 
 
 def _convolution(
@@ -260,7 +266,7 @@ def _convolution(
         raise fault('padding is "same", with zeros around the input, or "valid", with none', padding.span)
     sizes, strides = (((_lengths(given, rank) if given else (1,)) * 2)[:rank] for given in (width, stride))
     pads = not padding or padding.constant == "same"
-    return _chain((Convolution(span, _outputs(outputs), sizes, strides, pads, _has_bias(bias)),))
+    return _chain((Convolution(span, _outputs(outputs), sizes, strides, pads, _is_on(bias)),))
 
 
 def _pooling(kind: str, span: Span, width: Argument, stride: Argument | None) -> Net:
@@ -268,7 +274,8 @@ def _pooling(kind: str, span: Span, width: Argument, stride: Argument | None) ->
 
 
 def _dense(span: Span, outputs: Argument, bias: Argument | None) -> Net:
-    return _chain((Dense(span, _outputs(outputs), _has_bias(bias)),))
+    is_odd = bias is not None and Argument(bias.number, bias.span).constant not in (0, 1)
+    return _chain((Dense(span, _outputs(outputs), _is_on(bias), is_odd),))
 
 
 def _embedding(span: Span, outputs: Argument, count: Argument | None) -> Net:
