@@ -147,6 +147,10 @@ class Plan(abc.ABC):
         """For each sample, the size of its largest array, if that is not a table with a row for each instance."""
         return None
 
+    def evaluated_bytes(self, batch: Batch) -> int | None:
+        """The size of what the model's program computes for the batch, if that is far less than its `table_bytes`."""
+        return None
+
     def workspace_bytes(self, batch: Batch) -> Array | None:
         """For each sample, the memory that inference needs beyond the factors' tables; None if that is little."""
         return None

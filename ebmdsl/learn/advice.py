@@ -45,6 +45,9 @@ def advise(
     if task.loss.is_flat:
         problem = f"the gradient of the loss {task.loss.text} is always 0, so training refuses it"
         return [Diagnostic(problem, task.formula.span, "use a loss of the energy E, such as nll()", "warning")]
+    # The experiments know only losses that compare energies.
+    if not task.loss.queries or any(query.over in ("samples", "noisy") for query in task.loss.queries):
+        return []
     schema = engine.program.schema
     if schema.is_open or all(engine.params.is_at_start(each.name, seed) for each in schema.parameters):
         new = engine if schema.is_open else engine.with_params(Parameters(engine.vocabulary, engine.dtype))
@@ -90,9 +93,6 @@ class _Experiments:
     def findings(self) -> Iterator[tuple[str, str]]:
         """Yields a message and a hint for each problem."""
         toy, graph, loss = self._toy, self._task.graph, self._task.loss
-        # The experiments know only losses that compare energies.
-        if not loss.queries or any(query.over in ("samples", "noisy") for query in loss.queries):
-            return
         if (found := self._continuous_problem()) is not None:
             yield found
             return

@@ -129,9 +129,22 @@ def _labels_seen(outputs: Sequence[str], shards: Iterable[Prepared], threads: in
     return [{name: np.unique(shard.batch.column(name)) for name in outputs} for shard in shards]
 
 
+def _have_distinct_sums(point: ParameterValues, axes: Sequence[_Axis], count: int) -> bool:
+    """Whether the sums of the entries along some dense axis tell its first `count` values apart, beyond rounding."""
+    for name, axis in axes:
+        if point.patterns[name].keys is None:
+            values = to_host(point.values[name]).reshape(point.patterns[name].shape).clip(-1, 1)
+            sums = values.sum(tuple(other for other in range(values.ndim) if other != axis), np.float64)[:count]
+            if (np.diff(np.sort(sums)) > 1e-12 * values.size / max(count, 1)).all():
+                return True
+    return False
+
+
 def _has_alike_values(point: ParameterValues, indexer: EntryIndexer, axes: Sequence[_Axis], labelled: Any) -> bool:
     """Whether two values that are not `labelled` have the same entries on all these axes, in any order."""
     count = min(point.patterns[name].shape[axis] for name, axis in axes)
+    if _have_distinct_sums(point, axes, count):  # as after a random start; this takes far less time than the hash
+        return False
     signatures = np.zeros(count)
     for number, (name, axis) in enumerate(axes):
         values = to_host(point.values[name]).reshape(-1).astype(np.float64)

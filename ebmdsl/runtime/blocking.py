@@ -61,6 +61,8 @@ def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
 
 def table_bytes(plan: Plan, batch: Batch) -> int:
     """An estimate of the size of a batch's largest table, which stands for the work of evaluating it."""
+    if batch.count and (evaluated := plan.evaluated_bytes(batch)) is not None:
+        return evaluated
     return int(_table_bytes(plan, batch, math.inf).sum()) if batch.count else 0
 
 

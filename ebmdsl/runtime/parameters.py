@@ -172,8 +172,10 @@ class Parameters(MutableMapping[str, Array]):
     def reseed(self, seed: int, frozen: Sequence[str] = ()) -> None:
         """Draw the random starting values again, except where they have been set or trained."""
         for name, declared in self._declared.items():
-            pattern = self.pattern(name)
-            if declared.start != "constant" and name not in frozen and self.is_at_start(name, seed=0):
+            is_new, pattern = name not in self._values, self.pattern(name)
+            if declared.start == "constant" or name in frozen:
+                continue
+            if seed != 0 if is_new else self.is_at_start(name, seed=0):  # a new one was just drawn for the seed 0
                 self.store(name, pattern, self._initial_values(declared, pattern, seed))
 
     def redrawn(self, names: Sequence[str], seed: int) -> "Parameters":

@@ -7,6 +7,7 @@ for any graph needs.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -73,15 +74,26 @@ class DensePlan(DiscretePlan):
         return _BLOCK_POLICY
 
     def table_bytes(self, batch: Batch) -> Array | None:
-        wiring, data = self.wiring(batch), batch.data
+        wiring = self.wiring(batch)
         entries = sum(variable.elements * variable.width for variable in wiring.variables)
         # With few pairs many queries list them, which is quickest if a whole block's fit in memory at once.
         entries = max(entries, min(wiring.listed_entries // 2, _MOST_LISTED_ENTRIES))
-        found = np.full(batch.count, entries)
+        return np.asarray(np.maximum(self._computed_entries(batch), entries) * batch.dtype.itemsize)
+
+    def evaluated_bytes(self, batch: Batch) -> int | None:
+        if not (wiring := self.wiring(batch)).is_large:  # its pairs may be listed
+            return None
+        # The solver's own arrays of beliefs do not count, since no generated loop makes them.
+        shared = sum(math.prod(map(batch.vocabulary.extent, shape)) for shape in self.program.parameter_shapes)
+        return max(int(self._computed_entries(batch).sum()), shared) * batch.dtype.itemsize
+
+    def _computed_entries(self, batch: Batch) -> Array:
+        """For each sample, the entries of the largest array that is computed for it alone."""
+        data, found = batch.data, np.zeros(batch.count, np.int64)
         for shape in self.array_terms.shapes:
             lengths = [extent if extent in data.sizes else batch.vocabulary.extent(extent) for extent in shape]
             found = np.maximum(found, data.counts(lengths))
-        return np.asarray(found * batch.dtype.itemsize)
+        return found
 
     @property
     def operands_may_overflow(self) -> Sequence[bool]:

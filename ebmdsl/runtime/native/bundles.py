@@ -41,7 +41,7 @@ def factored(features: FeatureRows) -> Factored | None:
     candidates: list[tuple[Array, Array, set[int]]] = []
     for slot in slots:
         last_row[slot] = rows
-        like: Array = last_row.take(slot)
+        like = np.asarray(last_row.take(slot))
         if _BUNDLE_COST * len(examples := np.flatnonzero(like == rows)) < count:
             likely = np.flatnonzero((ids[like[sampled]] == ids[sampled]).all(0)).tolist()
             if len(likely) > 2:

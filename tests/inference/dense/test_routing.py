@@ -34,3 +34,11 @@ param J[22, 22, D, D]
 param K[22, 22]
 factor pairs for i in 22, j in i: {pair}"""
     assert ebmdsl.compile(source=source).engine.plan.name == plan
+
+
+def test_beliefs_do_not_count_as_work_for_generated_loops(monkeypatch):
+    monkeypatch.setenv("EBMDSL_GENERATE", "auto")
+    source = "output v[800] : 2\nlatent h[400] : 2\nparam W[800, 400] = normal(0.1)\nfactor f: -(v @ W @ h)"
+    model = ebmdsl.compile(source=source, backend="c")
+    model.free_energy({"v": np.zeros((2000, 800), np.uint8)}, clamp=True)
+    assert not model.engine.is_fused
