@@ -81,7 +81,7 @@ class DensePlan(DiscretePlan):
         return np.asarray(np.maximum(self._computed_entries(batch), entries) * batch.dtype.itemsize)
 
     def evaluated_bytes(self, batch: Batch) -> int | None:
-        if not (wiring := self.wiring(batch)).is_large:  # its pairs may be listed
+        if not self.wiring(batch).is_large:  # its pairs may be listed
             return None
         # The solver's own arrays of beliefs do not count, since no generated loop makes them.
         shared = sum(math.prod(map(batch.vocabulary.extent, shape)) for shape in self.program.parameter_shapes)
