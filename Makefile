@@ -16,6 +16,9 @@ TORCH_TESTS := --ignore tests/torch \
 	$(foreach page,pytorch moving,--deselect 'tests/test_docs.py::test_python_runs[$(page).md]')
 # Each worker has one core, so a second thread in BLAS would only spin.
 ONE_THREAD := OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1
+# Page faults are a tenth of the tests' time. This has glibc keep freed memory, and grow its heap by huge pages.
+HEAP := glibc.malloc.top_pad=0x1000000:glibc.malloc.mmap_threshold=0x2000000:glibc.malloc.trim_threshold=0x10000000
+FEW_FAULTS := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:$(HEAP)
 TESTS ?= -n auto --dist worksteal
 KERNEL_TESTS := tests/backends/test_elementwise.py tests/runtime/native/test_native_calls.py \
 	$(addprefix tests/inference/,test_contract.py arc_factored/test_arc_contract.py chain/test_kernels.py \
@@ -30,7 +33,7 @@ demo: .venv/.demo
 	$(BIN)/ebmdsl demo
 
 test: .venv/.dev
-	$(ONE_THREAD) $(BIN)/pytest -q $(TESTS)
+	$(ONE_THREAD) $(FEW_FAULTS) $(BIN)/pytest -q $(TESTS)
 
 # The lower bounds of pyproject.toml, for the dependencies and every extra that users install. That Matplotlib
 # makes later releases of pyparsing warn, and warnings are errors in the tests.

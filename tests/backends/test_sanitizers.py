@@ -27,15 +27,20 @@ Library(lambda: source, np.dtype("float32"), build).call(Function(sys.argv[1], t
 
 
 def test_every_kernel_stays_in_bounds_at_edge_sizes_and_when_interrupted():
-    result = run(HERE / "workloads.py", "float32", 3, capture_output=True)
-    assert result.returncode == 0, result.stderr[-6000:]
+    result = run(HERE / "workloads.py", "float32", 3, traps=True, capture_output=True)
+    assert result.returncode == 0, f"{result.stderr[-6000:]}\nFor the cause of an ILL, use tests.support.sanitized.run."
     assert result.stdout.split() == ["idle:"], "give these kernels some work in sanitized/workloads.py"
 
 
 @pytest.mark.parametrize(
-    ("function", "report"),
-    [("masked", "heap-buffer-overflow"), ("in_arena", "use-after-poison"), ("wrapping", "signed integer overflow")],
+    ("function", "traps", "report"),
+    [
+        ("masked", True, "heap-buffer-overflow"),
+        ("in_arena", True, "use-after-poison"),
+        ("wrapping", True, "AddressSanitizer: ILL"),
+        ("wrapping", False, "signed integer overflow"),
+    ],
 )
-def test_a_planted_fault_is_caught(function, report):
-    result = run("-c", PLANTED, function, capture_output=True)
+def test_a_planted_fault_is_caught(function, traps, report):
+    result = run("-c", PLANTED, function, traps=traps, capture_output=True)
     assert result.returncode and report in result.stderr

@@ -22,12 +22,16 @@ FLAGS = [
 ]
 
 
-def run(*arguments, **options):
+# The same checks build in two thirds of the time if one that fails executes an illegal instruction, with no message.
+TRAPS = "-fsanitize-undefined-trap-on-error"
+
+
+def run(*arguments, traps=False, **options):
     asked = subprocess.run([*c_compiler.find(), "-print-file-name=libasan.so"], capture_output=True, text=True)
     environment = {
         "LD_PRELOAD": asked.stdout.strip(),
-        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0",
-        "EBMDSL_CFLAGS": shlex.join(FLAGS),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:handle_sigill=1",
+        "EBMDSL_CFLAGS": shlex.join([*FLAGS, TRAPS] if traps else FLAGS),
     }
     return subprocess.run([sys.executable, *map(str, arguments)], env=os.environ | environment, text=True, **options)
 
