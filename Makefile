@@ -79,7 +79,6 @@ bench: .venv/.bench
 	@# PGMax asks for TensorFlow and Jupyter, which only its examples use.
 	$(BIN)/python -m pip install --quiet --no-deps pgmax==0.6.1
 	$(BIN)/python -m benchmarks "$(DATA)" --write
-	$(BIN)/python -m benchmarks "$(DATA)" --write --threads 1
 
 bench-gpu: $(GPU)/.bench
 	$(GPU)/bin/python -m benchmarks.gpu $(if $(DATA),"$(DATA)")

@@ -1,90 +1,68 @@
 import argparse
-import importlib
+import multiprocessing
+import os
 import sys
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import tables
-from benchmarks.report import HEADER
-
-# Each module is imported only if it is asked for, because a peer's threads would disturb the others.
-MODULES = {
-    "chunk": "crfsuite",
-    "ocr": "crfsuite",
-    "perceptron": "crfsuite",
-    **dict.fromkeys(("tagging", "sentence"), "tagging"),
-    "standalone": "standalone",
-    "losses": "losses",
-    "linear": "losses",
-    "svm": "losses",
-    **dict.fromkeys(("potts", "potts_by_site"), "potts"),
-    **dict.fromkeys(("covariance", "density_2d", "multilabel", "face_pose"), "no_partition"),
-    **dict.fromkeys(("second_order", "gaussian_hmm"), "chains"),
-    "scores": "pytorch_crf",
-    **dict.fromkeys(("expectations", "minimum_risk"), "expectations"),
-    "expansion": "stereo",
-    "loopy": "stereo",
-    "cold_start": "stereo",
-    **dict.fromkeys(("volume", "grid_sweeps"), "grids"),
-    **dict.fromkeys(("parity_code", "long_code"), "codes"),
-    **dict.fromkeys(("spin_glass", "ising"), "spins"),
-    "bif": "networks",
-    "uai": "networks",
-    "toulbar2": "map_search",
-    "graph_limits": "graph_limits",
-    "horses": "edges",
-    "tagger": "edges",
-    "vowels": "edges",
-    **dict.fromkeys(("digits", "siamese", "faces", "ocr_net"), "nets"),
-    **dict.fromkeys(("parabola", "regression", "circle", "boltzmann", "restoration"), "continuous"),
-    **dict.fromkeys(("smoother", "kalman", "hmm_training"), "gaussians"),
-    **dict.fromkeys(("ctc", "warp"), "lattices"),
-    **dict.fromkeys(("mnist_epoch", "mnist_likelihood"), "boltzmann"),
-    "alignments": "alignments",
-    **dict.fromkeys(("cky", "grammar", "folding"), "charts"),
-    "lattice_limits": "lattice_limits",
-    **dict.fromkeys(("spoken_word", "hybrid", "semi_markov"), "speech"),
-    **dict.fromkeys(("projective_trees", "spanning_trees", "assignment", "parser"), "trees"),
-    **{
-        name: f"unseen.{name}"
-        for name in ("edit_distance", "change_points", "pitch", "convolutional_code", "latin_square")
-    },
-    **{name: f"unseen.{name}" for name in ("mixture", "topics", "ranking")},
-    "reader": "reader",
-    "start_up": "start_up",
-    "editor": "editor",
-    "scale": "scale",
-    "machine": "machine",
-    "limits": "chain_limits",
-}
+from benchmarks.catalogue import ALL_CORES, BENCHMARKS, ONE_THREAD
+from benchmarks.report import HEADER, measure
 
 
 def main(arguments=None):
+    options = _parse(arguments)
+    print(HEADER, flush=True)
+    problems = []
+
+    def record(name, runs):
+        rows = {threads: run for threads, run in runs.items() if isinstance(run, list)}
+        problems.extend(f"{name} failed: {run}" for threads, run in runs.items() if threads not in rows)
+        if options.write:
+            problems.extend(tables.write(rows.get(ALL_CORES, []), rows.get(ONE_THREAD, []), tables.PAGE))
+
+    def run(name):
+        settings = [options.threads] if options.threads else BENCHMARKS[name].threads
+        return {threads: _rows_or_failure(name, options.data, threads) for threads in settings}
+
+    alone = [name for name in options.only if BENCHMARKS[name].needs_idle_machine or options.threads not in (None, 1)]
+    together = [name for name in options.only if name not in alone]
+    # Each benchmark is written at once, so a run that is interrupted keeps what it has measured.
+    for name in alone:
+        record(name, run(name))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for name, runs in zip(together, pool.map(run, together), strict=True):
+            record(name, runs)
+    if problems:
+        raise SystemExit("\n".join(problems))
+
+
+def _parse(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time ebmdsl beside its peers.")
     parser.add_argument("data", type=Path, help="the folder of data sets; see docs/benchmarks.md")
-    parser.add_argument("--only", nargs="+", choices=MODULES, default=list(MODULES))
-    parser.add_argument("--threads", type=int, help="default: all cores")
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS), metavar="NAME")
+    parser.add_argument("--threads", type=int, help="default: all cores, one thread or both, as the tables need")
     parser.add_argument("--write", action="store_true", help="put the figures into the tables of docs/benchmarks.md")
     options = parser.parse_args(arguments)
     if not options.data.is_dir():
         parser.error(f"there is no folder {options.data}")
     if options.write and options.threads not in (None, 1):
         parser.error("the tables have figures for all cores and for one thread, so --write takes only --threads 1")
-    print(HEADER, flush=True)
-    unplaced = []
-    try:
-        for name in options.only:
-            benchmark = getattr(importlib.import_module(f"benchmarks.{MODULES[name]}"), name)
-            for row in benchmark(options.data, options.threads):
-                print(row, flush=True)
-                # Each row is written at once, so a run that stops keeps what it has measured.
-                try:
-                    if options.write:
-                        tables.write(row, tables.PAGE, one_thread=options.threads == 1)
-                except LookupError as error:
-                    unplaced.append(f"not written to {tables.PAGE.name}: {row.work} ({error})")
-    finally:
-        for message in unplaced:
-            print(message, file=sys.stderr)
+    return options
+
+
+def _rows_or_failure(name, data, threads):
+    """Each run has a process of its own, because a peer's threads and memory would disturb the next."""
+    start = time.perf_counter()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        future = pool.submit(measure, BENCHMARKS[name].module, name, data, threads)
+        outcome = future.exception() or future.result()
+    if isinstance(outcome, Exception):  # a disagreement is a SystemExit, and needs only its message
+        traceback.print_exception(outcome)
+    print(f"{name}, threads {threads or 'unlimited'}: {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
+    return outcome
 
 
 if __name__ == "__main__":

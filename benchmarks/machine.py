@@ -23,10 +23,10 @@ ARITHMETIC = {"multiply/add": "multiply_add", "add/min": "add_min"}
 STORES = {"L1 cache": 16 << 10, "L2 cache": 192 << 10, "L3 cache": 4 << 20, "memory": 256 << 20}
 
 
-def least_cpu_seconds(function, budget=0.2):
-    """The fastest of at least three calls, by this thread's own clock, which other processes disturb least."""
+def least_cpu_seconds(function, budget=0.2, calls=3):
+    """The fastest of at least `calls` calls, by this thread's own clock, which other processes disturb least."""
     times = []
-    while len(times) < 3 or sum(times) < budget:
+    while len(times) < calls or sum(times) < budget:
         start = time.thread_time()
         function()
         times.append(time.thread_time() - start)

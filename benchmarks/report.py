@@ -1,6 +1,8 @@
 """Timing two sides, and the table of results."""
 
+import importlib
 import multiprocessing
+import os
 import resource
 import statistics
 import time
@@ -30,13 +32,14 @@ class Finding:
     """A row with no peer to time."""
 
     work: str
-    seconds: float
+    our_seconds: float
     result: str
 
     def __str__(self):
-        return f"| {self.work} | | | {duration(self.seconds)} | | {self.result} |"
+        return f"| {self.work} | | | {duration(self.our_seconds)} | | {self.result} |"
 
 
+TURN_SECONDS = 0.15
 HEADER = "| Work | Peer | Its time | ebmdsl | Ratio | Answers: the peer's, ours |\n|---|---|---|---|---|---|"
 
 
@@ -50,12 +53,24 @@ def side_by_side(theirs, ours, rounds=5):
     for _ in range(rounds):
         for function, samples in times.items():
             time.sleep(0.1)  # until the other side's threads stop spinning
-            function()
-            stop = time.perf_counter() + 0.3
+            if not samples or samples[-1] < TURN_SECONDS:  # a long call warms the caches by itself
+                function()
+            stop = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < stop:
                 function()
                 samples.append(time.perf_counter() - start)
     return statistics.median(times[theirs]), statistics.median(times[ours])
+
+
+def measure(module, name, data, threads):
+    """Print and return a benchmark's rows. The process must not have imported NumPy, which reads the limit once."""
+    if threads:
+        os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)))
+    rows = []
+    for row in getattr(importlib.import_module(module), name)(data, threads):
+        print(row, flush=True)
+        rows.append(row)
+    return rows
 
 
 def in_fresh_process(function, *arguments):

@@ -1,24 +1,27 @@
 """`python -m benchmarks --write`, with made-up rows in place of the benchmarks."""
 
-import sys
-import types
+import os
+import pickle
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import tables
-from benchmarks.report import Finding, Row
+from benchmarks.catalogue import Benchmark
+from benchmarks.report import Finding, Row, require
 
 PAGE = """\
 # Figures for 128³ voxels
 
-| Work | Peer | Its time | ebmdsl | Ratio | One thread | Answers: the peer's, ours |
-|---|---|---|---|---|---|---|
-| `both` | old | 9 s | 1 s | 9.0 | 8.0 | old |
-| `both`, longer | old | 9 s | 1 s | 9.0 | 8.0 | old |
-| no ratio | old | 9 s | 1 s | | 9.0 | old |
-| twice | | | | | | |
+| Work | Peer | Its time | ebmdsl | Ratio | One thread | Gain | Answers: the peer's, ours |
+|---|---|---|---|---|---|---|---|
+| `both` | old | 9 s | 1 s | 9.0 | 8.0 | 1.1 | old |
+| `both`, longer | old | 9 s | 1 s | 9.0 | 8.0 | 1.1 | old |
+| no ratio | old | 9 s | 1 s | | 9.0 | | old |
+| twice | | | | | | | |
 
 | Work | Peer | Its time | ebmdsl | One thread | Answers: the peer's, ours |
 |---|---|---|---|---|---|
@@ -44,36 +47,51 @@ ROWS = [
 ]
 
 
+def job(data, threads):
+    """A benchmark that takes its rows from the data's folder, and is twice as fast on all cores."""
+    assert threads is None or os.environ["OMP_NUM_THREADS"] == str(threads)
+    rows = pickle.loads((data / "rows").read_bytes())
+    return [replace(row, our_seconds=row.our_seconds * (threads or 0.5)) for row in rows]
+
+
+def disagreement(data, threads):
+    require(False, "1 and 2")
+
+
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Runs the command on a benchmark that gives `rows`, and returns the page's lines that changed."""
     (page := tmp_path / "benchmarks.md").write_text(PAGE, encoding="utf-8")
     monkeypatch.setattr(tables, "PAGE", page)
-    monkeypatch.setattr(command, "MODULES", {"job": "job"})
+    monkeypatch.setattr(command, "BENCHMARKS", {"disagreement": Benchmark(__name__, (1,)), "job": Benchmark(__name__)})
+    monkeypatch.setattr(command, "ProcessPoolExecutor", lambda workers, context: ThreadPoolExecutor(workers))
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        monkeypatch.setenv(variable, "7")
 
     def run(rows, *options):
-        monkeypatch.setitem(sys.modules, "benchmarks.job", types.SimpleNamespace(job=lambda data, threads: rows))
-        command.main([str(tmp_path), *options])
+        (tmp_path / "rows").write_bytes(pickle.dumps(rows))
+        command.main([str(tmp_path), "--only", "job", *options])
         lines = zip(PAGE.split("\n"), page.read_text(encoding="utf-8").split("\n"), strict=True)
         return [new for old, new in lines if new != old]
 
     return run
 
 
-def test_all_cores_fill_all_but_one_thread(run, capsys):
+def test_a_whole_run_fills_the_columns_that_each_table_has(run):
     assert run(ROWS, "--write") == [
-        "| `both` | peer | 3.00 s | 250 ms | 12.0 | 8.0 | equal |",
-        "| no ratio | peer | 3.00 s | 250 ms | 12.0 | 9.0 | equal |",
-        "| alone | 2.00 s | 8 s | found |",
-        "| new | 2.00 s | | found |",
+        "| `both` | peer | 3.00 s | 125 ms | 24.0 | 12.0 | 2.0 | equal |",
+        "| no ratio | peer | 3.00 s | 125 ms | 24.0 | 12.0 | 2.0 | equal |",
+        "| serial | peer | 3.00 s | 250 ms | 12.0 | equal |",
+        "| alone | 1.00 s | 2.00 s | found |",
+        "| new | 1.00 s | 2.00 s | found |",
+        "| kernel | 2.00 s | found |",
     ]
-    assert capsys.readouterr().err == ""
 
 
 def test_one_thread_fills_its_column_and_rows_with_no_figure_for_all_cores(run):
     assert run(ROWS, "--write", "--threads", "1") == [
-        "| `both` | old | 9 s | 1 s | 9.0 | 12.0 | old |",
-        "| no ratio | peer | 3.00 s | 250 ms | | 12.0 | equal |",
+        "| `both` | old | 9 s | 1 s | 9.0 | 12.0 | 1.1 | old |",
+        "| no ratio | peer | 3.00 s | 250 ms | | 12.0 | | equal |",
         "| serial | peer | 3.00 s | 250 ms | 12.0 | equal |",
         "| alone | 9 s | 2.00 s | old |",
         "| new | | 2.00 s | found |",
@@ -91,24 +109,21 @@ def test_other_numbers_of_threads_are_refused(run, capsys):
     assert "--write takes only --threads 1" in capsys.readouterr().err
 
 
-def test_rows_without_a_place_are_listed(run, capsys):
-    assert run([Finding(work, 2, "found") for work in ("unknown", "twice", "`both`")], "--write") == []
-    assert capsys.readouterr().err.splitlines() == [
+def test_rows_without_a_place_are_listed(run):
+    with pytest.raises(SystemExit) as failure:
+        run([Finding(work, 2, "found") for work in ("unknown", "twice", "`both`")], "--write")
+    assert str(failure.value).splitlines() == [
         "not written to benchmarks.md: unknown (no rows have this name)",
         "not written to benchmarks.md: twice (2 rows have this name)",
-        "not written to benchmarks.md: `both` (its table needs the columns One thread, Result)",
+        "not written to benchmarks.md: `both` (its table needs the columns Result)",
     ]
+    assert run([]) == []
 
 
-def test_a_run_that_stops_keeps_its_rows(run, capsys):
-    def rows():
-        yield from (Finding(work, 2, "found") for work in ("unknown", "new"))
-        raise SystemExit("the two sides disagree")
-
-    with pytest.raises(SystemExit):
-        run(rows(), "--write")
-    assert run([]) == ["| new | 2.00 s | | found |"]
-    assert "unknown" in capsys.readouterr().err
+def test_a_disagreement_fails_the_run_after_the_other_benchmarks(run):
+    with pytest.raises(SystemExit, match="disagreement failed: the two sides disagree: 1 and 2"):
+        run([Finding("new", 2, "found")], "--write", "--only", "disagreement", "job")
+    assert run([]) == ["| new | 1.00 s | 2.00 s | found |"]
 
 
 def test_each_row_of_the_real_page_has_a_name_of_its_own():
