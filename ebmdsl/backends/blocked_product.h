@@ -5,8 +5,8 @@
 #ifndef EBM_BLOCKED_PRODUCT_H
 #define EBM_BLOCKED_PRODUCT_H
 
-#include "../../backends/scratch.h"
-#include "../../backends/thin.h"
+#include "scratch.h"
+#include "thin.h"
 
 #define BLOCK_DEPTH (16384 / (2 * VECTOR_BYTES))
 #define BLOCK_ROWS (32 * TILE_ROWS)
