@@ -49,7 +49,7 @@ from ebmdsl.runtime.trained_file import TrainedFile
 if TYPE_CHECKING:
     from ebmdsl.explain.entries import Report
     from ebmdsl.explain.factors import FactorMarginals
-    from ebmdsl.explain.plan import PlanText
+    from ebmdsl.inference.describe import PlanText
     from ebmdsl.learn.settings import TrainingTask
     from ebmdsl.learn.train import Record
 
@@ -212,11 +212,11 @@ class Model(CompiledModel):
 
     def plan_and_warnings(self, data: Any, loss: str | None) -> tuple[PlanText, list[Diagnostic]]:
         """The result of `plan_for`, and apart from it the warnings with which its text ends."""
-        from ebmdsl.explain.plan import PlanText, describe_plan
+        from ebmdsl.explain.plan import describe_plan
 
-        text = describe_plan(self.engine, self.compilation, None if data is None else self.read(data), loss)
+        plan = describe_plan(self.engine, self.compilation, None if data is None else self.read(data), loss)
         found = self._warnings(loss)
-        return PlanText("\n\n".join([text, *map(str, found)])), found
+        return plan.followed_by(map(str, found)), found
 
     def fit(
         self,
@@ -583,7 +583,7 @@ def compile(
     number of available cores. `consts` overrides the values of `const` statements. `inference` is a method's name,
     or an `Inference` with its options. A fault in the source raises ModelError, which shows the line.
     """
-    if (path is None) == (source is None) or not isinstance(path or source or "", str | os.PathLike):
+    if (path is None) == (source is None) or not (isinstance(source, str) or isinstance(path, str | os.PathLike)):
         raise UsageError("give either the path of an .ebm file or source=TEXT")
     if isinstance(path, str) and "\n" in path:
         raise UsageError("this looks like a model's text, not a path; pass it as source=TEXT")

@@ -16,10 +16,10 @@ import numpy as np
 from ebmdsl import files
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.data.columns import PLAIN
 from ebmdsl.data.formats import uai
 from ebmdsl.data.formats.by_suffix import network_name, read_network
 from ebmdsl.data.formats.factors import FactorList
-from ebmdsl.data.formats.numbers import PLAIN
 from ebmdsl.errors import ImpossibleError, UsageError, unknown_choice
 from ebmdsl.inference.graph import exact
 from ebmdsl.inference.graph.elimination_plans import EFFORT, Planner
@@ -39,7 +39,7 @@ _MEGABYTES = 1536
 # A plan is used once, so the search for it must cost less than it saves. It first gets so many steps, and after
 # simplifying so many for each step of the elimination.
 _BRIEF_EFFORT, _EFFORT_A_STEP = 1e6, 1 / 16
-_MOST_SETTINGS = 4096  # each takes two solutions
+_MOST_SETTINGS = 4096  # each is solved apart
 _MOST_JOINT_AXES, _MOST_JOINT_ENTRIES = 32, 1 << 26
 _OTHER_TASK_NAMES = {"MPE": "MAP"}
 
@@ -154,31 +154,40 @@ class Network:
             hard = {variable: state for variable, state in evidence.items() if not _is_soft(state)}
             named = None if query is None else [self._variable_names[v] for v in asked]
             return self._with_likelihoods(evidence).solve(task, hard, named, time_limit, options, joint=joint)
-        if joint:
-            return self._joint(self._fixed(evidence), asked, time_limit, options)
-        is_asked = np.isin(np.arange(len(self._counts)), asked) if name == "MMAP" else None
         options = dataclasses.replace(options, memory=options.memory or _MEGABYTES)
-        with np.errstate(all="ignore"):
-            outcome, upper, marginals = self._solve(name, self._fixed(evidence), is_asked, options, time_limit)
-        if outcome.values[0] + self._offset == math.inf and name != "PR":
+        observed, listed = self._fixed(evidence), range(len(self._counts)) if query is None else asked
+        settings = self._settings(observed, asked) if joint else []
+        seconds = time_limit and time_limit / (len(settings) + 1)
+        solution = self._solution(name, observed, listed, options, seconds)
+        if solution.log10 == -math.inf and name != "PR":
             problem = "the evidence is impossible" if evidence else "every configuration has the weight 0"
-            if not outcome.exact[0] and self._offset < math.inf:
+            if not solution.exact and self._offset < math.inf:
                 problem = "no configuration of positive weight was found, though there may be one"
             raise ImpossibleError(f"{self._name}: {problem}")
-        names, starts = list(self.variables), self._wiring.structure.value_starts.tolist()
-        listed = range(len(names)) if query is None else asked
+        solution = dataclasses.replace(solution, task=given_name)
+        return self._with_joint(solution, observed, asked, settings, options, seconds) if joint else solution
+
+    def _solution(
+        self, name: str, observed: Array, listed: Sequence[int], options: Inference, seconds: float | None
+    ) -> Solution:
+        """The answer to a task, for the `listed` variables. If its weight is 0, it has no assignment."""
+        is_asked = np.isin(np.arange(len(self._counts)), listed) if name == "MMAP" else None
+        with np.errstate(all="ignore"):
+            outcome, upper, marginals = self._solve(name, observed, is_asked, options, seconds)
+        names, starts = self._variable_names, self._wiring.structure.value_starts.tolist()
         value, low, high = (
             -(float(e) + self._offset) / math.log(10) + 0.0 for e in (outcome.values[0], upper, outcome.bounds[0])
         )
+        assigned = listed if name.endswith("MAP") and value > -math.inf else ()
         return Solution(
-            given_name,
+            name,
             value,
             (value, value) if self._offset == math.inf else (low, high),
             bool(outcome.exact[0]),
             bool(outcome.converged[0]),
             "exact inference" if outcome.exact[0] else " and ".join(sorted(outcome.approximations)),
             {} if marginals is None else {names[v]: marginals[starts[v] : starts[v + 1]] for v in listed},
-            {names[v]: self.variables[names[v]][outcome.labels[v]] for v in listed if name.endswith("MAP")},
+            {names[v]: self.variables[names[v]][outcome.labels[v]] for v in assigned},
         )
 
     def _with_likelihoods(self, evidence: Mapping[Any, Any]) -> "Network":
@@ -191,28 +200,37 @@ class Network:
                 tables.append(_soft_energies(variable, given, states))
         return Network(dataclasses.replace(self._graph, scopes=scopes, tables=tables), *self._options)
 
-    def _joint(self, observed: Array, asked: list[int], time_limit: float | None, options: Inference) -> Solution:
-        """The joint posterior, from the last variable's marginal under each setting of the others."""
-        names = [self._variable_names[v] for v in asked]
-        hard = {name: self.variables[name][at] for name, at in zip(self.variables, observed, strict=True) if at >= 0}
+    def _settings(self, observed: Array, asked: list[int]) -> list[tuple[int, ...]]:
+        """The joint states of all but the last of the asked variables. Raises a UsageError if they are too many."""
         choices = [range(self._counts[v]) if observed[v] < 0 else [observed[v]] for v in asked[:-1]]
-        if (count := math.prod(map(len, choices))) > _MOST_SETTINGS:
+        if math.prod(map(len, choices)) > _MOST_SETTINGS:
             raise UsageError(
                 f"a joint posterior takes at most {_MOST_SETTINGS:,} settings of all but its last variable"
             )
         if len(asked) > _MOST_JOINT_AXES or math.prod(self._counts[asked].tolist()) > _MOST_JOINT_ENTRIES:
             raise UsageError("the table of this joint posterior would be too large; leave out the observed variables")
-        seconds = time_limit and time_limit / (2 * count + 1)
-        parts, table = [self.solve("MAR", hard, names, seconds, options)], np.zeros(self._counts[asked])
-        for setting in itertools.product(*choices):
-            held = hard | {name: self.variables[name][at] for name, at in zip(names, setting, strict=False)}
-            parts.append(self.solve("PR", held, None, seconds, options))
-            if parts[-1].log10 > -math.inf:
-                parts.append(self.solve("MAR", held, names[-1:], seconds, options))
-                table[setting] = 10 ** (parts[-1].log10 - parts[0].log10) * parts[-1].marginals[names[-1]]
+        return list(itertools.product(*choices))
+
+    def _with_joint(
+        self,
+        overall: Solution,
+        observed: Array,
+        asked: list[int],
+        settings: Sequence[tuple[int, ...]],
+        options: Inference,
+        seconds: float | None,
+    ) -> Solution:
+        """Adds the joint posterior, from the last variable's marginal under each setting of the others."""
+        parts, table = [overall], np.zeros(self._counts[asked])
+        for setting in settings:
+            held = observed.copy()
+            held[asked[:-1]] = setting
+            parts.append(part := self._solution("MAR", held, asked[-1:], options, seconds))
+            if part.log10 > -math.inf:
+                table[setting] = 10 ** (part.log10 - overall.log10) * part.marginals[self._variable_names[asked[-1]]]
         roughest = min(parts, key=lambda part: (part.exact, part.converged))
         flags = {"exact": roughest.exact, "converged": roughest.converged, "method": roughest.method}
-        return dataclasses.replace(parts[0], joint=table / table.sum(), **flags)  # type: ignore[arg-type]
+        return dataclasses.replace(overall, joint=table / table.sum(), **flags)  # type: ignore[arg-type]
 
     def _number(self, variable: Any) -> int:
         return _index_of("variable", variable, self._variable_names)
@@ -234,13 +252,9 @@ class Network:
             all_states = list(self.variables.values())
             for variable, state in evidence.items():
                 number = self._number(variable)
-                labels[number] = _index_of(
-                    f"state of {variable}"
-                    if isinstance(variable, str) and not variable.isdecimal()
-                    else f"state of variable {variable}",
-                    state,
-                    all_states[number],
-                )
+                is_named = isinstance(variable, str) and not variable.isdecimal()
+                what = f"state of {variable}" if is_named else f"state of variable {variable}"
+                labels[number] = _index_of(what, state, all_states[number])
         elif evidence is not None:
             raise UsageError(f"evidence maps variables to states, or is a file; not {evidence!r}")
         return labels

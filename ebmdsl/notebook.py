@@ -40,6 +40,6 @@ def _arguments(line: str, shell: Any) -> tuple[str | None, dict[str, Any]]:
     except Exception as error:  # it is the user's own Python
         form = "%%ebm [NAME] [dtype='float64', consts={...}]"
         raise UsageError(f"cannot read {shlex.quote(line)} ({error}); the form is: {form}") from None
-    for option in options.keys() - _OPTIONS:
-        raise UsageError(unknown_choice("option", option, _OPTIONS))
+    if unknown := [option for option in options if option not in _OPTIONS]:
+        raise UsageError(unknown_choice("option", unknown[0], _OPTIONS))
     return name, options

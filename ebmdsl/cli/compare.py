@@ -10,6 +10,7 @@ from ebmdsl.cli.samples import Samples
 from ebmdsl.cli.setup import Setup
 from ebmdsl.cli.signature import Option
 from ebmdsl.errors import NumericError, PlanError, UsageError
+from ebmdsl.explain.entries import columns
 from ebmdsl.learn import preparation
 
 _COLUMNS = ("loss", "optimizer", "epochs", "seconds", "accuracy", "exact_match", "f1", "error")
@@ -65,12 +66,9 @@ def compare(
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    def cell(name: str, value: Any) -> str:
-        if isinstance(value, float):
-            return f"{value:.1f}" if name == "seconds" else f"{value:.4f}"
-        return "" if value is None else str(value)
+    def cell(name: str, value: Any) -> Any:
+        return f"{value:.{1 if name == 'seconds' else 4}f}" if isinstance(value, float) else value
 
     names = [name for name in _COLUMNS if any(row.get(name) is not None for row in rows)]
     lines = [names, *([cell(name, row.get(name)) for name in names] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n".join(columns(lines, justify=str.ljust))

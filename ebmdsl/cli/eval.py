@@ -1,14 +1,17 @@
 """`ebmdsl eval`: score a model on labelled data."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ebmdsl.cli import options
-from ebmdsl.cli.results import report, score_tables, table
+from ebmdsl.cli.results import report, table
 from ebmdsl.cli.samples import Samples, Spread
 from ebmdsl.cli.setup import Setup
 from ebmdsl.errors import warn
 from ebmdsl.explain.entries import columns
+
+_MAX_ROWS = 50  # the most labels in a table of scores
 
 
 def eval(
@@ -28,7 +31,7 @@ def eval(
     if figures["samples"] and all(value is None for name, value in figures.items() if name != "samples"):
         warn(f"{opened.name} has neither outputs nor a loss, so there is nothing to score; predict gives its energies")
     overall = {name: value for name, value in figures.items() if name not in ("outputs", "labels", "spans")}
-    report(as_json, figures, "\n\n".join([table(overall), *_output_table(figures), *score_tables(figures)]))
+    report(as_json, figures, "\n\n".join([table(overall), *_output_table(figures), *_score_tables(figures)]))
 
 
 def _output_table(figures: Mapping[str, Any]) -> Iterator[str]:
@@ -39,6 +42,17 @@ def _output_table(figures: Mapping[str, Any]) -> Iterator[str]:
         )
         rows = [[output, *(_cell(name, scores.get(name)) for name in names)] for output, scores in outputs.items()]
         yield "\n".join(columns([["output", *names], *rows]))
+
+
+def _score_tables(figures: Mapping[str, Any]) -> Iterator[str]:
+    """Tables of precision, recall and F1: one for the labels of each output, and one for its spans."""
+    for kind in ("labels", "spans"):
+        for name, scores in figures.get(kind, {}).items():
+            rows = [[label, *itertools.starmap(_cell, each.items())] for label, each in scores.items()]
+            lines = columns([[f"{kind} of {name}", "precision", "recall", "f1", "support"], *rows[:_MAX_ROWS]])
+            if len(rows) > _MAX_ROWS:
+                lines.append(f"and {len(rows) - _MAX_ROWS} more; see --json")
+            yield "\n".join(lines)
 
 
 def _cell(name: str, value: Any) -> Any:

@@ -11,6 +11,7 @@ from ebmdsl import files
 from ebmdsl.cli import options
 from ebmdsl.cli.results import report
 from ebmdsl.cli.signature import Argument, Option
+from ebmdsl.data.formats.network_source import model_name
 from ebmdsl.errors import FileError, UsageError, did_you_mean
 
 
@@ -45,9 +46,8 @@ def new(
     target = name if name.suffix == ".ebm" else name.with_name(f"{name.name}.ebm")
     if target.exists():
         raise FileError(f"{target} is there already; choose another name, or remove it")
-    # The file's name, made into a valid name for its `model` statement.
-    identifier = "".join(character if f"_{character}".isidentifier() else "_" for character in target.stem)
-    identifier = identifier if identifier.isidentifier() and identifier != "not" else f"_{identifier}"
-    text = re.sub(r"^model \w+", f"model {identifier}", files.read_text(source), count=1, flags=re.MULTILINE)
+    text = re.sub(
+        r"^model \w+", f"model {model_name(target.stem)}", files.read_text(source), count=1, flags=re.MULTILINE
+    )
     files.write_atomically(target, text.encode())
     report(as_json, {"output": str(target)}, f"wrote {target}; try: ebmdsl check {target}")

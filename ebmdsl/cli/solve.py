@@ -63,6 +63,8 @@ def solve(
 
 def _by_name(network: Network, solution: Solution) -> list[str]:
     """A line for each state of each chosen variable, for each of their joint settings, or for each one's best state."""
+    from ebmdsl.explain.entries import columns  # which imports the compiler
+
     if solution.joint is not None:
         settings = itertools.product(*(network.variables[name] for name in solution.marginals))
         rows = [[*setting, f"{p:.6g}"] for setting, p in zip(settings, solution.joint.flat, strict=True)]
@@ -75,8 +77,7 @@ def _by_name(network: Network, solution: Solution) -> list[str]:
         ]
     else:
         rows = [list(pair) for pair in solution.assignment.items()]
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    return ["  ".join(f"{cell!s:<{width}}" for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+    return columns(rows, justify=str.ljust)
 
 
 def _result_tokens(network: Network, solution: Solution) -> list[Any]:

@@ -26,11 +26,11 @@ from ebmdsl.data.spans import Spans
 from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Field, Label, Schema
 
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)  # a number as a program writes it
 _INTEGER_LIMIT = 2**62  # on the magnitude of an `int` input
 _FIRST_NUMBERS = np.arange(1 << 12)
 # Makes the error for an element, from its index and what is wrong with it.
-_MakeError = Callable[[int, str], DataError]
+MakeError = Callable[[int, str], DataError]
 
 
 class LabelIndex:
@@ -53,7 +53,7 @@ class LabelIndex:
 
 def parsed_number(value: Any) -> Any:
     """The number that some text spells, or else the value as it is."""
-    if not isinstance(value, str) or not _NUMBER.fullmatch(value):
+    if not isinstance(value, str) or not PLAIN.fullmatch(value):
         return value
     return int(value) if value.lstrip("+-").isdigit() and len(value) < 100 else float(value)
 
@@ -108,7 +108,7 @@ class ColumnReader:
                 column = self._discrete(field, _coded(field, values, present, make_error), shape, make_error)
         dataset.columns[field.name] = column
 
-    def _features(self, rows: Any, make_error: _MakeError) -> FeatureRows:
+    def _features(self, rows: Any, make_error: MakeError) -> FeatureRows:
         """The column of a `features` input."""
         try:
             uses = sum(map(len, rows)) if type(rows) is list else math.inf
@@ -132,7 +132,7 @@ class ColumnReader:
             return Coded(np.zeros(shape, np.int64), [None])
         return np.full(shape, MISSING)
 
-    def _from_masks(self, field: Field, allowed: Array, make_error: _MakeError) -> Array:
+    def _from_masks(self, field: Field, allowed: Array, make_error: MakeError) -> Array:
         """The flat column of an output, from bool [elements, values]. Columns beyond a sample's values are padding."""
         counts: Array | int = allowed.shape[1]
         if field.kind == "index" and isinstance(field.values, str):
@@ -166,7 +166,7 @@ class ColumnReader:
                 return False
         return values.item(values.argmin()) in allowed and values.item(values.argmax()) in allowed
 
-    def _discrete(self, field: Field, coded: Coded, shape: tuple[int, ...], make_error: _MakeError) -> Any:
+    def _discrete(self, field: Field, coded: Coded, shape: tuple[int, ...], make_error: MakeError) -> Any:
         """The column of a field that is text, a label, an index or an integer."""
         schema, dataset, from_text = self.schema, self.dataset, self.from_text
 
@@ -222,7 +222,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating | np.bool_)
 
 
-def _reals(values: Any, dtype: np.dtype[Any], make_error: _MakeError) -> tuple[Array, float]:
+def _reals(values: Any, dtype: np.dtype[Any], make_error: MakeError) -> tuple[Array, float]:
     """Finite numbers in `dtype`, or in float64 if that would round them; and a bound on their magnitude.
 
     The array may be `values` itself.
@@ -248,7 +248,7 @@ def _reals(values: Any, dtype: np.dtype[Any], make_error: _MakeError) -> tuple[A
 
 
 def _real_labels(
-    field: Field, values: Any, present: Array | None, dtype: np.dtype[Any], make_error: _MakeError
+    field: Field, values: Any, present: Array | None, dtype: np.dtype[Any], make_error: MakeError
 ) -> Array:
     """The column of a real output, with NaN for each missing label."""
     if not isinstance(values, list) and (values := to_host(values)).dtype.kind in "biuf":
@@ -269,7 +269,7 @@ def _real_labels(
     return column
 
 
-def _coded(field: Field, values: Any, present: Array | None, make_error: _MakeError) -> Coded:
+def _coded(field: Field, values: Any, present: Array | None, make_error: MakeError) -> Coded:
     """The values, dictionary-encoded, with None for each element that is not `present`."""
     if isinstance(values, Coded):
         coded = values
@@ -296,7 +296,7 @@ def _coded(field: Field, values: Any, present: Array | None, make_error: _MakeEr
     return Coded(codes, [*coded.values, None])
 
 
-def _hashable(field: Field, item: Any, element: int, make_error: _MakeError) -> Any:
+def _hashable(field: Field, item: Any, element: int, make_error: MakeError) -> Any:
     """A single value as it is, and a set of labels as an `AnyOf`. Raises a DataError for anything else."""
     if item is None or np.isscalar(item) or type(item) is label_sets.AnyOf:
         return item
@@ -358,7 +358,7 @@ def _label_finder(name: str, values: Sequence[Label]) -> Callable[[Any], int]:
     return find
 
 
-def _features_in_python(rows: Sequence[Any], dtype: np.dtype[Any], make_error: _MakeError) -> FeatureRows:
+def _features_in_python(rows: Sequence[Any], dtype: np.dtype[Any], make_error: MakeError) -> FeatureRows:
     """The column of a `features` input, from rows of any valid form. Raises a DataError for any other."""
     names: list[str] = []
     values, counts = [], [0] * len(rows)

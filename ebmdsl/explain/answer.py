@@ -15,7 +15,7 @@ from ebmdsl.compiler.semantics import curvature
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.explain.breakdown import EnergyBreakdown, labelled_with
-from ebmdsl.explain.entries import EntryNames, Report, columns, largest
+from ebmdsl.explain.entries import EntryNames, Report, columns, format_value, largest
 from ebmdsl.inference.answers import Answer
 from ebmdsl.inference.answers import answers as as_answers
 from ebmdsl.runtime.engine import Engine
@@ -116,17 +116,17 @@ def _side_by_side(answers: Mapping[str, Answer]) -> list[str]:
     lines = []
     for name in answers["prediction"]:
         for side, answer in answers.items():
-            text = _format_value(answer[name])
+            text = _nested_text(answer[name])
             lines.append(
                 f"  {side:<10}  {name} = {text if len(text) <= _LONGEST_ANSWER else text[:_LONGEST_ANSWER] + ' ...'}"
             )
     return lines
 
 
-def _format_value(value: Any, is_inner: bool = False) -> str:
+def _nested_text(value: Any, is_inner: bool = False) -> str:
     if not isinstance(value, list | tuple):
-        return f"{value:.6g}" if isinstance(value, float) else str(value)
-    text = " ".join(_format_value(item, True) for item in value)
+        return format_value(value)
+    text = " ".join(_nested_text(item, True) for item in value)
     return f"[{text}]" if is_inner else text
 
 

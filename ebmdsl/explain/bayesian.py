@@ -1,11 +1,12 @@
-"""Reading one sample's factors as a Bayesian network.
+"""Writing one sample's factors as a Bayesian network; conditionals.py has the method.
 
-The tables decide, not the way in which they are written. A variable is a leaf if one factor reads it, and that factor's
-total weight over its values is the same for all values of the others. Leaves are taken off until nothing is left.
+A variable is known by its *position* in the sample's layout. Here a factor's `energy` is the position that each axis of
+its table reads, and that table.
 """
 
-import collections
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,13 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data.formats import bif
 from ebmdsl.data.formats.factors import FactorList
 from ebmdsl.errors import UsageError
+from ebmdsl.explain.conditionals import Factor, NotConditionalError, find_conditionals
 from ebmdsl.inference.diagnostics import element_name
 from ebmdsl.inference.layout import FactorTables
 
 _TOLERANCE = 1e-4  # by which the logarithms of the rows' totals may differ, as after rounding to float32
 
-Factor = tuple[list[int], Array]  # the positions of its variables, and its energies
+_MOST_ENTRIES = 1 << 22  # of a product of tables, unless one of them is as large
 
 
 def write_bif(energy: FactorTables, name: str, path: files.PathLike, clamp: bool) -> dict[str, Any]:
@@ -37,27 +39,13 @@ def write_bif(energy: FactorTables, name: str, path: files.PathLike, clamp: bool
 def bayesian_network(energy: FactorTables) -> FactorList:
     """The conditional distribution of each element of the one sample. Raises UsageError if the factors are none."""
     layout, counts = energy.layout, energy.layout.counts.tolist()
-    factors = _factors(energy)
-    readers = collections.defaultdict(set)
-    for key, (scope, _) in factors.items():
-        for position in scope:
-            readers[position].add(key)
-    conditionals: dict[int, Factor] = {}
-    waiting = list(range(layout.size))  # later variables come off first, which settles a symmetric table's direction
-    while waiting:
-        if len(readers[child := waiting.pop()]) == 1:
-            (key,) = readers[child]
-            if conditional := _conditional(factors[key], child):
-                conditionals[child] = conditional
-                for position in factors.pop(key)[0]:
-                    readers[position].remove(key)
-                    waiting.append(position)
-    if factors:
-        rule, *_ = next(reversed(factors))
+    try:
+        conditionals = find_conditionals(_factors(energy), functools.partial(_is_leaf, counts), int, lambda _: True)
+    except NotConditionalError as error:
         raise UsageError(
-            f"BIF holds only a Bayesian network, and {rule} is not the distribution of one variable given its parents; "
-            "write a .uai file"
-        )
+            f"BIF holds only a Bayesian network, and {error.rules} is not the distribution of one variable given its "
+            "parents; write a .uai file"
+        ) from None
     order, names, states = [], [], []
     for field in layout.batch.vocabulary.schema.with_role("output", "latent"):
         for element, position in enumerate(layout.positions[field.name].tolist()):
@@ -66,14 +54,17 @@ def bayesian_network(energy: FactorTables) -> FactorList:
             names.append(element_name(layout, field.name, 0, element).replace("[", "_").replace(", ", "_").rstrip("]"))
             states.append(list(map(str, labels)))
     number = {position: n for n, position in enumerate(order)}
-    found = [conditionals.get(p) or ([p], np.full(counts[p], np.log(counts[p]))) for p in order]
-    scopes, tables = [[number[p] for p in scope] for scope, _ in found], [table for _, table in found]
+    scopes, tables = [], []
+    for child in order:
+        parents, factors = conditionals.get(child) or ([], [])
+        table, totals = _summed(counts, factors, [*parents, child])
+        scopes.append([number[position] for position in (*parents, child)])
+        tables.append(table + totals[..., None])
     return FactorList([counts[p] for p in order], scopes, tables, names, states, range(len(order)))
 
 
-def _factors(energy: FactorTables) -> dict[tuple[str, int, int], Factor]:
-    """The instances of the rules, each as the sum of its terms. A key starts with the rule."""
-    layout, parts = energy.layout, collections.defaultdict(list)
+def _factors(energy: FactorTables) -> Iterator[Factor]:
+    layout = energy.layout
     for instances, table in zip(energy.terms, energy.tables, strict=True):
         term, values = instances.term, to_host(table.written_out()).astype(np.float64)
         if term.sums:
@@ -81,31 +72,26 @@ def _factors(energy: FactorTables) -> dict[tuple[str, int, int], Factor]:
         positions = [
             layout.positions[name][to_host(at)] for name, at in zip(term.variables, instances.elements, strict=True)
         ]
-        for row, scope in enumerate(zip(*(column.tolist() for column in positions), strict=True)):
-            own = values if values.ndim == len(scope) else values[row]
-            parts[term.rule, instances.count, row].append(
-                (list(scope), own[tuple(map(slice, layout.counts[list(scope)]))])
-            )
-    return {key: _sum(terms) for key, terms in parts.items()}
+        for row, axes in enumerate(zip(*(column.tolist() for column in positions), strict=True)):
+            padded = values if values.ndim == len(axes) else values[row]
+            entries = padded[tuple(map(slice, layout.counts[list(axes)]))]
+            yield Factor(term.rule, (term.rule, instances.count, row), tuple(dict.fromkeys(axes)), (axes, entries))
 
 
-def _sum(terms: Sequence[Factor]) -> Factor:
-    widest_first = sorted(terms, key=lambda term: -len(term[0]))
-    scope = list(dict.fromkeys(position for positions, _ in widest_first for position in positions))
-    total = np.zeros([1] * len(scope))
-    for positions, table in terms:
+def _is_leaf(counts: Sequence[int], factors: Sequence[Factor], child: int, parents: Sequence[int]) -> bool:
+    scope, largest = [*parents, child], max(factor.energy[1].size for factor in factors)
+    if len(scope) > 40 or math.prod(counts[position] for position in scope) > max(largest, _MOST_ENTRIES):
+        return False
+    _, totals = _summed(counts, factors, scope)
+    return bool(np.isfinite(totals).all() and np.ptp(totals) <= _TOLERANCE)
+
+
+def _summed(counts: Sequence[int], factors: Sequence[Factor], scope: list[int]) -> tuple[Array, Array]:
+    """The sum of the factors' tables, with the axes of `scope`; and the logarithm of each row's total weight."""
+    total = np.zeros([counts[position] for position in scope])
+    for positions, table in (factor.energy for factor in factors):
         axes = [scope.index(position) for position in positions]
         # einsum orders the axes, and takes the diagonal where a variable is read twice.
         ordered = np.einsum(table, axes, sorted(set(axes)))
-        total = total + np.expand_dims(ordered, [axis for axis in range(len(scope)) if axis not in axes])
-    return scope, total
-
-
-def _conditional(factor: Factor, child: int) -> Factor | None:
-    """The factor as a distribution of the child, which comes last; None if its rows' totals differ."""
-    scope, table = factor
-    table = np.moveaxis(table, scope.index(child), -1)
-    totals = ops.logsumexp(-table, (table.ndim - 1,))
-    if not (np.isfinite(totals).all() and np.ptp(totals) <= _TOLERANCE):
-        return None
-    return [*(position for position in scope if position != child), child], table + totals[..., None]
+        total += np.expand_dims(ordered, [axis for axis in range(len(scope)) if axis not in axes])
+    return total, ops.logsumexp(-total, (total.ndim - 1,))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.data.lookups import Constant, LookupTable
-from ebmdsl.explain.entries import EntryNames, Report, columns, largest
+from ebmdsl.explain.entries import EntryNames, Report, columns, format_value, largest
 from ebmdsl.runtime.engine import Engine
 
 _LARGEST_SHOWN_CONSTANT = 12  # a constant with more elements is shown only by its shape
@@ -44,17 +44,13 @@ def inspect(engine: Engine, graph: Graph, loss: str | None, training: Mapping[st
     data = {"model": engine.name, "source": graph.source.text, "settings": settings, "constants": constants}
     lines = ["Source", textwrap.indent(graph.source.text.strip("\n"), "  ")]
     for title, values in (("Settings", settings), ("Constants that were given", constants), ("Sizes", sizes)):
-        rows = [f"  {name:<16}{_format_value(value)}" for name, value in values.items() if value is not None]
+        rows = [f"  {name:<16}{format_value(value)}" for name, value in values.items() if value is not None]
         lines += ["", title, *rows] if rows else []
     for name, summary in parameters.items():
         counts = f"{summary['entries']:,} entries, {summary['nonzero']:,} of them not 0"
         lines += ["", f"Parameter {name}{summary['shape'] or ''}: {counts}"]
         lines += columns(list(summary["strongest"].items()), "  ") if summary["strongest"] else []
     return Report(data | {"sizes": sizes, "parameters": parameters}, lines)
-
-
-def _format_value(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def _shown_constant(value: Constant) -> Any:

@@ -1,7 +1,7 @@
 """Naming the entries of parameters by their features and labels, and formatting reports."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,15 +45,19 @@ def largest(sizes: Array, count: int) -> list[int]:
     return list(places[sizes[places] > 0].tolist())
 
 
-def columns(rows: Sequence[Sequence[Any]], indent: str = "") -> list[str]:
-    """The rows as lines of an aligned table: the first column flush left, and the others flush right."""
-    cells = [
-        ["" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in row]
-        for row in rows
-    ]
+def format_value(value: Any) -> str:
+    """The text of a value in a report: six significant digits of a float, and nothing for None."""
+    return "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def columns(
+    rows: Sequence[Sequence[Any]], indent: str = "", justify: Callable[[str, int], str] = str.rjust
+) -> list[str]:
+    """The rows as lines of an aligned table: the first column flush left, and by default the others flush right."""
+    cells = [list(map(format_value, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
-        (indent + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])).rstrip() for row in cells
+        (indent + "  ".join([row[0].ljust(widths[0]), *map(justify, row[1:], widths[1:])])).rstrip() for row in cells
     ]
 
 

@@ -21,7 +21,7 @@ from ebmdsl.data.packing import Packer
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError
 from ebmdsl.explain.generated import describe_generated
-from ebmdsl.inference.describe import describe, describe_device
+from ebmdsl.inference.describe import PlanText, describe, describe_device
 from ebmdsl.inference.latents import LatentPlan, plan_latents
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.options import Inference
@@ -40,26 +40,19 @@ _FIXED_SIZE = 8  # where no variable depends on a size
 _MOST_ELEMENTS, _MOST_GROWING_ELEMENTS = 1 << 20, 5000
 
 
-class PlanText(str):
-    """What `ebmdsl check` prints. It shows as its text at a prompt, too."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def describe_plan(engine: Engine, compilation: Compilation, dataset: Dataset | None, loss: str | None) -> str:
+def describe_plan(engine: Engine, compilation: Compilation, dataset: Dataset | None, loss: str | None) -> PlanText:
     """The algorithms of the model's queries, and of `loss` or else the declared loss, with their costs on `dataset`."""
     host, graph = engine.on_host(), compilation.graph
     probes = (
         _synthetic_probes(host, graph, host.inference, _SIZES) if dataset is None else _probes(host, graph, dataset)
     )
-    sections = [describe(engine.plan, probes, engine.program.loss if loss is None else engine.loss(loss))]
+    plan, sections = describe(engine.plan, probes, engine.program.loss if loss is None else engine.loss(loss)), []
     if engine.program.has_latents:
         sections.append(_describe_latents(engine, graph, engine.trained_loss if loss is None else loss))
     if engine.kernels.host is not engine.kernels:
         sections.append(describe_device(engine.plan, probes.widths))
     no_samples = _no_samples(engine, engine.vocabulary)
-    return "\n\n".join([*sections, describe_generated(engine, compilation, no_samples, loss)])
+    return plan.followed_by([*sections, describe_generated(engine, compilation, no_samples, loss)])
 
 
 def _no_samples(engine: Engine, vocabulary: Vocabulary) -> Batch:

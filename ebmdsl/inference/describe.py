@@ -7,7 +7,7 @@ A *plan* chooses a model's algorithms, and may pass a block of samples on to a m
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -19,7 +19,30 @@ from ebmdsl.program.program import ENERGY, Loss, Query, Tables
 from ebmdsl.program.schema import Field, Schema
 
 
-def describe(plan: Plan, probes: Probes, loss: Loss | None) -> str:
+class PlanText(str):
+    """What `ebmdsl check` prints. It shows as its text at a prompt, too.
+
+    For an editor it also holds two sections apart, as lines: the `energy`'s tables, and the `methods` of the queries.
+    """
+
+    energy: Sequence[str] = ()
+    methods: Sequence[str] = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def followed_by(self, paragraphs: Iterable[str]) -> "PlanText":
+        """The same plan, with more text at its end."""
+        return _plan_text("\n\n".join([self, *paragraphs]), self.energy, self.methods)
+
+
+def _plan_text(text: str, energy: Sequence[str], methods: Sequence[str]) -> PlanText:
+    plan = PlanText(text)
+    plan.energy, plan.methods = energy, methods
+    return plan
+
+
+def describe(plan: Plan, probes: Probes, loss: Loss | None) -> PlanText:
     """The model's variables and tables, the algorithm of each query, and those of the queries of `loss`."""
     program, schema = plan.program, plan.program.schema
     report_of = functools.cache(lambda chosen: chosen.report(probes))
@@ -28,11 +51,12 @@ def describe(plan: Plan, probes: Probes, loss: Loss | None) -> str:
     lines = [f"model {program.name}", "", "Variables"]
     lines += [f"  {f.role} {_declared(f)}, {_values(schema, f)}" for f in schema.with_role("output", "latent")]
     with np.errstate(all="ignore"):
-        lines += [*report.variables(), "", "Energy", *report.energy(), ""]
-        lines += report.methods(None if chosen is plan else plan.objection(probes.widths[0]))
+        lines += report.variables()
+        energy, methods = report.energy(), report.methods(None if chosen is plan else plan.objection(probes.widths[0]))
+        lines += ["", "Energy", *energy, "", *methods]
         suggestion = _suggestion(report, loss)
         if loss is None:
-            return "\n".join([*lines, *suggestion])
+            return _plan_text("\n".join([*lines, *suggestion]), energy, methods)
         lines += ["", f"Loss: {loss.text}"]
         drawn = dict.fromkeys(loss.drawn, plan.options.candidates + 1)
         widths = [{**known, **drawn} for known in probes.widths]
@@ -47,7 +71,7 @@ def describe(plan: Plan, probes: Probes, loss: Loss | None) -> str:
         lines.append(
             f"  But of {names} it takes only the label and {count} random values: importance sampling; approximate."
         )
-    return "\n".join([*lines, *suggestion])
+    return _plan_text("\n".join([*lines, *suggestion]), energy, methods)
 
 
 def _method(plan: Plan, report: Report, query: Query, loss: Loss) -> str:

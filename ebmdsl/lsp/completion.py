@@ -7,9 +7,9 @@ from lsprotocol.types import CompletionItem, CompletionItemKind
 
 from ebmdsl.compiler.semantics.evaluate import SETS
 from ebmdsl.compiler.syntax import tree
-from ebmdsl.compiler.syntax.bindings import BUILT_IN_TYPES
 from ebmdsl.compiler.syntax.parser import CLAUSE_FORMS, STATEMENT_FORMS
 from ebmdsl.compiler.syntax.statements import split_statements
+from ebmdsl.lsp.bindings import BUILT_IN_TYPES
 from ebmdsl.lsp.document import Document
 from ebmdsl.lsp.hover import built_in_signatures, type_of
 

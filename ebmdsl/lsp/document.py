@@ -12,10 +12,10 @@ from lsprotocol import types
 from pygls.workspace import PositionCodec
 
 from ebmdsl.compiler.semantics.checker import analyse
-from ebmdsl.compiler.syntax.bindings import Bindings, Occurrence
 from ebmdsl.compiler.syntax.parser import parse_model
 from ebmdsl.compiler.syntax.typography import plain_source, typed_columns
 from ebmdsl.errors import Source, Span
+from ebmdsl.lsp.bindings import Bindings, Occurrence
 
 
 class Document:

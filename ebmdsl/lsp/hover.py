@@ -10,15 +10,16 @@ from ebmdsl.compiler.semantics.functions import BUILT_IN
 from ebmdsl.compiler.semantics.graph import Loop, Term
 from ebmdsl.compiler.semantics.values import DomainName, Function, Meaning, Value
 from ebmdsl.compiler.syntax import tree
-from ebmdsl.compiler.syntax.bindings import Occurrence
 from ebmdsl.errors import Span
+from ebmdsl.lsp.bindings import Occurrence
 from ebmdsl.lsp.document import Document
+from ebmdsl.lsp.planner import Planned
 
 _LONGEST_STATEMENT = 400  # characters that are shown
 
 
-def describe(document: Document, occurrence: Occurrence, plan: str | None) -> str | None:
-    """Markdown for a name, or None if nothing is known of it. `plan` is the text of `check`, once that is ready."""
+def describe(document: Document, occurrence: Occurrence, plan: Planned | None) -> str | None:
+    """Markdown for a name, or None if nothing is known of it. `plan` is None until it is ready."""
     name, binder = occurrence
     if binder is None:
         return _code(signature) if (signature := built_in_signatures().get(name.text)) else None
@@ -96,18 +97,17 @@ def _term_cost(term: Term) -> str:
     return f"Instances in a sample: {instances}. Entries in each one's table: {entries}{sums}."
 
 
-def _plan(document: Document, owner: tree.Rule | tree.Lattice | tree.ModelName, plan: str | None) -> list[str]:
-    """The parts of the text of `check` that concern a rule; for the model's name, all of it."""
+def _plan(document: Document, owner: tree.Rule | tree.Lattice | tree.ModelName, plan: Planned | None) -> list[str]:
+    """The parts of the plan that concern a rule; for the model's name, all of it."""
     if document.analysis.graph is None:
         return ["The plan follows once the model has no errors, and each constant has a value."]
-    if not plan:
+    if plan is None or not plan.text:
         return ["The plan is being worked out."] if plan is None else []
     if isinstance(owner, tree.ModelName):
-        return [_code(plan, "text")]
+        return [_code(plan.text, "text")]
     kind = owner.kind if isinstance(owner, tree.Rule) else "lattice"
-    lines = [line.strip() for line in plan.splitlines() if f"{kind} '{owner.name.text}' (" in line]
-    paragraphs = [paragraph for paragraph in plan.split("\n\n") if paragraph.startswith(("Graph:", "Plan:"))]
-    return [_code("\n".join([*lines, *paragraphs]), "text")]
+    tables = [line.strip() for line in plan.energy if f"{kind} '{owner.name.text}'" in line]
+    return [_code("\n".join([*tables, *plan.methods]), "text")]
 
 
 def _statement(node: tree.Node) -> str:

@@ -8,12 +8,21 @@ import contextlib
 import json
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ebmdsl.errors import Diagnostic, EbmError, ModelError, Source, Span, collecting_warnings
 
 
-async def plan_of(source: Source) -> tuple[str, list[Diagnostic]]:
-    """The text of `check`, which is empty if there is no plan, and all errors and warnings."""
+class Planned(NamedTuple):
+    """The text of `check`, and the lines of two of its sections. All are empty if there is no plan."""
+
+    text: str = ""
+    energy: Sequence[str] = ()
+    methods: Sequence[str] = ()
+
+
+async def plan_of(source: Source) -> tuple[Planned, list[Diagnostic]]:
+    """The model's plan, and all errors and warnings."""
     pipe = asyncio.subprocess.PIPE
     # Without -P, a folder named ebmdsl in the editor's project would be imported.
     process = await asyncio.create_subprocess_exec(sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe)
@@ -23,20 +32,23 @@ async def plan_of(source: Source) -> tuple[str, list[Diagnostic]]:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
     if process.returncode:
-        return "", [Diagnostic("the plan could not be worked out; try ebmdsl check", severity="warning")]
+        return Planned(), [Diagnostic("the plan could not be worked out; try ebmdsl check", severity="warning")]
     plan, found = json.loads(output)
-    return plan, [Diagnostic(message, place and Span(source, *place), *rest) for message, place, *rest in found]
+    return Planned(*plan), [
+        Diagnostic(message, place and Span(source, *place), *rest) for message, place, *rest in found
+    ]
 
 
-def _check(source: Source) -> tuple[str, Sequence[Diagnostic]]:
+def _check(source: Source) -> tuple[Planned, Sequence[Diagnostic]]:
     from ebmdsl.model import Model
 
     try:
-        return Model(source, {}, "auto", "float32", 1, "auto").plan_and_warnings(None, None)
+        plan, warnings = Model(source, {}, "auto", "float32", 1, "auto").plan_and_warnings(None, None)
+        return Planned(plan, plan.energy, plan.methods), warnings
     except ModelError as error:
-        return "", error.diagnostics
+        return Planned(), error.diagnostics
     except EbmError as error:
-        return "", [Diagnostic(str(error))]
+        return Planned(), [Diagnostic(str(error))]
 
 
 def _main() -> None:

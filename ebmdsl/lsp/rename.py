@@ -3,9 +3,9 @@
 import re
 
 from ebmdsl.compiler.syntax import tree
-from ebmdsl.compiler.syntax.bindings import Bindings, Occurrence
 from ebmdsl.compiler.syntax.parser import parse_model
 from ebmdsl.errors import Source, Span, UsageError
+from ebmdsl.lsp.bindings import Bindings, Occurrence
 from ebmdsl.lsp.document import Document
 
 

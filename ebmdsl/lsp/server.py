@@ -18,7 +18,7 @@ from ebmdsl.lsp import rename
 from ebmdsl.lsp.completion import completions
 from ebmdsl.lsp.document import Document
 from ebmdsl.lsp.hover import describe
-from ebmdsl.lsp.planner import plan_of
+from ebmdsl.lsp.planner import Planned, plan_of
 
 # The pauses in typing, in seconds, after which the model is checked, and after which its plan is worked out.
 _BEFORE_CHECKING, _BEFORE_PLANNING = 0.02, 0.4
@@ -30,7 +30,7 @@ class Server(LanguageServer):
 
     def __init__(self) -> None:
         super().__init__("ebmdsl", ebmdsl.__version__, types.TextDocumentSyncKind.Full)
-        self.plans: dict[str, str] = {}
+        self.plans: dict[str, Planned] = {}
         self._documents: dict[str, Document] = {}
         self._checks: dict[str, asyncio.Task[None]] = {}
 

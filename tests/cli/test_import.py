@@ -117,6 +117,32 @@ def test_a_chain_of_conditionals_is_a_network_however_it_is_written(tmp_path):
         ebmdsl.compile(source=f"{chain}factor ring: y[0] * y[2]").export([{}], tmp_path / "d.bif")
 
 
+def test_a_conditional_may_be_a_product_of_factors_with_its_normaliser_apart(tmp_path):
+    source = """output a : 2
+output b : 3
+const S = [[0.5, 2, 1], [3, 0, 1]]
+factor prior: a
+factor score: S[a, b]
+factor bias: 0.3 * b
+factor normaliser: logsumexp(-S[a, k] - 0.3 * k for k in 3)"""
+    model = ebmdsl.compile(source=source, backend="numpy", dtype="float64")
+    model.export([{}], tmp_path / "n.bif")
+    found = ebmdsl.load_network(tmp_path / "n.bif", "numpy").solve("MAR", query=["a", "b"], joint=True)
+    energies = np.array([[0.5, 2, 1], [3, 0, 1]]) + 0.3 * np.arange(3)
+    rows = np.exp(-energies) / np.exp(-energies).sum(1, keepdims=True)
+    assert found.joint == pytest.approx(rows * np.array([[np.e], [1]]) / (1 + np.e))
+
+
+def test_a_joint_posterior_solves_once_for_each_setting_even_an_impossible_one(tmp_path, monkeypatch):
+    (tmp_path / "n.uai").write_text("MARKOV 2 3 2 1 2 0 1 6 1 3 0 0 2 2")
+    network, calls, solve = ebmdsl.load_network(tmp_path / "n.uai", "numpy"), [], ebmdsl.Network._solve
+    monkeypatch.setattr(ebmdsl.Network, "_solve", lambda *given: calls.append(1) or solve(*given))
+    found = network.solve("MAR", query=[0, 1], joint=True)
+    assert found.exact and found.joint == pytest.approx(np.array([[1, 3], [0, 0], [2, 2]]) / 8) and len(calls) == 4
+    with pytest.raises(ebmdsl.ImpossibleError, match="the evidence is impossible"):
+        network.solve("MAR", {0: 1}, [0, 1], joint=True)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_joint_posteriors_with_soft_evidence(tmp_path, seed):
     network, joint = random_network(seed)

@@ -100,3 +100,8 @@ def test_a_file_of_another_kind_gets_one_message(tmp_path, name, message):
     with pytest.raises(ebmdsl.EbmError, match=message) as caught:
         ebmdsl.compile(tmp_path / name)
     assert str(caught.value).count("error:") <= 1
+
+
+def test_a_path_is_no_source_text(tmp_path):
+    with pytest.raises(ebmdsl.UsageError, match="source=TEXT"):
+        ebmdsl.compile(source=tmp_path / "m.ebm")

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ebmdsl
+from ebmdsl.data.formats.by_suffix import read_constant
 from ebmdsl.errors import DataError, EbmWarning, UsageError
 
 WORDS = "size T\ninput word[T] : text\noutput y : 2\n"
@@ -152,6 +153,35 @@ def test_faulty_files(tmp_path, text, kind, message):
     (tmp_path / "m.txt").write_text(text)
     with pytest.raises(DataError, match=message):
         table_in(tmp_path / "m.txt", kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("m.csv", "Word classes,\n,\nword,class\ncat,N\nsat,V\n"),
+        ("m.csv", '"Classes, of words";\ncat;N\nsat;V\n'),
+        ("m.tsv", "Word classes\ncat\tN\nsat\tV\n"),
+    ],
+)
+def test_a_title_above_a_map_is_no_key(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.warns(EbmWarning, match=":1: what stands above line . has no value"):
+        table = read_constant(tmp_path / name, "text")
+    assert dict(zip(table.keys, table.values, strict=True)) == {"cat": "N", "sat": "V"}
+
+
+@pytest.mark.parametrize(
+    "entries",
+    ["w[i + j] for i in 2, j in 3 if i < j", "w[i + j] for i in 2 if (i < 2), j in 3 if i < j if j for k in 1"],
+)
+def test_in_braces_a_comma_may_part_loops_that_have_conditions(entries):
+    def templates(text):
+        source = f"input w[4] : text\noutput y : 2\nfeatures f = {{1, {text}, w[3]}}\nfactor g: y"
+        return [entry for entry, _ in ebmdsl.compile(source=source).compilation.graph.features[0].entries]
+
+    assert templates(entries) == ["1", "w[0 + 1]", "w[0 + 2]", "w[1 + 2]", "w[3]"]
+    with pytest.raises(ebmdsl.ModelError, match="this 'if' has no 'else'"):
+        templates("w[0] if 1")
 
 
 def test_a_header_with_the_words_last_gets_a_warning(tmp_path):

@@ -10,6 +10,7 @@ import ebmdsl
 from ebmdsl.data.formats import image
 from ebmdsl.program.schema import Field
 from tests.support.commands import run_ebmdsl
+from tests.support.images import read_image
 from tests.support.paths import MODELS
 
 TREES = """# text = Don't #stop
@@ -54,19 +55,19 @@ def test_real_values_come_out_as_pixels(tmp_path, element):
 def test_a_grid_of_labels_survives_an_image(tmp_path, labels):
     grid = [[labels[0], labels[-1]], [labels[1], labels[0]]]
     (tmp_path / "y.png").write_bytes(image.write(grid, labels, ".png"))
-    assert image.read(tmp_path / "y.png", Field("y", "output", "label", ("H", "W")), labels).tolist() == grid
+    assert read_image(tmp_path / "y.png", Field("y", "output", "label", ("H", "W")), labels).tolist() == grid
 
 
 @pytest.mark.parametrize("greys", [[0, 1], [0, 255], [9, 140]])
 def test_a_mask_reads_however_it_was_saved(tmp_path, greys):
     Image.fromarray(np.array([greys], np.uint8)).convert("P").save(tmp_path / "y.png")
-    assert image.read(tmp_path / "y.png", Field("y", "output", "index", ("H", "W")), range(2)).tolist() == [[0, 1]]
+    assert read_image(tmp_path / "y.png", Field("y", "output", "index", ("H", "W")), range(2)).tolist() == [[0, 1]]
 
 
 def test_a_file_that_is_no_image(tmp_path):
     (tmp_path / "x.png").write_bytes(image.write([[0, 1]] * 50, range(2), ".png")[:45])
     with pytest.raises(ebmdsl.DataError, match="x.png: this is damaged"):
-        image.read(tmp_path / "x.png", Field("x", "input", "real", ("H", "W")), None)
+        read_image(tmp_path / "x.png", Field("x", "input", "real", ("H", "W")), None)
 
 
 def test_a_treebank_comes_back_with_its_answers(tmp_path):
@@ -107,4 +108,4 @@ def test_a_palette_of_colours_holds_the_labels_places(tmp_path):
     mask = Image.fromarray(np.array([[0, 1, 2]], np.uint8)).convert("P")
     mask.putpalette([0, 0, 0, 200, 0, 0, 0, 90, 0])
     mask.save(tmp_path / "y.png")
-    assert image.read(tmp_path / "y.png", Field("y", "output", "index", ("H", "W")), range(3)).tolist() == [[0, 1, 2]]
+    assert read_image(tmp_path / "y.png", Field("y", "output", "index", ("H", "W")), range(3)).tolist() == [[0, 1, 2]]

@@ -12,6 +12,7 @@ import ebmdsl
 from ebmdsl.data.formats import image
 from ebmdsl.program.schema import Field
 from tests.support.commands import run_ebmdsl
+from tests.support.images import read_image
 
 LABELS, GREYS = Field("y", "output", "index", ("H", "W")), Field("x", "input", "real", ("H", "W"))
 PALETTE = [0, 0, 0, *[128, 0, 0] * 6, 128, 128, 128, *[0, 64, 128] * 248]  # entry 7 is a grey, as in PASCAL VOC
@@ -102,12 +103,12 @@ def test_a_mask_that_we_write_reads_back_in_silence(tmp_path, suffix, count, num
     ids=["black ink", "grey and alpha", "white ink"],
 )
 def test_a_transparent_ground(tmp_path, pixels, expected):
-    assert image.read(saved(tmp_path / "x.png", pixels), GREYS, None).tolist() == [expected]
+    assert read_image(saved(tmp_path / "x.png", pixels), GREYS, None).tolist() == [expected]
 
 
 def test_four_channels_keep_their_alpha(tmp_path):
     field, pixels = Field("x", "input", "real", ("H", "W", 4)), [[1, 2, 3, 0]]
-    assert image.read(saved(tmp_path / "x.png", pixels), field, None).tolist() == [pixels]
+    assert read_image(saved(tmp_path / "x.png", pixels), field, None).tolist() == [pixels]
 
 
 def test_the_command_writes_the_encoding_that_it_was_given(tmp_path):

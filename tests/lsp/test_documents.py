@@ -11,6 +11,7 @@ from ebmdsl.lsp import rename
 from ebmdsl.lsp.completion import completions
 from ebmdsl.lsp.document import Document
 from ebmdsl.lsp.hover import describe
+from ebmdsl.lsp.planner import Planned
 from tests.support.paths import ROOT
 
 MODELS = {path.stem: path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("models/*.ebm"))}
@@ -50,7 +51,7 @@ def test_a_model_that_is_being_edited_still_gets_answers(text, random):
     )
     for occurrence in document.bindings.occurrences:
         assert document.name_at(document.position(occurrence.name.span.start)) == occurrence
-        assert occurrence.binder is None or describe(document, occurrence, "")
+        assert occurrence.binder is None or describe(document, occurrence, Planned())
 
 
 HEAD = "domain D = {a, b}\nsize T\ninput text[T] : text\noutput y[T] : D\n"

@@ -195,12 +195,25 @@ def _stray_character(text: str, span: Span) -> ModelError | None:
     return None
 
 
-def _further_clauses(member: tree.Node) -> tuple[tree.Node, ...]:
-    """A set's member `j in N` as a loop, as it is meant in `{x[i, j] for i in M, j in N}`; nothing for any other."""
-    first, rest = (member.body, member.clauses) if isinstance(member, tree.Comprehension) else (member, ())
-    if isinstance(first, tree.Binary) and first.operator == "in" and isinstance(first.left, tree.Name):
-        return tree.Loop(first.span, first.left, first.right), *rest
-    return ()
+class _Member(NamedTuple):
+    """What stands between two commas in braces: an expression, and any `for` and `if` clauses after it."""
+
+    span: Span
+    first: tree.Node
+    clauses: tuple[tree.Node, ...]
+
+    @property
+    def loop(self) -> tree.Loop | None:
+        """An expression `j in N` as a loop, as it is meant in `{x[i, j] for i in M, j in N}`."""
+        first = self.first
+        if isinstance(first, tree.Binary) and first.operator == "in" and isinstance(first.left, tree.Name):
+            return tree.Loop(first.span, first.left, first.right)
+        return None
+
+    def as_node(self) -> tree.Node:
+        if self.clauses and not isinstance(self.clauses[0], tree.Loop):
+            raise fault("this 'if' has no 'else'", self.clauses[0].span)
+        return tree.Comprehension(self.span, self.clauses, self.first) if self.clauses else self.first
 
 
 class _Builder(lark.visitors.Transformer_NonRecursive[lark.Token, Any]):
@@ -355,21 +368,21 @@ class _Rules:
         return tree.Collection(span, "tuple", items)
 
     @staticmethod
-    def member(span: Span, body: tree.Node, *clauses: tree.Node) -> tree.Node:
-        return tree.Comprehension(span, clauses, body) if clauses else body
+    def member(span: Span, first: tree.Node, *clauses: tree.Node) -> _Member:
+        return _Member(span, first, clauses)
+
+    filtered_member = member
 
     @staticmethod
-    def set_of(span: Span, *members: tree.Node) -> tree.Node:
-        items: list[tree.Node] = []
+    def set_of(span: Span, *members: _Member) -> tree.Node:
+        joined: list[_Member] = []
         for member in members:
-            last = items[-1] if items else None
-            is_open = isinstance(last, tree.Comprehension) and last.span.end == last.clauses[-1].span.end
-            if isinstance(last, tree.Comprehension) and is_open and (clauses := _further_clauses(member)):
+            if joined and joined[-1].clauses and member.loop:
+                last = joined.pop()
                 whole = Span(span.source, last.span.start, member.span.end)
-                items[-1] = tree.Comprehension(whole, (*last.clauses, *clauses), last.body)
-            else:
-                items.append(member)
-        return tree.Collection(span, "set", tuple(items))
+                member = _Member(whole, last.first, (*last.clauses, member.loop, *member.clauses))
+            joined.append(member)
+        return tree.Collection(span, "set", tuple(member.as_node() for member in joined))
 
     @staticmethod
     def mapping_of(span: Span, *pairs: Any) -> tree.Node:

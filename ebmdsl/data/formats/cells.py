@@ -6,7 +6,7 @@ import re
 import warnings
 from typing import Any
 
-from ebmdsl.data.formats.numbers import PLAIN
+from ebmdsl.data.columns import PLAIN
 
 PADDING = " \t\u00a0"  # the white space that is stripped from a cell
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,10}", re.ASCII)  # which a spreadsheet shows as it is written

@@ -9,6 +9,7 @@ import numpy as np
 
 from ebmdsl import files
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.columns import PLAIN
 from ebmdsl.data.formats import numbers
 from ebmdsl.errors import DataError
 
@@ -34,7 +35,7 @@ def _spaced(lines: Sequence[str]) -> Array | None:
     if len(set(map(len, rows))) > 1:  # as in OpenFst's text
         return None
     cells = [cell for row in rows for cell in row]
-    if not all(numbers.PLAIN.fullmatch(cell) or _NOT_FINITE.fullmatch(cell) for cell in cells):
+    if not all(PLAIN.fullmatch(cell) or _NOT_FINITE.fullmatch(cell) for cell in cells):
         return None
     table = np.array(rows, np.float64)
     return table.astype(np.int64) if all(cell.lstrip("+-").isdigit() and len(cell) < 16 for cell in cells) else table

@@ -15,10 +15,10 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.precision import without_loss
+from ebmdsl.data.columns import PLAIN
 from ebmdsl.data.dataset import Coded, Dataset, FeatureRows
 from ebmdsl.data.formats.chunk import BLANK_LINE, Answers, FileChunk, Start, join_lines, split_lines, token_labels
 from ebmdsl.data.formats.labels import marks_in_text, read_labels
-from ebmdsl.data.formats.numbers import PLAIN
 from ebmdsl.data.packing import Joined
 from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field

@@ -39,11 +39,6 @@ class Wanted(NamedTuple):
     labels: Sequence[Label] | None
 
 
-def read(path: files.PathLike, field: Field, labels: Sequence[Label] | None) -> Array:
-    """One image by itself, with no options; see `read_all`."""
-    return read_all([Wanted(path, field, labels)])[0]
-
-
 def read_all(
     wanted: Sequence[Wanted], encoding: str | None = None, missing: Sequence[Label] | None = None
 ) -> list[Array]:

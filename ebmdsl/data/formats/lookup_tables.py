@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from ebmdsl import files
-from ebmdsl.data.formats import constants, numbers
+from ebmdsl.data.columns import PLAIN
+from ebmdsl.data.formats import constants
 from ebmdsl.data.lookups import LookupTable
 from ebmdsl.errors import DataError, warn
 
 _COUNTS = re.compile(r"(\d+) (\d+)", re.ASCII)  # word2vec's first line: how many words, and how wide
 _BROWN_PATH = re.compile(r"([01]+)\t([^\t]+)\t\d+", re.ASCII)  # a cluster, a word and its count
 _SEPARATOR_HINT = re.compile(r"sep=.")  # a first line that tells Excel the delimiter
+_TOP_LINES = 10  # which show the delimiter, and may start with a title
 _KEY_HEADINGS = ("word", "key", "token", "text", "term", "name", "form")
 _DTYPES = {"int": np.int64, "real": np.float64, "vector": np.float32}  # float32 is what vectors are trained in
 
@@ -32,12 +34,14 @@ def read_table(path: files.PathLike, kind: str, is_csv: bool) -> LookupTable:
     Raises a DataError that names a faulty line. A key that is given again keeps its first value, with a warning.
     """
     lines = _csv_lines(path) if is_csv else _lines(path)
-    top = list(itertools.islice(lines, 2))
+    top = list(itertools.islice(lines, _TOP_LINES))
     if not top:
         raise DataError(f"{path}: this file is empty")
     stated = _stated_count(top) if kind == "vector" else None
     top = top[1:] if stated is not None else top
-    delimiter = next((mark for mark in ("\t;," if is_csv else "\t") if mark in top[0][1]), " ")
+    shown = [next((mark for mark in ("\t;," if is_csv else "\t") if mark in text), " ") for _, text in top]
+    delimiter = max(shown, key=lambda mark: (shown.count(mark), mark != " "))
+    top = top if delimiter == " " else _without_title(path, top, delimiter, is_csv)
     rows = _rows(path, itertools.chain(top, lines), kind, delimiter, is_csv)
     entries: dict[str, Any] = {}
     count, conflicts = 0, []
@@ -114,6 +118,19 @@ def _stated_count(top: list[tuple[int, str]]) -> int | None:
     return int(counts[1]) if counts and top[1:] and len(top[1][1].split(" ")) > int(counts[2]) > 1 else None
 
 
+def _without_title(
+    path: files.PathLike, top: list[tuple[int, str]], delimiter: str, is_csv: bool
+) -> list[tuple[int, str]]:
+    """The lines without a title: those above the first value, unless each may be a word whose value is empty."""
+    rows = (_csv_cells(text, delimiter, f"{path}:{line}") if is_csv else text.split(delimiter) for line, text in top)
+    place, key = next(((place, row[0]) for place, row in enumerate(rows) if any(row[1:])), (0, ""))
+    are_entries = all(delimiter in text and " " not in text for _, text in top[:place])
+    if not place or (are_entries and key.lower() not in _KEY_HEADINGS):
+        return top
+    warn(f"{path}:{top[0][0]}: what stands above line {top[place][0]} has no value, so it is skipped as a title")
+    return top[place:]
+
+
 def _rows(
     path: files.PathLike, lines: Iterator[tuple[int, str]], kind: str, delimiter: str, is_csv: bool
 ) -> Iterator[Row]:
@@ -124,7 +141,7 @@ def _rows(
             key, cells = brown[2], [brown[1]]
         elif delimiter == " ":
             key, *cells = re.split(" +", text) if "  " in text else text.split(" ")
-            if width and kind != "text" and len(cells) > width and not numbers.PLAIN.fullmatch(cells[-width - 1]):
+            if width and kind != "text" and len(cells) > width and not PLAIN.fullmatch(cells[-width - 1]):
                 key, cells = " ".join([key, *cells[:-width]]), cells[-width:]
         elif is_csv:
             key, *cells = _csv_cells(text, delimiter, f"{path}:{line}")
@@ -156,7 +173,7 @@ def _without_header(path: files.PathLike, rows: Iterator[Row], kind: str, is_csv
         if not any(other == cells for _, _, other in rest):
             warn(f"{path}:{line}: this looks like a header with {cells[-1]!r} last, but the first column is the key")
         return iter([first, *rest])
-    if key.lower() in _KEY_HEADINGS and not numbers.PLAIN.fullmatch(cells[0]):
+    if key.lower() in _KEY_HEADINGS and not PLAIN.fullmatch(cells[0]):
         if kind != "text":
             return rows
         rest = list(rows)

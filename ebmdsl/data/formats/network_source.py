@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 
@@ -32,6 +31,11 @@ def identifiers(names: Sequence[str], taken: set[str]) -> list[str]:
     return found
 
 
+def model_name(title: str) -> str:
+    """A valid name for a `model` statement, which is the title itself where that is possible."""
+    return "not_" if title == "not" else _as_identifier(title)
+
+
 def _as_identifier(name: str) -> str:
     plain = "".join(c if f"_{c}".isidentifier() else "_" for c in unicodedata.normalize("NFC", name))
     return plain if plain.isidentifier() else f"_{plain}"
@@ -58,7 +62,7 @@ class NetworkSource:
 
     def __str__(self) -> str:
         network = self._network
-        name = re.sub(r"^not$", "not_", _as_identifier(self._title))
+        name = model_name(self._title)
         if self.is_bayesian:
             lines = ["# A Bayesian network. Each table has a row of probabilities for each setting of the parents."]
             lines += [f"model {name}", _CONDITIONAL]

@@ -2,18 +2,17 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.columns import PLAIN, MakeError, parsed_number
 from ebmdsl.data.label_sets import AnyOf
 from ebmdsl.data.missing import Marks
-from ebmdsl.errors import DataError
 from ebmdsl.program.schema import Field, Schema
 
-PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)  # a number as a program writes it
 _NOT_PLAIN = re.compile(r"[^-+.\deE]", re.ASCII)
 # Typographic minus signs, spaces and apostrophes, to ASCII.
 _TYPOGRAPHY = str.maketrans({"\u2212": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
@@ -21,9 +20,6 @@ _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)  # its mark may
 # A number with grouped thousands. Group 1 is their separator, and group 2 the decimal mark, if any.
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,' ])\d{3}(?:\1\d{3})*(?:(?!\1)([.,])\d+)?", re.ASCII)
 _TRUTHS = {"true": 1, "false": 0}
-
-# Makes the error for an element, from its index and what is wrong with it.
-MakeError = Callable[[int, str], DataError]
 
 
 def holds_numbers(schema: Schema, field: Field) -> bool:
@@ -111,4 +107,4 @@ def number(cell: str, mark: str, is_stated: bool) -> int | float:
         has_comma = PLAIN.fullmatch(text.replace(",", "."))
         hint = "; if the decimal mark is a comma, give --decimal ," if has_comma else ""
         raise ValueError(f"it must be a number{hint}")
-    return int(plain) if plain.lstrip("+-").isdigit() and len(plain) < 100 else float(plain)
+    return parsed_number(plain)  # type: ignore[no-any-return]

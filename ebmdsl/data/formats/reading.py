@@ -88,7 +88,7 @@ class Reading:
     def require_fit(self, path: files.PathLike | None, format: str | None) -> None:
         """Raises a UsageError for an option that the format would ignore. Data in memory has no path or format."""
         known = ("bind", "missing", *(("format", *OPTIONS[format]) if format else ()))
-        for name in (name for name in self.given if name not in known):
+        if name := next((name for name in self.given if name not in known), None):
             problem = f"{name} does not apply to {f'the format {format}' if format else 'data that is not in a file'}"
             if name == "columns":
                 problem = "only a column file has columns to name; use bind for other names"

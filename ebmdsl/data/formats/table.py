@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.data.characters import composed
+from ebmdsl.data.columns import MakeError
 from ebmdsl.data.dataset import Coded, Dataset
 from ebmdsl.data.formats import cells, numbers
 from ebmdsl.data.formats.cells import PADDING
@@ -79,7 +80,7 @@ class Table(FileChunk):
         name = self.layout.header.names[place]
         return DataError(f"{self.start.at(self.offsets[row])}: sample {sample}: {what}, in column '{name}', {problem}")
 
-    def _cells(self, places: Sequence[int], of_each_row: bool, what: str) -> tuple[list[str], numbers.MakeError]:
+    def _cells(self, places: Sequence[int], of_each_row: bool, what: str) -> tuple[list[str], MakeError]:
         """The cells of some columns, in each row or in each sample's first; and the maker of errors about them.
 
         A value that belongs to a sample stands in its first row. The other rows repeat it, or leave it out.
@@ -105,7 +106,7 @@ class Table(FileChunk):
         found, make_error = self._cells([place], False, what)
         return list(self._read_numbers(Field(what, "input", "int", ()), found, make_error))
 
-    def _read_numbers(self, field: Field, found: Sequence[str], make_error: numbers.MakeError) -> Any:
+    def _read_numbers(self, field: Field, found: Sequence[str], make_error: MakeError) -> Any:
         bare = [cell.strip(PADDING) for cell in found]
         is_stated = bool(self.start.reading.decimal)
         return numbers.read_numbers(field, bare, self.mark, is_stated, self._marks(field), make_error)

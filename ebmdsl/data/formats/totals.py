@@ -17,20 +17,8 @@ from ebmdsl.data.formats.table_layout import Layout
 from ebmdsl.errors import warn
 
 _WORDS = (
-    *(
-        "total",
-        "totals",
-        "subtotal",
-        "subtotals",
-        "totale",
-        "totaal",
-        "totaux",
-        "sum",
-        "summe",
-        "suma",
-        "summa",
-        "somme",
-    ),
+    *("total", "totals", "subtotal", "subtotals", "totale", "totaal", "totaux"),
+    *("sum", "summe", "suma", "summa", "somme"),
     *("gesamt", "gesamtsumme", "gesamtergebnis", "ergebnis", "razem", "итого", "всего", "합계"),
     *("合计", "总计", "小计", "合計", "總計", "総計", "小計"),
 )

@@ -17,12 +17,12 @@ import safetensors.numpy
 from PIL import Image
 
 import ebmdsl
-from ebmdsl.data.formats import image
 from ebmdsl.data.formats.by_suffix import read_constant
 from ebmdsl.data.formats.reading import Reading
 from ebmdsl.inference.synthetic import synthetic_sample
 from ebmdsl.runtime.trained_file import TrainedFile
 from tests.support.file_pieces import pieces_of
+from tests.support.images import read_image
 from tests.support.paths import ROOT
 
 STORED = ROOT / "tests/stored/version1.safetensors"
@@ -172,7 +172,7 @@ def _member(content, folder):
 
 def _image(content, folder):
     for field in _model("pixels").engine.program.schema.fields:
-        image.read(_saved(folder / "i.png", content), field, range(4) if field.role == "output" else None)
+        read_image(_saved(folder / "i.png", content), field, range(4) if field.role == "output" else None)
 
 
 def _images():
