@@ -55,6 +55,12 @@ INLINE void *scratch_alloc(Scratch *scratch, size_t wanted) {
 #define TAKE(scratch, type, count) ((type *)scratch_alloc(scratch, (size_t)(count) * sizeof(type)))
 #define TAKE_ZEROS(scratch, type, count) ((type *)memset(TAKE(scratch, type, count), 0, (size_t)(count) * sizeof(type)))
 
+/* Makes available again what has been taken since `mark` was copied from it, or as much as lies in the newest chunk. */
+INLINE void rewind_scratch(Scratch *scratch, Scratch mark) {
+  char *next = scratch->newest == mark.newest ? mark.next : scratch->first;
+  scratch->left += scratch->next - next, scratch->next = next;
+}
+
 static void free_scratch(Scratch *scratch) {
   while (scratch->newest) {
     Chunk *chunk = scratch->newest;

@@ -59,12 +59,19 @@ def _random_bits(seed: int, counter: int) -> int:
     return x ^ (x >> 31)
 
 
+def random_words(seeds: Array, counters: Array | int) -> Array:
+    """The uint64 at these places of the SplitMix64 streams of some uint64 seeds, which broadcast against them."""
+    x = seeds + (np.array(counters, np.uint64, ndmin=1) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(factor)
+    x ^= x >> np.uint64(31)
+    return np.asarray(x)
+
+
 def uniforms(seeds: Array, counter: int) -> Array:
     """`uniform` for each of some uint64 seeds."""
-    x = seeds + np.uint64((counter + 1) * 0x9E3779B97F4A7C15 % 2**64)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(((x ^ (x >> np.uint64(31))) >> np.uint64(11)) / 2**53)
+    return np.asarray((random_words(seeds, counter) >> np.uint64(11)) / 2**53)
 
 
 def random_label(energies: Array, beta: float, uniform: float) -> int:

@@ -10,8 +10,9 @@
 
 #include "layout.h"
 
-/* The configurations that a query counts: all, those that agree with the given labels, or those that do not. */
-enum { QUERY_ALL, QUERY_TRUTH, QUERY_WRONG };
+/* The configurations that a query counts: all, those that agree with the given labels, or those that do not; the
+ * end of a Markov chain; or the labels with one of them changed. */
+enum { QUERY_ALL, QUERY_TRUTH, QUERY_WRONG, QUERY_SAMPLES, QUERY_FLIPS };
 
 /* One term's energies for a group of samples. They are finite or +inf. */
 typedef struct {
@@ -52,8 +53,16 @@ static __attribute__((unused)) void *extend(Scratch *scratch, List *list, int64_
   return list->bytes + (list->length += bytes) - bytes;
 }
 
+/* For a solver with a `NativeSolver.route`, which Python makes for the batch and its queries. */
+typedef struct {
+  const void *route;
+  const int64_t *samples; /* the number in the batch of each sample at hand */
+  int64_t query;          /* the number of the query that `reduce` is given */
+} Routing;
+
 /* What a structure such as a lattice has beside the terms. */
 typedef struct {
+  const Routing *routing;
   Table *tables; /* the energy's extra tables, of which only `entries`, `values` and `cotangent` count */
   double scale;  /* the energy's multiple in the problem */
   /* The results of `NativeSolver.measure`, and their lengths. The first has each sample's `Plan.run_length`. */

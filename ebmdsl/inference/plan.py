@@ -15,7 +15,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol
 
 from ebmdsl.errors import UsageError
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ebmdsl.inference.derived import Derived
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.options import Inference
+    from ebmdsl.inference.outcome import Exactness, Outcome
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
     from ebmdsl.inference.report import Report
@@ -50,6 +51,23 @@ class DeviceWork(NamedTuple):
     on_cpu: Sequence[str]
 
 
+# What a native call is for: a public query's values or marginals, a loss that may train, or one that must be exact.
+Purpose = Literal["values", "marginals", "loss", "exact loss"]
+
+
+class Route(Protocol):
+    """The methods by which a native solver answers some queries on one batch, and its notes on how they fared."""
+
+    memory: bytes  # the struct that the solver reads
+    carried: Sequence[Array]  # the arrays of the `RandomState` that each evaluation advances in place
+
+    def exactness(self) -> Exactness:
+        """That of each sample's latest answers."""
+
+    def mark(self, outcome: Outcome) -> None:
+        """Records in the outcome of the only query whether its values are exact."""
+
+
 class NativeSolver(NamedTuple):
     """A structure's solver in C, with which a query or a loss is one native call; see native_solver.h."""
 
@@ -62,6 +80,10 @@ class NativeSolver(NamedTuple):
     # that are `Plan.paths` come first, and have marginals too.
     lists: tuple[tuple[str, tuple[str | None, ...]], ...] = ()
     group_scale: int = 1  # of the bytes in a group of samples that the driver hands it
+    group_rows: int | None = None  # the rows in such a group, if the listed tables say nothing of that
+    reads_arrays: bool = False  # it takes the energy in its form `with_arrays`
+    # If Python chooses each query's method: that choice, or None if some query needs the Python path.
+    route: Callable[[Batch, Sequence[Query], Purpose, RandomState | None], Route | None] | None = None
 
 
 class Plan(abc.ABC):

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.semiring import random_words
 from ebmdsl.errors import ImpossibleError, NumericError, UsageError
 from ebmdsl.inference.layout import FactorTables, Instances, Layout
 from ebmdsl.inference.options import NEAR_ZERO_BETA
@@ -78,6 +79,7 @@ class RandomState:
 
     def __init__(self, *seeds: int) -> None:
         self._seeds = seeds
+        self._key_seeds, self._keys = seeds[:1], None
         self.repeats = False  # if set, every evaluation reuses the first draws, as finite differences need
         self._states: dict[Any, Any] = {}
 
@@ -89,15 +91,29 @@ class RandomState:
     def reseed(self, number: int) -> None:
         """Starts a stream that differs for each `number`."""
         self.random = np.random.default_rng([*self._seeds, number])
+        self._key_seeds, self._keys = (self._seeds[0], number), None
+
+    def keys(self, numbers: Array) -> Array:
+        """A uint64 seed for each of the samples with these numbers. Whoever uses one adds 1 to it, in place.
+
+        Unlike the generator's numbers, they do not depend on how the samples are cut into blocks.
+        """
+        keys: Any = self._keys
+        if not (isinstance(keys, np.ndarray) and keys.shape == numbers.shape and keys.dtype == np.int64):
+            keys = random_words(np.random.SeedSequence(self._key_seeds).generate_state(1, np.uint64), numbers)
+        self._keys = keys = np.require(keys, requirements="CAW").view(np.int64)  # type: ignore[assignment]
+        return np.asarray(keys.view(np.uint64))
 
     def state(self, keys: Sequence[Any]) -> dict[str, Any]:
         """What a checkpoint keeps: the generator's state, and what each of these queries carries."""
-        return {"random": self.random.bit_generator.state, "carried": [self._states.get(key) for key in keys]}
+        carried = [self._states.get(key) for key in keys]
+        return {"random": self.random.bit_generator.state, "carried": carried, "keys": self._keys}
 
     def restore(self, keys: Sequence[Any], state: dict[str, Any]) -> None:
         """Takes back the result of `state`. That comes from a file, so a query must check what it carries."""
         self.random.bit_generator.state = state["random"]
         self._states = dict(zip(keys, state["carried"], strict=True))
+        self._keys = state.get("keys")
 
     def draw(self, key: Any, next_state: Callable[[State | None], State]) -> State:
         """Advances what the query `key` carries, such as its Markov chains; `next_state` gets None at first."""

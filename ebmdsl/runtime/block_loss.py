@@ -41,9 +41,11 @@ def block_losses(
     """
     shared = shared if shared and shared.covers(block) else None
     if not shared and not (gradient and gradient.lists_entries) and (native := block.native(loss, point)):
-        losses = native.losses(point, gradient, cotangents)
+        # An approximate figure that is only reported gets clipped to its bounds, which takes the Python path.
+        route = native.model.route(native.batch, "loss" if strict or gradient else "exact loss", block.random_state)
+        losses = native.losses(point, gradient, cotangents, route)
         if not math.isnan(losses[-1]):
-            return losses, Exactness(len(losses))
+            return losses, route.exactness() if route else Exactness(len(losses))
         if cotangents is not None:  # the call has added the gradients of the samples before the first that it declined
             cotangents = np.where(np.isnan(losses), cotangents, 0)
 

@@ -75,9 +75,9 @@ class ShortPath:
         """
         if _has_names(dataset) or (call := self._call(dataset, params, loss)) is None:
             return None
-        block, _, point = call
+        block, batch, point = call
         gradient = None if weights is None else Gradient(point)
-        losses = block.losses(point, gradient, weights)
+        losses = block.losses(point, gradient, weights, block.model.route(batch, "exact loss", None))
         if math.isnan(losses[-1]):
             return None
         gradients = {} if gradient is None else point.split(gradient.vector())

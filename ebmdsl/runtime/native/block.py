@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ebmdsl.backends.c_calls import Pointers
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.data.batch import Batch
-from ebmdsl.inference.plan import Plan
+from ebmdsl.inference.plan import Plan, Route
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.native.model import NativeModel, Solved, Wanted, native_model
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
@@ -30,13 +30,18 @@ class NativeBlock(NamedTuple):
         further = {name: (shapes, flat.astype(point.dtype)) for name, (shapes, flat) in solved.further.items()}
         return Solved(solved.outcome, solved.marginals.astype(point.dtype), further)
 
-    def losses(self, point: ParameterValues, gradient: Gradient | None, weights: Array | None) -> Array:
-        """Each sample's loss. The gradients of those that are not NaN, times the `weights`, are added to `gradient`."""
+    def losses(
+        self, point: ParameterValues, gradient: Gradient | None, weights: Array | None, route: Route | None
+    ) -> Array:
+        """Each sample's loss. The gradients of those that are not NaN, times the `weights`, are added to `gradient`.
+
+        `route` is the result of the model's `route`.
+        """
         model, batch, data, splits = self
         if point.dtype == batch.dtype:
-            return model.losses(batch, data, splits, point, gradient, weights)
+            return model.losses(batch, data, splits, point, gradient, weights, route)
         wide = gradient and Gradient(point.in_float64())
-        losses = model.losses(batch, data, splits, point.in_float64(), wide, weights)
+        losses = model.losses(batch, data, splits, point.in_float64(), wide, weights, route)
         if gradient and wide:
             wide.inputs = {key: rows.astype(point.dtype) for key, rows in wide.inputs.items()}
             gradient.add_all(wide)

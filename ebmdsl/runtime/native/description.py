@@ -29,15 +29,16 @@ _PATTERN_SLOTS = 5  # of each product
 _Rows = Sequence[tuple[Any, ...]]  # the fields of some structs
 
 
-def sources_of(program: Program, loss: Loss | None) -> dict[str, Tables]:
+def sources_of(program: Program, loss: Loss | None, with_arrays: bool = False) -> dict[str, Tables]:
     """By name, the tables that a loss reads, or those of a query for None. The energy comes first."""
     tables = {ENERGY: program.energy} if loss is None else loss.tables
-    return {name: tables[name].for_recurrence or tables[name] for name in sorted(tables, key=ENERGY.__ne__)}
+    forms = {name: each.with_arrays if with_arrays else each.for_recurrence for name, each in tables.items()}
+    return {name: forms[name] or tables[name] for name in sorted(tables, key=ENERGY.__ne__)}
 
 
 def functions_of(program: Program, loss: Loss | None, solver: NativeSolver) -> list[CFunction] | None:
     """The C for each source, for the solver's `measure`, and for the loss's formula; None if any has none."""
-    stages = [*(source.stage for source in sources_of(program, loss).values()), solver.measure]
+    stages = [*(source.stage for source in sources_of(program, loss, solver.reads_arrays).values()), solver.measure]
     stages += [loss.stage] if loss else []
     forms = [c_form(stage) for stage in stages if stage]
     functions = [form for form in forms if isinstance(form, CFunction)]
@@ -55,7 +56,8 @@ class Description:
         vocabulary: Vocabulary,
         patterns: Mapping[str, Pattern],
     ) -> None:
-        program, self._solver, self._extra_may_overflow = plan.program, solver, plan.operands_may_overflow
+        program, self._solver = plan.program, solver
+        self._sources = sources_of(program, loss, solver.reads_arrays)
         self._program, self._loss, self._vocabulary, self._patterns = program, loss, vocabulary, patterns
         self._widths = known_widths(vocabulary)
         self.labels = max(self._widths.values(), default=1)  # without the variables whose values a size counts
@@ -70,7 +72,9 @@ class Description:
         self.inputs = [field for field in self.columns if any(field.name in each.inputs for each in functions)]
         dense = {name for function in functions for name in function.parameters}
         self.keyed = [name for name, pattern in patterns.items() if pattern.keys is not None and name in dense]
-        self._extra_count = len(sources_of(program, loss)[ENERGY].differentiated or ())
+        energy = self._sources[ENERGY]
+        self._extra_count = len(energy.arrays.terms if energy.arrays else energy.differentiated or ())
+        self._extra_may_overflow = plan.operands_may_overflow if self._extra_count else ()
         self.has_unrounded_tables = self._extra_count > len(self._extra_may_overflow)
         self._extents: list[int] = []
 
@@ -86,7 +90,7 @@ class Description:
         self._extents = []
         fields, first_shared = self._fields(dtype)
         variables = self._variables()
-        sources = sources_of(self._program, self._loss)
+        sources = self._sources
         order = [name for name, _ in self._program.order]
         terms, term_variables, term_lags = list[tuple[int, ...]](), list[int](), list[int]()
         functions, first_product, first_layer = [], 0, 0
@@ -136,7 +140,7 @@ class Description:
             part_count=len(parts),
             problem_count=len(problems),
             query_count=len(queries),
-            group_rows=self._group_rows(dtype),
+            group_rows=self._solver.group_rows or self._group_rows(dtype),
             labels=self.labels,
             settings=np.array(settings, np.uint64),
             layers=np.array(layers, np.uint64),

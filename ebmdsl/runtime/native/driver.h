@@ -1,7 +1,8 @@
 /* The entry points that run a model on many samples in one call: a query, a loss with its gradient, and the oracle.
  *
  * Each goes through the samples a group at a time, with the steps of passes.h. model.h describes the arguments. It is
- * built together with a structure's header, which defines what inference/native_solver.h declares.
+ * built together with a structure's header, which defines what inference/native_solver.h declares. `route` is
+ * that solver's, or NULL.
  *
  * Where a group needs the Python path, they stop, and give it and all later samples the value NaN. */
 #ifndef EBM_DRIVER_H
@@ -44,10 +45,10 @@ static int query_all(Session *session, const Query *query, double *values, int32
  * `lists` is NULL, or empty ones for the solver to fill, which the caller must then pass to `ebm_take_lists`. */
 int ebm_query(const Model *model, void *const *patterns, void *const *data, void *const *splits,
               void *const *parameters, const char *lookups, int64_t lookup_bytes, int64_t count, int64_t over,
-              double beta, double *values, int32_t *labels, real *marginals, int64_t *lists) {
+              double beta, double *values, int32_t *labels, real *marginals, const void *route, int64_t *lists) {
   if (run_requests(lookups, lookup_bytes)) return EBM_NO_MEMORY;
   Session session = {.model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
-                     .count = count, .lists = (List *)lists};
+                     .count = count, .lists = (List *)lists, .routing.route = route};
   const Query query = {0, over, beta, beta};
   int64_t done = 0;
   if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);
@@ -65,11 +66,13 @@ void ebm_take_lists(int64_t *lists, int64_t count, int64_t *out) {
 
 /* Sets each sample's loss. Unless `gradients` is NULL, it adds the gradient of their sum with these weights. */
 int ebm_losses(const Model *model, void *const *patterns, void *const *data, void *const *splits,
-               void *const *parameters, void *const *gradients, int64_t count, const double *weights, double *losses) {
+               void *const *parameters, void *const *gradients, int64_t count, const double *weights, double *losses,
+               const void *route) {
   int64_t done = 0;
   GradientSum gradient = {.sums = gradients ? gradients[0] : NULL};
   Session session = {.model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
-                     .gradients = gradients, .count = count, .gradient = gradients ? &gradient : NULL};
+                     .gradients = gradients, .count = count, .gradient = gradients ? &gradient : NULL,
+                     .routing.route = route};
   if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);
   start_session(&session);
   const int status = data_needs_float64(&session) ? EBM_DECLINED
@@ -100,12 +103,12 @@ void ebm_close_oracle(Oracle *oracle) {
 
 /* Sets `address` to that of a new oracle. All that the arguments point to, but the struct itself, must outlive it. */
 int ebm_open_oracle(const Model *model, void *const *patterns, void *const *data, void *const *splits,
-                    void *const *parameters, int64_t count, uint64_t *address) {
+                    void *const *parameters, int64_t count, const void *route, uint64_t *address) {
   Session *volatile session = malloc(sizeof *session);
   if (!session) return EBM_NO_MEMORY;
   *session = (Session){.oracle = {.evaluate = oracle_evaluate, .refresh = oracle_refresh},
                        .model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
-                       .count = count};
+                       .count = count, .routing.route = route};
   if (setjmp(session->failure)) return ebm_close_oracle(&session->oracle), EBM_NO_MEMORY;
   start_session(session);
   *address = (uintptr_t)session;

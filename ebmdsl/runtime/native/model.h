@@ -102,6 +102,7 @@ typedef struct {
   int64_t count, **starts; /* the samples; and by field, each one's first row */
   GradientSum *gradient;
   List *lists; /* see native_solver.h */
+  Routing routing; /* likewise */
   real **bundles[2]; /* by product: the bundles' sums, and their cotangents; or NULL until it needs them */
   real **wide_sums; /* by product: the session's own wide rows for a gradient, or NULL until it needs them */
 

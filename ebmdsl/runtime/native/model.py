@@ -28,8 +28,9 @@ from ebmdsl.data.features.pending import PendingRows
 from ebmdsl.errors import EbmError, UnbuiltError
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.outcome import Listed, Outcome
-from ebmdsl.inference.plan import NativeSolver, Plan
-from ebmdsl.program.program import ENERGY, Loss
+from ebmdsl.inference.plan import NativeSolver, Plan, Purpose, Route
+from ebmdsl.inference.problem import RandomState
+from ebmdsl.program.program import ENERGY, Loss, Query
 from ebmdsl.runtime.native import native
 from ebmdsl.runtime.native.bundles import factored
 from ebmdsl.runtime.native.description import Description, functions_of, sources_of
@@ -48,7 +49,13 @@ Wanted = Literal["values", "answers", "marginals"]  # of a query
 
 def is_one_call(plan: Plan, batch: Batch, loss: Loss | None) -> bool:
     """Whether this loss can run in one call on such samples; for None, whether queries can."""
-    return (solver := _native_solver(plan, batch, loss)) is not None and _takes(solver, batch)
+    solver = _native_solver(plan, batch, loss)
+    return solver is not None and _takes(solver, batch) and _has_route(solver, batch, loss)
+
+
+def _has_route(solver: NativeSolver, batch: Batch, loss: Loss | None) -> bool:
+    queries = loss.queries if loss else [Query("all", math.inf)]
+    return not solver.route or bool(solver.route(batch, queries, "loss" if loss else "values", RandomState(0)))
 
 
 def _takes(solver: NativeSolver, batch: Batch) -> bool:
@@ -66,7 +73,7 @@ def _native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver 
     is_unlearned = any(field.kind == "label" and field.name not in widths for field in program.schema.discrete)
     if not (program.order or plan.paths) or is_unlearned or 0 in widths.values():
         return None
-    if loss is not None and (loss.is_random or loss.takes_means or ENERGY not in loss.tables):
+    if loss is not None and (loss.drawn or loss.takes_means or ENERGY not in loss.tables):
         return None
     sources = list(sources_of(program, loss).values())
     solver = plan.refined(widths, sources).native_solver(batch.kernels, widths, sources)
@@ -99,8 +106,8 @@ class NativeModel:
         self._description = described = Description(plan, solver, loss, batch.vocabulary, self._patterns)
         self.library = native.driver_library(batch.dtype, solver.header)
         self._kernels = batch.kernels
-        self.sets, self.paths = solver.sets, plan.paths
-        self._is_for_queries = loss is None
+        self.sets, self.paths, self.needs_route = solver.sets, plan.paths, solver.route is not None
+        self._loss, self._is_for_queries = loss, loss is None
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
         self._reads_text = any(function.reads_text for function in described.functions)
@@ -196,6 +203,8 @@ class NativeModel:
     def _data(self, batch: Batch) -> Pointers | None:
         data, dtype = batch.data, self._dtype
         if data.label_sets or (self._is_narrow and self._needs_float64(batch)):
+            return None
+        if self.needs_route and self._loss and not _has_route(self._solver, batch, self._loss):
             return None
         if (known := self._shared) is None or self._reads_text:
             known = self._shared = self._shared_arrays(batch)
@@ -320,6 +329,11 @@ class NativeModel:
             last = self._last_parameters = self._parameter_table.pack(arrays)
         return last, wide_rows
 
+    def route(self, batch: Batch, purpose: Purpose, random_state: RandomState | None) -> Route | None:
+        """The methods for the loss's queries, if the model `needs_route`. None then means the Python path."""
+        assert self._loss is not None
+        return self._solver.route(batch, self._loss.queries, purpose, random_state) if self._solver.route else None
+
     def query(
         self,
         batch: Batch,
@@ -331,7 +345,11 @@ class NativeModel:
         wanted: Wanted,
     ) -> "Solved | None":
         """Each sample's soft minimum, with more if that is `wanted`; None if the samples need the Python path."""
-        if self.packed is None:
+        route = None
+        if self._solver.route:
+            purpose: Purpose = "marginals" if wanted == "marginals" else "values"
+            route = self._solver.route(batch, [Query(over, beta)], purpose, None)
+        if (self.needs_route and route is None) or self.packed is None:
             return None
         dataset, size = batch.data, 0
         for name in self._outputs:
@@ -350,8 +368,13 @@ class NativeModel:
                 lookups += column.lookup.request.memory
         arguments = (*tables, lookups, len(lookups), count, native.OVER[over], beta, values, labels, marginals)
         if wanted == "values" or not self._solver.lists:
-            self.library.call(native.RUN_QUERY, *arguments, None)
-            return None if math.isnan(values[-1]) else Solved(Outcome.exactly(values, labels), marginals, {})
+            self.library.call(native.RUN_QUERY, *arguments, route and route.memory, None)
+            if math.isnan(values[-1]):
+                return None
+            outcome = Outcome.exactly(values, labels)
+            if route:
+                route.mark(outcome)
+            return Solved(outcome, marginals, {})
         lists = self._query_with_lists(arguments)
         if math.isnan(values[-1]):
             return None
@@ -369,7 +392,7 @@ class NativeModel:
         """Runs a query, and returns the bytes of the lists that the solver filled."""
         lists, words = np.zeros((2 * len(self._solver.lists), native.LIST_WORDS), np.int64), None
         try:
-            self.library.call(native.RUN_QUERY, *arguments, lists)
+            self.library.call(native.RUN_QUERY, *arguments, None, lists)
             lengths = lists[:, 0].tolist()
             starts = list(itertools.accumulate((-(-length // 8) * 8 for length in lengths), initial=0))
             words = np.empty(starts[-1] // 8, np.int64)
@@ -386,9 +409,10 @@ class NativeModel:
         point: ParameterValues,
         gradient: Gradient | None,
         weights: Array | None,
+        route: Route | None,
     ) -> Array:
         """Each sample's loss. The gradients of those that are not NaN, times the `weights`, are added to `gradient`."""
-        if self.packed is None:
+        if (self.needs_route and route is None) or self.packed is None:
             return np.full(batch.count, np.nan)
         (parameters, wide_rows), sums, losses = self._parameters_for(batch, point), None, np.empty(batch.count)
         if gradient is not None:
@@ -400,7 +424,7 @@ class NativeModel:
             sums, weights = self._gradient_table.pack(arrays), _contiguous(weights, np.float64)
             assert weights.shape == losses.shape
         tables = self.packed, self._fixed_patterns, data, splits, parameters, sums
-        self.library.call(native.RUN_LOSSES, *tables, len(losses), weights, losses)
+        self.library.call(native.RUN_LOSSES, *tables, len(losses), weights, losses, route and route.memory)
         return losses
 
 

@@ -15,7 +15,8 @@ from ebmdsl.program.native import CFunction
 NO_SLOT = -1
 TERM_TABLE, EXTRA_TABLE, UNROUNDED_EXTRA_TABLE = range(3)
 LIST_WORDS = 3  # of a `List` of inference/native_solver.h, whose first is its length in bytes
-OVER = {"all": 0, "truth": 1, "wrong": 2}  # as in inference/native_solver.h
+OVER = {"all": 0, "truth": 1, "wrong": 2, "samples": 3, "flips": 4}  # as in inference/native_solver.h
+_ROUTE = handle("const void")  # as bytes, or None
 
 
 def _integers(name: str, fields: str) -> Struct:
@@ -87,6 +88,7 @@ RUN_QUERY = Function(
     values=Out(np.float64),
     labels=Out(np.int32),
     marginals=Out(REAL, optional=True),
+    route=_ROUTE,
     lists=Out(np.int64, optional=True),
 )
 TAKE_LISTS = Function(
@@ -103,6 +105,7 @@ RUN_LOSSES = Function(
     count=INT64,
     weights=In(np.float64, optional=True),
     losses=Out(np.float64),
+    route=_ROUTE,
 )
 OPEN_ORACLE = Function(
     "ebm_open_oracle",
@@ -112,6 +115,7 @@ OPEN_ORACLE = Function(
     splits=POINTERS,
     parameters=POINTERS,
     count=INT64,
+    route=_ROUTE,
     address=Out(np.uint64),
 )
 CLOSE_ORACLE = Function("ebm_close_oracle", is_void=True, oracle=handle("Oracle"))

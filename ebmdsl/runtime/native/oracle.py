@@ -8,6 +8,7 @@ from ebmdsl.backends.c_calls import Pointers
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.inference.plan import Plan
+from ebmdsl.inference.problem import RandomState
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.native import native
 from ebmdsl.runtime.native.model import NativeModel, is_one_call, native_model
@@ -15,14 +16,19 @@ from ebmdsl.runtime.parameters import ParameterValues
 
 
 class NativeOracle:
-    """Owns a C `Oracle`, which lies at `address` for as long as this object lives."""
+    """Owns a C `Oracle`, which lies at `address` for as long as this object lives.
+
+    If the solver has a `route`, that holds the samples' random state, and says how exact their answers were.
+    """
 
     def __init__(self, model: NativeModel, batch: Batch, data: Pointers, values: dict[str, Array]) -> None:
         parameters = model.parameters(list(values.values()), model.own_wide_rows(values))
         self._model = model  # its solver owns memory that the C reads
         splits = model.splits(batch, may_bundle=False)
         self._arguments = model.packed, model.patterns(will_refresh=True), data, splits, parameters
-        model.library.call(native.OPEN_ORACLE, *self._arguments, batch.count, address := np.zeros(1, np.uint64))
+        self.route = route = model.route(batch, "loss", RandomState(batch.inference.seed))
+        address = np.zeros(1, np.uint64)
+        model.library.call(native.OPEN_ORACLE, *self._arguments, batch.count, route and route.memory, address)
         self.address = int(address[0])
         weakref.finalize(self, model.library.release, native.CLOSE_ORACLE, self.address).atexit = False
 

@@ -88,6 +88,11 @@ static int end_session(Session *session, int status) {
 static void start_group(Session *session, const int64_t *samples, int64_t first, int64_t end) {
   const Model *model = &session->model;
   select_group(session, samples, first, end);
+  if (session->routing.route) {
+    int64_t *numbers = TAKE(session->scratch, int64_t, end - first);
+    for (int64_t n = first; n < end; n++) numbers[n - first] = samples ? samples[n] : n;
+    session->routing.samples = numbers;
+  }
   for (int64_t n = 0; n < model->variable_count; n++) {
     Variable *own = memcpy(session->variables + n, model->variables + n, sizeof *own);
     own->width = greatest_extent(own->width, session->group.sizes, session->group.count);
@@ -222,7 +227,7 @@ static Problem *problem_of(Session *session, int64_t number) {
   const Model *model = &session->model;
   int64_t count = 0;
   Summand *summands = TAKE(session->scratch, Summand, model->term_count);
-  Extras extras = {.lists = session->lists};
+  Extras extras = {.routing = &session->routing, .lists = session->lists};
   if (model->measure != NO_SLOT)
     extras.measures = session->frames[model->measure].indices, extras.lengths = session->frames[model->measure].lengths;
   for (const Part *part = model->parts; part < model->parts + model->part_count; part++) {
@@ -267,7 +272,7 @@ static int solve(Session *session, const double *weights, double *losses) {
   for (int64_t n = 0; n < model->query_count; n++) {
     const Query *query = model->queries + n;
     int32_t *labels = TAKE(scratch, int32_t, session->layout.size);
-    values[n] = TAKE(scratch, double, count);
+    values[n] = TAKE(scratch, double, count), session->routing.query = n;
     if ((status = run_query(session, problems[query->problem], query, weights != NULL, values[n], labels, passes + n)))
       return status;
   }
