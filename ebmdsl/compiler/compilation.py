@@ -96,7 +96,7 @@ class Compilation:
             return _run(text, _as_code(text), {"read": sources("native").__getitem__})
 
         fused = _run(source, code, names)["FUSED"]
-        fused.load, fused.load_native = load, functools.cache(load_native)
+        fused.load, fused.load_native = load, load_native
         fused.read = lambda name: sources(name)[name]
         return names
 

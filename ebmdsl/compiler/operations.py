@@ -137,6 +137,9 @@ PREDICATES = {Op.LOGICAL_NOT: 1, **dict.fromkeys(COMPARISONS, 2)}
 ELEMENTWISE_ARITY = REAL_FUNCTIONS | ARITHMETIC | PREDICATES
 
 REDUCTIONS = (Op.SUM, Op.MIN, Op.LOGSUMEXP)
+CONTRACTIONS = (Op.CONTRACT, Op.CONTRACT_COTANGENT)
+# The multiple of each operand in the operations that only add and subtract.
+SIGNS = {Op.ADD: (1, 1), Op.SUBTRACT: (1, -1), Op.NEGATIVE: (-1,)}
 SCANS = (Op.PREFIX_SUM, Op.SUFFIX_SUM)
 # For each, the reduction of a ragged axis to its parent.
 SEGMENT_REDUCTIONS = {Op.SUM: Op.SEGMENT_SUM, Op.MIN: Op.SEGMENT_MIN, Op.LOGSUMEXP: Op.SEGMENT_LOGSUMEXP}

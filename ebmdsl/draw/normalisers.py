@@ -51,7 +51,7 @@ class Normalisers:
         """
         if not varied and self._ground.is_variable(child):
             return True
-        energy = ex.cast(functools.reduce(functools.partial(ex.apply, Op.ADD), energies), "real")
+        energy = ex.cast(ex.total(energies), "real")
         field = self._ground.windows[child[0]].field
         inputs = [self._ground.windows[e[0]].field for e in (child, *varied) if not self._ground.is_variable(e)]
         windows = [part for part in ex.parts(energy, into_lets=True) if part.op in (Op.CONVOLVE, Op.POOL)]

@@ -54,14 +54,15 @@ class Fused:
         self.load: Callable[[str], Mapping[str, Any]] = lambda _: vars(importlib.import_module(".fused", package))
         self.load_native: Callable[[], Mapping[str, Any]] = lambda: vars(importlib.import_module(".native", package))
         self.read: Callable[[str], str] = lambda name: files_beside(str(sys.modules[str(package)].__file__))(name)
-        self._names: Mapping[str, Any] | None = None
+        self._loaded: dict[str, Mapping[str, Any]] = {}
 
-    def names(self, language: str) -> Mapping[str, Any]:
-        """The globals of the fused module, which is loaded on first use."""
-        if self._names is None:
+    def _globals(self, module: str, load: Callable[[], Mapping[str, Any]]) -> Mapping[str, Any]:
+        """The module's names. Only one thread loads it, since that may run the compiler."""
+        if module not in self._loaded:
             with _loading:
-                self._names = self.load(language) if self._names is None else self._names
-        return self._names
+                if module not in self._loaded:
+                    self._loaded[module] = load()
+        return self._loaded[module]
 
     def source(self, name: str) -> str:
         """The text of a generated file, from `read`. Outside a compiled package, the compiler sets that too."""
@@ -69,7 +70,7 @@ class Fused:
 
     def native(self, stage: Stage) -> Stage:
         """Decorates a function that may have a form wholly in C, so that `c_form` finds that."""
-        vars(stage)["in_c"] = lambda: self.load_native()[stage.__name__]
+        vars(stage)["in_c"] = lambda: self._globals("native", self.load_native)[stage.__name__]
         return stage
 
     def alternative(self, reference: Stage) -> Stage:
@@ -77,7 +78,9 @@ class Fused:
 
         @functools.wraps(reference)
         def stage(batch: Any) -> Any:
-            names = self.names("cu" if batch.is_on_device else "c") if batch.is_fused else {}
+            if not batch.is_fused:
+                return reference(batch)
+            names = self._globals("fused", lambda: self.load("cu" if batch.is_on_device else "c"))
             if fused := names.get(reference.__name__):
                 with contextlib.suppress(CheckFailedError, UnbuiltError):
                     if not batch.is_on_device:

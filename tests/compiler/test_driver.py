@@ -1,16 +1,21 @@
 """The compiler's passes, and `ebmdsl compile --show`."""
 
+import concurrent.futures
 import dataclasses
 import json
 import re
+import time
 
 import pytest
 
 import ebmdsl
 from ebmdsl.compiler import driver
+from ebmdsl.compiler.ir import fusion
 from ebmdsl.compiler.ir.autodiff import differentiate, has_leaf_gradients
 from ebmdsl.compiler.ir.verify import MalformedIRError
 from ebmdsl.errors import ModelError, Source, UsageError
+from ebmdsl.program.fused import Fused
+from ebmdsl.program.native import c_form
 from tests.support.commands import run_ebmdsl
 from tests.support.paths import MODELS, ROOT
 
@@ -133,3 +138,23 @@ def test_the_command(tmp_path):
     for line in ("compile m.ebm", "compile m.ebm --show emit -o package"):
         assert "give either -o DIR" in run_ebmdsl(line, tmp_path, status=2).stderr
     assert not (tmp_path / "package").exists()
+
+
+def test_check_counts_no_nests_for_a_function_too_large_to_fuse(monkeypatch):
+    source = "size T\ninput x[T] : real\noutput y[T] : 3\nparam w[3]\nfactor f for t in T: tanh(w[y[t]] * x[t])"
+    compilation = ebmdsl.compile(source=source).compilation
+    assert compilation.summaries()[0].forward
+    monkeypatch.setattr(fusion, "_MOST_TENSORS", 3)
+    assert not compilation.summaries()[0].forward and "energy.c" not in compilation.fused_sources("c")
+
+
+def test_threads_generate_the_native_form_once():
+    fused, loads = Fused(None), []
+    fused.load_native = lambda: loads.append(time.sleep(0.02)) or {"energy": "a reason"}
+
+    def energy(batch):
+        """Stands for a generated function."""
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(c_form, [fused.native(energy)] * 3)) == ["a reason"] * 3
+    assert len(loads) == 1

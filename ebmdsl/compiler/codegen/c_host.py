@@ -24,16 +24,15 @@ from ebmdsl.compiler.ir.tensor import (
     Stage,
     Tensor,
     axes_of,
-    reads_samples,
+    shared_tensors,
     topological_order,
 )
 from ebmdsl.compiler.loops.nest import Nest, identifier, is_number
 from ebmdsl.compiler.loops.scalars import ELEMENT_TYPES, INFIX, WITH_C_FORM
-from ebmdsl.compiler.operations import ARITHMETIC, REDUCTIONS, Op
+from ebmdsl.compiler.operations import ARITHMETIC, CONTRACTIONS, REDUCTIONS, Op
 from ebmdsl.program.native import Product
 from ebmdsl.program.schema import Schema
 
-_CONTRACTIONS = (Op.CONTRACT, Op.CONTRACT_COTANGENT)
 _LAYERS = {Op.CONVOLVE, Op.CONVOLVE_FOR_IMAGES, Op.CONVOLVE_FOR_WEIGHTS, Op.POOL, Op.POOL_FOR_IMAGES}
 _LAYERS |= {Op.NORMALISED, Op.NORMALISED_BACKWARD}
 # These give the same whether their operands or their results are rounded.
@@ -72,20 +71,12 @@ def write_whole(function: ArrayFunction, schema: Schema, is_formula: bool) -> Wh
         raise NoCFormError("variables that are read at points")
     if not can_fuse(function):
         raise NoCFormError("so many operations that they would take too long to build")
-    shared = _shared_tensors(function)
+    shared = shared_tensors(function.roots)
     for tensor in (tensor for tensor in topological_order(function.roots) if tensor not in shared):
-        is_reduction = tensor.op in (*REDUCTIONS, *_CONTRACTIONS) and tensor.kind == "real"
+        is_reduction = tensor.op in (*REDUCTIONS, *CONTRACTIONS) and tensor.kind == "real"
         if is_reduction and tensor.stage == Stage.BATCH and sum(a.rank[0] > 0 for a in axes_of(tensor.args)) > 1:
             raise NoCFormError("sums over the data alone, which are worth keeping")
     return _Writer(function, schema, is_formula).write([check for check in function.checks if check in shared])
-
-
-def _shared_tensors(function: ArrayFunction) -> set[Tensor]:
-    shared: set[Tensor] = set()
-    for tensor in topological_order(function.roots):
-        if tensor.stage == Stage.BATCH and not reads_samples(tensor) and shared.issuperset(tensor.args):
-            shared.add(tensor)
-    return shared
 
 
 def _prepared_tensors(function: ArrayFunction, shared: Collection[Tensor]) -> set[Tensor]:
@@ -94,7 +85,7 @@ def _prepared_tensors(function: ArrayFunction, shared: Collection[Tensor]) -> se
     for tensor in topological_order(function.roots):
         if tensor.stage > Stage.BATCH or tensor in shared or tensor in checks:
             continue
-        has_c_form = has_nest(tensor) or tensor.op in (Op.INPUT, *_CONTRACTIONS) or tensor.calls(*_CALLS_IN_C)
+        has_c_form = has_nest(tensor) or tensor.op in (Op.INPUT, *CONTRACTIONS) or tensor.calls(*_CALLS_IN_C)
         has_c_form |= tensor.op == Op.MEMBER and not tensor.args
         if not has_c_form or not uncut.isdisjoint(tensor.args):
             is_by_row = tensor.axes[:1] == (tensor.ragged_axis,) and all(a.length in shared for a in tensor.dense_axes)
@@ -106,7 +97,7 @@ def _computes_on_data(function: ArrayFunction, is_formula: bool) -> bool:
     """Whether a real column or constant is used before it would be rounded to the model's dtype; see `precision.py`."""
     if function.unrounded:
         return True
-    shared, unrounded = _shared_tensors(function), set[Tensor]()
+    shared, unrounded = shared_tensors(function.roots), set[Tensor]()
     for tensor in (tensor for tensor in topological_order(function.roots) if tensor.stage == Stage.BATCH):
         reads_data = not unrounded.isdisjoint(tensor.args)
         if (reads_data and tensor not in shared and tensor.op not in _EXACT) or (is_formula and tensor.op == Op.INPUT):
@@ -146,14 +137,14 @@ class _Writer:
         self._original, self._schema, self._is_formula = function, schema, is_formula
         # Fusion rewrites only what the roots reach, so the lengths of the axes join them.
         axes = list(dict.fromkeys(axis for tensor in topological_order(function.roots) for axis in tensor.axes))
-        shared = _shared_tensors(function)
+        shared = shared_tensors(function.roots)
         checks = [check for check in function.checks if check not in shared]
         fixed = [*function.fixed, *(axis.length for axis in axes)]
         self._may_be_prepared = _prepared_tensors(function, shared)
         function = dataclasses.replace(function, checks=checks, fixed=fixed)
         self._fused = with_loops(function, everything=True, given=self._may_be_prepared)
         self._lengths = dict(zip(axes, self._fused.fixed[len(self._original.fixed) :], strict=True))
-        self._is_shared = _shared_tensors(self._fused).__contains__
+        self._is_shared = shared_tensors(self._fused.roots).__contains__
         self._numbers = itertools.count(1)
         self._lines: list[str] = []
         self._code: dict[Tensor, str] = {}

@@ -27,7 +27,7 @@ from ebmdsl.compiler.ir.tensor import (
     Stage,
     Tensor,
     axes_of,
-    reads_samples,
+    shared_tensors,
     topological_order,
 )
 from ebmdsl.compiler.loops.nest import Nest
@@ -35,23 +35,8 @@ from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, Op
 
 # Names that generated code already uses, which no tensor may take.
 _RESERVED = {
-    "np",
-    "ops",
-    "layers",
-    "limits",
-    "linalg",
-    "at",
-    "batch",
-    "params",
-    "gradient",
-    "evaluate",
-    "shared",
-    "of_sizes",
-    "backward",
-    "len",
-    "require_none",
-    "inf",
-    "nan",
+    *("np", "ops", "layers", "limits", "linalg", "inf", "nan", "len", "require_none"),
+    *("batch", "params", "gradient", "shared", "of_sizes", "evaluate", "at", "backward"),
     *keyword.kwlist,
 }
 _CALLS_ON_SIZES = ("batch.size", "ops.ordinals", "ops.segment_ids", "ops.firsts", "limits.require_rows")
@@ -132,10 +117,7 @@ class _Writer:
         # What only the derivative needs waits for it, unless the batch alone decides it.
         early = set(topological_order([*function.queries, *function.points, *forward]))
         self._stage = {t: t.stage if t in early or t.stage == Stage.BATCH else Stage.BACKWARD for t in self._order}
-        for tensor in self._order:
-            is_same_for_all = tensor.stage == Stage.BATCH and not reads_samples(tensor)
-            if is_same_for_all and all(self._stage[a] == Stage.SHARED for a in tensor.args):
-                self._stage[tensor] = Stage.SHARED
+        self._stage |= dict.fromkeys(shared_tensors(function.roots), Stage.SHARED)
         self._of_sizes, self._size_lines = _decided_by_sizes(function), list[str]()
         self._uses: dict[Tensor, list[Stage]] = collections.defaultdict(list)
         within_slices = []

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ebmdsl.compiler.codegen.fused import loops_of
 from ebmdsl.compiler.codegen.module import Module
-from ebmdsl.compiler.ir.fusion import with_loops
+from ebmdsl.compiler.ir.fusion import can_fuse, with_loops
 from ebmdsl.compiler.ir.tensor import Stage, Tensor, topological_order
 from ebmdsl.compiler.operations import Op
 
@@ -34,7 +34,7 @@ def summarise(module: Module) -> list[Summary]:
     """A summary of each function that has a fused form, for a module that has been through the pass `precision`."""
     found = []
     for function in (function for function in module.functions if function.has_fused_form):
-        fused = with_loops(function.body)
+        fused = with_loops(function.body) if can_fuse(function.body) else function.body
         stages = [tensor.stage for tensor in loops_of(fused)]
         work = dict.fromkeys(filter(None, map(_library_work, topological_order(fused.roots))))
         backward = stages.count(Stage.BACKWARD)

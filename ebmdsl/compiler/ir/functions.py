@@ -13,7 +13,7 @@ from ebmdsl.compiler.ir import array_terms
 from ebmdsl.compiler.ir import lattice as lattices
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import gradients
-from ebmdsl.compiler.ir.fused import FusedLowering
+from ebmdsl.compiler.ir.log_softmax import LogSoftmaxLowering
 from ebmdsl.compiler.ir.lower import Context, Lowering
 from ebmdsl.compiler.ir.tensor import Axis, Name, Position, RaggedAxis, Tensor, topological_order
 from ebmdsl.compiler.ir.weights import as_weighted
@@ -21,7 +21,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.array_terms import ArrayTerm
 from ebmdsl.compiler.semantics.closed_forms import Part
-from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Loop, Term, Total
+from ebmdsl.compiler.semantics.graph import FeatureSet, Formula, Loop, Term, Total, loops_over
 from ebmdsl.compiler.semantics.lattice.checked import Lattice, Table
 from ebmdsl.compiler.semantics.limits import bounded_work
 from ebmdsl.compiler.semantics.range_checks import without_proven_checks
@@ -50,7 +50,7 @@ def tables(
     The terms that `repeated` marks are alike in all samples, and their instances are listed only for the first.
     After the terms' values come those of the `arrays`. Without `scans`, running sums stay as they are written.
     """
-    lowering = (FusedLowering if lattice else Lowering)(drawn=drawn, scans=scans)
+    lowering = (LogSoftmaxLowering if lattice else Lowering)(drawn=drawn, scans=scans)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
     for term, stencil, is_repeated in itertools.zip_longest(terms, stencils, repeated):
@@ -264,7 +264,7 @@ def regularizer(formula: Formula) -> ArrayFunction:
 def templates(features: FeatureSet) -> ArrayFunction:
     """The text of each part of each feature template, at every position."""
     lowering = Lowering()
-    context = lowering.instances([Loop(axis, axis.extent) for axis in features.loops], features.name, features.span)
+    context = lowering.instances(loops_over(features.loops), features.name, features.span)
     assert context.ragged_axis is not None
     parts = [lowering.lower(part, context) for _, entry in features.entries for part in entry]
     fixed = [lowering.builder.spread(part, [context.ragged_axis]) for part in parts]

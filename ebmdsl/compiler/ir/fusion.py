@@ -34,13 +34,12 @@ from ebmdsl.compiler.ir.tensor import RaggedAxis, Stage, Tensor, axes_of, reads_
 from ebmdsl.compiler.loops.layout import with_layouts
 from ebmdsl.compiler.loops.nest import identifier
 from ebmdsl.compiler.loops.scalars import WITH_C_FORM
-from ebmdsl.compiler.operations import REDUCTIONS, SEGMENT_REDUCTIONS, TRANSCENDENTAL, Op
+from ebmdsl.compiler.operations import CONTRACTIONS, REDUCTIONS, SEGMENT_REDUCTIONS, TRANSCENDENTAL, Op
 from ebmdsl.compiler.semantics.expr import Stored
 
 _ELEMENTWISE = {*WITH_C_FORM, Op.WHERE, Op.TO_REAL, Op.TO_INT}
 _VIEWS = {Op.RELABEL, Op.ARRANGE}
-_CONTRACTIONS = {Op.CONTRACT, Op.CONTRACT_COTANGENT}
-_REDUCING = {*REDUCTIONS, *SEGMENT_REDUCTIONS.values(), *_CONTRACTIONS}
+_REDUCING = {*REDUCTIONS, *SEGMENT_REDUCTIONS.values(), *CONTRACTIONS}
 # A matrix product with no more terms than this in each sum is too shallow for BLAS to gain on a nest.
 _SHALLOW = 4
 # A function with more tensors would take the C compiler too long. One with a longer path of them would overflow
@@ -103,7 +102,7 @@ def has_nest(tensor: Tensor) -> bool:
         return args[0].kind != "real" or args[0].op == Op.CONST
     if op == Op.POWER and tensor.kind == "int":
         return args[1].op == Op.CONST
-    if op in _CONTRACTIONS:
+    if op in CONTRACTIONS:
         left, right = (set(arg.axes) for arg in args)
         summed = [axis.length for axis in left if axis not in tensor.axes]
         is_shallow = len(summed) < 2 and all(n.op == Op.CONST and n.value <= _SHALLOW for n in summed)

@@ -11,13 +11,9 @@ from ebmdsl.compiler.ir.tensor import Tensor
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
-from ebmdsl.compiler.semantics.graph import Loop
+from ebmdsl.compiler.semantics.graph import loops_over
 from ebmdsl.compiler.semantics.lattice.checked import Lattice, Table, differs_by_sample
 from ebmdsl.errors import Span
-
-
-def _loops(indices: Sequence[Index]) -> list[Loop]:
-    return [Loop(axis, axis.extent) for axis in indices]
 
 
 def _length(axis: Index) -> Expr:
@@ -45,7 +41,7 @@ def structure(lowering: Lowering, lattice: Lattice) -> list[Tensor]:
     b = lowering.builder
 
     def columns(loops: Sequence[Index], conditions: Sequence[Expr], exprs: list[Expr], span: Span) -> list[Tensor]:
-        context = lowering.instances([*_loops(loops), *conditions], "arc", span)
+        context = lowering.instances([*loops_over(loops), *conditions], "arc", span)
         assert context.ragged_axis is not None
         found = [b.iota(b.samples), *(lowering.lower(ex.cast(expr, "int"), context) for expr in exprs)]
         return [b.spread(tensor, [context.ragged_axis]) for tensor in found]
@@ -61,7 +57,7 @@ def tabulate(lowering: Lowering, lattice: Lattice, table: Table, body: Expr) -> 
     """The values of `body`, with the axes that the lattice's table has."""
     b, ragged = lowering.builder, [axis for axis in table.indices if differs_by_sample(axis)]
     outer = [lattice.axes[0], *ragged] if table.moves else ragged
-    context, axes = lowering.instances(_loops(outer), table.name, table.span), []
+    context, axes = lowering.instances(loops_over(outer), table.name, table.span), []
     for index in table.indices[len(ragged) :]:
         axes.append(b.axis(index, index.name, lowering.lower(_length(index), context), is_label=True))
         context = context.binding({index: b.iota(axes[-1])})

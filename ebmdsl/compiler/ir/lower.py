@@ -34,7 +34,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import overflow
 from ebmdsl.compiler.semantics.boxes import Range, with_ranges
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
-from ebmdsl.compiler.semantics.graph import Loop, Step
+from ebmdsl.compiler.semantics.graph import Loop, Step, loops_over
 from ebmdsl.compiler.semantics.nonzeros import deciding_read
 from ebmdsl.compiler.semantics.running_sums import as_prefix
 from ebmdsl.data.sparse_matrix import SparseMatrix
@@ -325,7 +325,7 @@ class Lowering:
         """A context with a row for each row of the array, across the batch."""
         if not array.is_per_sample:
             return Context(span, None)
-        return self.instances([Loop(axis, axis.extent) for axis in _outer_axes(array)], array.name, span)
+        return self.instances(loops_over(_outer_axes(array)), array.name, span)
 
     def _pick(
         self, source: Tensor, array: Stored, outer: Sequence[Index], indices: Sequence[Tensor], context: Context
@@ -495,8 +495,7 @@ class Lowering:
             extents.append(body.args[0])
             body = body.args[1]
         for read in ex.parts(body):
-            # A parameter's `content` says whether it is sparse.
-            is_sparse_read = read.op == Op.READ and read.data.role == "param" and read.data.content and indices
+            is_sparse_read = read.op == Op.READ and read.data.is_sparse_parameter and indices
             if is_sparse_read and list(read.args) == indices and [axis.extent for axis in read.data.axes] == extents:
                 if not ex.is_const(ex.rewrite(body, {read: ex.const(0.0)}.get), 0):
                     return None
@@ -514,7 +513,7 @@ def _is_plain_sum(expr: Expr) -> bool:
     """Whether it is a sum of products along an axis that is the same everywhere, with nothing sparse in it."""
     if expr.op != Op.SUM or expr.args[0].op not in (Op.CONST, Op.EXTENT) or ex.feature_factor(expr):
         return False
-    return not any(part.op == Op.READ and part.data.role == "param" and part.data.content for part in ex.parts(expr))
+    return not any(part.op == Op.READ and part.data.is_sparse_parameter for part in ex.parts(expr))
 
 
 def _outer_axes(array: Stored) -> Sequence[Index]:

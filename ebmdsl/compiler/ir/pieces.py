@@ -16,10 +16,9 @@ from collections.abc import Mapping, Sequence
 
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.tensor import Axis, SlicedFunction, Stage, Tensor, axes_of, topological_order
-from ebmdsl.compiler.operations import ELEMENTWISE_ARITY, REDUCTIONS, Op
+from ebmdsl.compiler.operations import CONTRACTIONS, ELEMENTWISE_ARITY, REDUCTIONS, Op
 
 _ELEMENT_BY_ELEMENT = {*ELEMENTWISE_ARITY, Op.WHERE, Op.TO_REAL, Op.TO_INT, Op.TO_DEVICE, Op.TO_HOST}
-_PRODUCTS = {Op.CONTRACT, Op.CONTRACT_COTANGENT}
 # An array of constant size below this is left whole.
 _SMALL_ARRAY = 1 << 20
 
@@ -59,7 +58,7 @@ def _runs_over_rows(order: Sequence[Tensor], roots: Sequence[Tensor]) -> dict[Te
 def _outer_reduction(last: Tensor) -> list[Tensor] | None:
     """The wide arrays that a reduction reads, and then itself; None unless all are made from narrower ones."""
     axes = set(axes_of(last.args))
-    if last.op not in (*REDUCTIONS, *_PRODUCTS) or not last.axes or len(axes) < 3 or axes == set(last.axes):
+    if last.op not in (*REDUCTIONS, *CONTRACTIONS) or not last.axes or len(axes) < 3 or axes == set(last.axes):
         return None
     lengths = [axis.length.value if axis.length.op == Op.CONST else math.inf for axis in axes]
     if any(arg.ragged_axis for arg in last.args) or math.prod(lengths) < _SMALL_ARRAY:
@@ -67,14 +66,14 @@ def _outer_reduction(last: Tensor) -> list[Tensor] | None:
     wide, stack = set[Tensor](), [last]
     while stack:
         unseen = {arg for arg in stack.pop().args if set(arg.axes) >= axes} - wide
-        if any(arg.op not in (*_ELEMENT_BY_ELEMENT, *_PRODUCTS) or set(arg.axes) != axes for arg in unseen):
+        if any(arg.op not in (*_ELEMENT_BY_ELEMENT, *CONTRACTIONS) or set(arg.axes) != axes for arg in unseen):
             return None
         wide |= unseen
         stack += unseen
     return [tensor for tensor in topological_order([last]) if tensor in wide or tensor is last] if wide else None
 
 
-def _fused(run: Sequence[Tensor], copies: Mapping[Tensor, Tensor]) -> Tensor:
+def _sliced(run: Sequence[Tensor], copies: Mapping[Tensor, Tensor]) -> Tensor:
     """One operation for the run, which is cut along the first axis of its result."""
     axis, inside = run[-1].axes[0], dict[Tensor, Tensor]()  # `inside` has the run's copies within the sliced function
     arguments: dict[tuple[Tensor, bool], Tensor] = {}  # by the operand, and whether it is sliced
@@ -113,5 +112,5 @@ def with_slicing(function: ArrayFunction) -> ArrayFunction:
     copies: dict[Tensor, Tensor] = {}
     for tensor in topological_order(function.roots):
         args = tuple(copies[arg] for arg in tensor.args)
-        copies[tensor] = _fused(runs[tensor], copies) if tensor in runs else tensor.with_args(args)
+        copies[tensor] = _sliced(runs[tensor], copies) if tensor in runs else tensor.with_args(args)
     return function.mapped(copies.__getitem__)

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from ebmdsl.compiler.ir.builder import Builder
 from ebmdsl.compiler.ir.tensor import Axis, RaggedAxis, Scatter, Tensor, axes_of
 from ebmdsl.compiler.loops.nest import Box, Nest, inside
-from ebmdsl.compiler.operations import REDUCTIONS, SEGMENT_REDUCTIONS, Op
+from ebmdsl.compiler.operations import CONTRACTIONS, REDUCTIONS, SEGMENT_REDUCTIONS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 
@@ -201,7 +201,7 @@ class Scalariser:
             if row.parent is None or row.ordinal is None:
                 return self._read(tensor, [row])
             return row.ordinal if tensor.calls("ops.ordinals") else row.parent.index
-        if op in (*REDUCTIONS, *_OF_SEGMENTS, Op.CONTRACT, Op.CONTRACT_COTANGENT):
+        if op in (*REDUCTIONS, *_OF_SEGMENTS, *CONTRACTIONS):
             terms = axes_of(args[:1] if op in _OF_SEGMENTS else args)
             self._reductions[tuple(self._number(axis.length, axis.name) for axis in terms)] = None
         match op:

@@ -218,6 +218,15 @@ def reads_samples(tensor: Tensor) -> bool:
     return is_of_batch or tensor.ragged_axis is not None
 
 
+def shared_tensors(roots: Iterable[Tensor]) -> set[Tensor]:
+    """Those of the roots and their operands that read neither samples nor parameters, and so serve all blocks."""
+    shared: set[Tensor] = set()
+    for tensor in topological_order(roots):
+        if tensor.stage == Stage.BATCH and not reads_samples(tensor) and shared.issuperset(tensor.args):
+            shared.add(tensor)
+    return shared
+
+
 def sorted_axes(axes: Iterable[Axis]) -> tuple[Axis, ...]:
     """The distinct axes, in the standard order of `Axis.rank`."""
     return tuple(sorted(dict.fromkeys(axes), key=lambda axis: axis.rank))

@@ -89,10 +89,7 @@ def _is_static(expr: Expr) -> bool:
 
 
 def _is_sparse(part: Expr) -> bool:
-    if part.op != Op.READ:
-        return False
-    # A parameter's `content` says whether it is sparse.
-    return part.data.role in ("features", "presence") or (part.data.role == "param" and bool(part.data.content))
+    return part.op == Op.READ and (part.data.role in ("features", "presence") or part.data.is_sparse_parameter)
 
 
 def _evaluated(expr: Expr, lengths: Mapping[Index, int]) -> Array:

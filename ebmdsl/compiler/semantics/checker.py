@@ -72,7 +72,7 @@ def analyse(source: Source, parsed: Parsed) -> Analysis:
     except ModelError as error:
         diagnostics = error.diagnostics
     constants = [node.name.span for node in parsed.statements if isinstance(node, tree.Const) and node.value is None]
-    return Analysis(graph, diagnostics, checker.resolved, constants)
+    return Analysis(graph, diagnostics, checker.scope.resolved, constants)
 
 
 @functools.cache
@@ -105,13 +105,7 @@ class _Checker:
             "truth": Truth(self._given_label),
         }
         losses = self._scope_of(prelude(), Scope(BUILT_IN | standard, None, is_built_in=True), is_built_in=True)
-        self._scope = self._scope_of(self._statements, Scope(self._symbols(), losses))
-        self.resolved = self._scope.resolved
-
-    @property
-    def scope(self) -> Scope:
-        """The model's names."""
-        return self._scope
+        self.scope = self._scope_of(self._statements, Scope(self._symbols(), losses))  # the model's names
 
     def run(self) -> Graph:
         known = [node.name.text for node in self._all(tree.Const)]
@@ -129,11 +123,11 @@ class _Checker:
                     rules.append(self._rule(node))
                     terms += self._split(rules[-1])
                 elif isinstance(node, tree.Lattice) and node is self._all(tree.Lattice)[0]:
-                    lattice, lines, doubts = check_lattice(node, self._statements, self._scope)
+                    lattice, lines, doubts = check_lattice(node, self._statements, self.scope)
                     rules += lines
                     self._diagnostics += doubts
                 elif isinstance(node, tree.Declaration):
-                    self._resolve(node, self._scope, node.span)
+                    self._resolve(node, self.scope, node.span)
                 elif isinstance(node, tree.Loss):
                     formulas[tree.Loss].append(self._loss(node.body))
                 elif isinstance(node, tree.Regularizer):
@@ -148,7 +142,6 @@ class _Checker:
         self._diagnostics += absent_labels([*rules, *(cost[0].rule for cost in self._costs.values() if cost)], domains)
         warnings = self._finish()
         penalties = formulas[tree.Regularizer]
-        total = functools.reduce(functools.partial(ex.apply, Op.ADD), (part.body for part in penalties), ex.ZERO)
         names = [node.name.text for node in self._all(tree.ModelName)]
         schema = self._schema()
         self._parameters = {parameter.name for parameter in schema.parameters}
@@ -161,7 +154,7 @@ class _Checker:
             tuple(terms),
             tuple(term for cost in self._costs.values() for term in cost),
             tuple(self._features),
-            Formula(penalties[0].span, total, {}) if penalties else None,
+            Formula(penalties[0].span, ex.total(part.body for part in penalties), {}) if penalties else None,
             next(iter(formulas[tree.Loss]), None),
             warnings,
             self._other_loss,
@@ -239,7 +232,7 @@ class _Checker:
             self._meanings[node] = None
             try:
                 with self._reporting(node.span):
-                    self._meanings[node] = self.resolved[node.name.span] = self._declare(node, scope)
+                    self._meanings[node] = scope.resolved[node.name.span] = self._declare(node, scope)
             finally:
                 self._under_way.pop()
         meaning = self._meanings[node]
@@ -299,7 +292,7 @@ class _Checker:
                 scope.find(name)
 
     def _rule(self, node: tree.Rule) -> Rule:
-        scope, loops = self._scope.with_loops(node.loops)
+        scope, loops = self.scope.with_loops(node.loops)
         condition = condition_of(node.condition, scope) if node.condition else ex.TRUE
         if node.kind == "forbid":
             body = ex.choose(condition_of(node.body, scope), ex.INF, ex.ZERO)
@@ -322,14 +315,14 @@ class _Checker:
         return {node.name.text: node for node in self._all(tree.Variable) if node.role == "output"}
 
     def _real_outputs(self) -> list[str]:
-        outputs = {name: self._resolve(node, self._scope, node.span) for name, node in self._outputs().items()}
+        outputs = {name: self._resolve(node, self.scope, node.span) for name, node in self._outputs().items()}
         return [name for name, value in outputs.items() if isinstance(value, Value) and value.body.kind == "real"]
 
     def _given_label(self, name: str, span: Span) -> Value:
         outputs = self._outputs()
         if name not in outputs:
             raise fault(f"'{name}' is not an output, so it has no given label", span, did_you_mean(name, outputs))
-        value = self._resolve(outputs[name], self._scope, span)
+        value = self._resolve(outputs[name], self.scope, span)
         if not isinstance(value, Value):
             raise fault(f"the given '{name}' cannot be read, since a lattice spells it", span, "use 'over truth'")
         return Value.of(self._truths.setdefault(name, dataclasses.replace(value.body.data, role="truth")), value.type)
@@ -341,7 +334,7 @@ class _Checker:
             raise fault(f"hamming counts labels that differ, and '{name}' is real", span, hint)
         terms: list[Term] = []
         for name, node in self._outputs().items():
-            if isinstance(label := self._scope.find(node.name), Spelled):
+            if isinstance(label := self.scope.find(node.name), Spelled):
                 if label.tokens is None:
                     hint = "use a loss with one margin for all wrong answers, such as hinge()"
                     raise fault(f"hamming is not defined on the sequence '{name}', whose length varies", span, hint)
@@ -354,7 +347,7 @@ class _Checker:
         return tuple(terms)
 
     def _loss(self, node: tree.Node) -> Formula:
-        body = evaluate(node, self._scope).scalar
+        body = evaluate(node, self.scope).scalar
         forbid_reading(body, ["variable"], "a loss", node.span, "it sees them through queries, such as min(E over all)")
 
         def given(part: Expr) -> Expr | None:
@@ -380,7 +373,7 @@ class _Checker:
         return dataclasses.replace(formula, costs=costs)
 
     def _regularizer(self, node: tree.Node) -> Formula:
-        body = evaluate(node, self._scope).scalar
+        body = evaluate(node, self.scope).scalar
         hint = "it is a function of the parameters alone"
         forbid_reading(body, ["variable", "truth", "query", "input", "size"], "the regularizer", node.span, hint)
         return Formula(node.span, ex.cast(body, "real"), {})

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.operations import SIGNS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Stored
@@ -227,7 +227,7 @@ def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list
         operands = [(args[1], args[0]), (args[2], ex.apply(Op.LOGICAL_NOT, args[0]))]
     elif op == Op.SUM and args[0].is_fixed and not ex.feature_factor(expr):
         operands = [(args[1], ex.ONE)]
-    elif signs := {Op.ADD: (1, 1), Op.SUBTRACT: (1, -1), Op.NEGATIVE: (-1,)}.get(op):
+    elif signs := SIGNS.get(op):
         operands = [(arg, ex.const(sign)) for arg, sign in zip(args, signs, strict=True)]
     else:
         return None

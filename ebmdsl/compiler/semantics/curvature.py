@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 
-from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.operations import SIGNS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Formula, Rule
@@ -56,12 +56,11 @@ def is_hinge_like(loss: Formula) -> bool:
                 or query.over == "truth"
                 or (sign < 0 and query.beta == math.inf)
             )
-        if op in (Op.ADD, Op.SUBTRACT, Op.NEGATIVE):
-            signs = {Op.ADD: (1, 1), Op.SUBTRACT: (1, -1), Op.NEGATIVE: (-1,)}[op]
+        if signs := SIGNS.get(op):
             return all(holds(arg, sign * slope) for arg, slope in zip(args, signs, strict=True))
         if op == (Op.MAXIMUM if sign > 0 else Op.MINIMUM):
             return all(holds(arg, sign) for arg in args)
-        for scale, other in {Op.MULTIPLY: (args, args[::-1]), Op.DIVIDE: (args[::-1],)}.get(op, ()):
+        for scale, other in _scalings(expr):
             size = scale.args[0] if scale.op == Op.TO_REAL else scale
             if scale.op == Op.CONST or size.op == Op.SIZE:
                 return holds(other, -sign if scale.op == Op.CONST and scale.data < 0 else sign)
@@ -91,7 +90,7 @@ def is_never_negative(loss: Formula) -> bool:
             return {(a + b, c + d) for a, c in bounds(args[0], factor) for b, d in second}
         if op == (Op.MAXIMUM if factor > 0 else Op.MINIMUM):
             return {bound for arg in args for bound in bounds(arg, factor)}
-        for scale, other in {Op.MULTIPLY: (args, args[::-1]), Op.DIVIDE: (args[::-1],)}.get(op, ()):
+        for scale, other in _scalings(expr):
             if scale.op == Op.CONST and scale.data:
                 return bounds(other, factor * scale.data if op == Op.MULTIPLY else factor / scale.data)
             if (scale.args[0] if scale.op == Op.TO_REAL else scale).op == Op.SIZE:
@@ -99,3 +98,8 @@ def is_never_negative(loss: Formula) -> bool:
         return set()
 
     return any(a == 0 <= c for a, c in bounds(loss.body, 1))
+
+
+def _scalings(expr: Expr) -> Sequence[tuple[Expr, ...]]:
+    """Each way to read a product or a quotient as a multiple or divisor, and the operand that it scales."""
+    return {Op.MULTIPLY: (expr.args, expr.args[::-1]), Op.DIVIDE: (expr.args[::-1],)}.get(expr.op, ())

@@ -32,9 +32,10 @@ as too large, which leaves a margin below the limit of int64.
 | TO_REAL, TO_INT; the keys of `ELEMENTWISE` | operands | |
 """
 
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -118,6 +119,11 @@ class Stored:
         if self.role == "let":
             return frozenset(self.content.uses.union(*(axis.extent.uses for axis in self.axes)))
         return frozenset([use_of_role.get(self.role, self.role)]) - {"const", "literal"}
+
+    @property
+    def is_sparse_parameter(self) -> bool:
+        """Whether it is a parameter that stores only some entries."""
+        return self.role == "param" and bool(self.content)
 
     @property
     def is_per_sample(self) -> bool:
@@ -435,12 +441,14 @@ def factors(expr: Expr) -> list[Expr]:
     return found
 
 
+def total(items: Iterable[Expr], start: Expr = ZERO) -> Expr:
+    """`start` plus the sum of the items."""
+    return functools.reduce(functools.partial(apply, Op.ADD), items, start)
+
+
 def product(items: list[Expr]) -> Expr:
     """The product of the items, which is 1 if there are none."""
-    result = ONE
-    for item in items:
-        result = apply(Op.MULTIPLY, result, item)
-    return result
+    return functools.reduce(functools.partial(apply, Op.MULTIPLY), items, ONE)
 
 
 def feature_factor(reduction: Expr) -> Expr | None:

@@ -14,7 +14,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics import hints, linalg
 from ebmdsl.compiler.semantics.arrays import align, concatenate, elementwise, matched, matrix_product, reduced
 from ebmdsl.compiler.semantics.expr import Expr
-from ebmdsl.compiler.semantics.graph import Loop
+from ebmdsl.compiler.semantics.graph import Loop, loops_over
 from ebmdsl.compiler.semantics.values import (
     Argument,
     DomainName,
@@ -95,7 +95,7 @@ def _norm(transform: Callable[[Expr], Expr], span: Span, x: Argument) -> Value:
     if not isinstance(x.meaning, Net):
         return _reduce(Op.SUM, x, transform)
     parts = [_reduce(Op.SUM, Argument(weight, span), transform).body for weight in x.meaning.weights(x.span)]
-    return Value(functools.reduce(functools.partial(ex.apply, Op.ADD), parts))
+    return Value(ex.total(parts))
 
 
 def _to_integer(span: Span, x: Argument) -> Value:
@@ -107,7 +107,7 @@ def _generator(x: Argument) -> Generator:
     if isinstance(x.meaning, Generator):
         return Generator(x.meaning.steps, Argument(x.meaning.element, x.span).number)
     axes, (body,) = align([x.number], x.span)
-    return Generator(tuple(Loop(axis, axis.extent) for axis in axes), Value(body))
+    return Generator(loops_over(axes), Value(body))
 
 
 def _reduce(op: Op, x: Argument, transform: Callable[[Expr], Expr] = lambda body: body) -> Value:

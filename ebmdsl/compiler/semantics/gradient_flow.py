@@ -7,7 +7,7 @@ import dataclasses
 import functools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from ebmdsl.compiler.operations import Op
+from ebmdsl.compiler.operations import SIGNS, Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Formula, Graph
@@ -84,7 +84,7 @@ def _differentiable_operands(expr: Expr) -> Sequence[Expr]:
 
 def _linear_operands(expr: Expr) -> Sequence[tuple[Expr, float]]:
     """Each operand with its multiple, if the expression is a sum of constant multiples of them."""
-    if signs := {Op.ADD: (1, 1), Op.SUBTRACT: (1, -1), Op.NEGATIVE: (-1,)}.get(expr.op):
+    if signs := SIGNS.get(expr.op):
         return list(zip(expr.args, signs, strict=True))
     if expr.op == Op.MULTIPLY:
         return [(other, float(scale.data)) for scale, other in (expr.args, expr.args[::-1]) if scale.op == Op.CONST]

@@ -4,7 +4,7 @@ A *rule* is a statement as it was written. It splits into *terms*, each of which
 *scope*. A term has an *instance* for each turn of its loops that meets its conditions.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from ebmdsl.compiler.operations import Op
@@ -38,6 +38,11 @@ class Loop:
 
     index: Index
     extent: Expr
+
+
+def loops_over(axes: Iterable[Index]) -> tuple[Loop, ...]:
+    """A loop along the whole of each axis."""
+    return tuple(Loop(axis, axis.extent) for axis in axes)
 
 
 # A loop multiplies the instances, and a condition filters them.

@@ -99,14 +99,11 @@ def _as_label_of(label: Value, other: Argument) -> Value | None:
     value, domain = other.value, label.domain
     if domain is None or value.domain == domain:
         return value if domain else None
-    is_name = value.body.kind == "text" or (is_symbolic(domain) and not all(map(_is_text, domain.values or ())))
+    has_numbers = not all(isinstance(each, str) for each in domain.values or ())
+    is_name = value.body.kind == "text" or (is_symbolic(domain) and has_numbers)
     if is_name and value.body.op == Op.CONST and domain.values is not None:
         return Value(constant_place(value.body.data, domain, other.span), value.axes)
     return None
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str)
 
 
 def _logical(operator: str, left: Argument, right: Argument, span: Span) -> Value:

@@ -1,7 +1,7 @@
 """Which entries of sparse parameters a term reads, as an expression whose gradient shows them.
 
 A sparse parameter stores only the entries that the training data reads. The sum of all reads has a gradient at just
-those. A parameter's `content` says whether it is sparse.
+those.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ def sparse_read_terms(terms: Sequence[Term]) -> list[Term]:
 
 def sum_of_reads(body: Expr) -> Expr:
     """The same for a table of a lattice."""
-    return functools.reduce(functools.partial(ex.apply, Op.ADD), _reads(body), ex.const(0.0))
+    return ex.total(_reads(body), ex.const(0.0))
 
 
 def _reads(body: Expr) -> list[Expr]:
@@ -33,7 +33,7 @@ def _reads(body: Expr) -> list[Expr]:
             return []
         if expr.op == Op.READ and expr.data.role == "let":
             return visit(ex.let_body(expr))
-        if expr.op == Op.READ and expr.data.role == "param" and expr.data.content:
+        if expr.op == Op.READ and expr.data.is_sparse_parameter:
             return [expr]
         if expr.op in ex.BINDERS:
             features = ex.feature_factor(expr)

@@ -22,7 +22,7 @@ from ebmdsl.compiler.semantics.affine import (
     range_conditions,
 )
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
-from ebmdsl.compiler.semantics.graph import Loop, Rule, Step, Term, Total
+from ebmdsl.compiler.semantics.graph import Loop, Rule, Step, Term, Total, loops_over
 from ebmdsl.compiler.semantics.long_sums import (
     can_unroll,
     is_countable,
@@ -44,7 +44,7 @@ _LABELS = ("variable", "continuous", "truth")
 
 def split_rule(rule: Rule) -> tuple[list[Term], list[Diagnostic]]:
     """The rule's terms, and a warning if its edges drop a term that was in range."""
-    loops = [Loop(axis, axis.extent) for axis in rule.loops]
+    loops = loops_over(rule.loops)
     known = _conditions(loops)
     guarded_body = ex.choose(rule.condition, rule.body, ex.ZERO)
 

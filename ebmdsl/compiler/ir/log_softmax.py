@@ -1,6 +1,6 @@
 """Finding scores less their logsumexp in a lattice's tables, which one kernel computes with no arrays in between.
 
-That changes no value. NORMALISED is the negative log-softmax along the last axis.
+NORMALISED is the negative log-softmax along the last axis. In float32 it keeps more digits than the subtraction.
 """
 
 from ebmdsl.compiler.ir.lower import Context, Lowering
@@ -10,7 +10,7 @@ from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.overflow import has_checks
 
 
-class FusedLowering(Lowering):
+class LogSoftmaxLowering(Lowering):
     """A lowering that gives NORMALISED wherever an expression has its form."""
 
     def _lower(self, expr: Expr, context: Context) -> Tensor:
