@@ -20,7 +20,7 @@ class Recurrence:
     """
 
     measure: Callable[[Any], Any]
-    arcs: Callable[[Any], Any]  # gives, by sample and as a real number, a bound on the lattice's arcs
+    arcs: Callable[[Any], Any]  # gives, by sample and as real numbers, bounds on the arcs and on a pass's steps
     read: Callable[[str], str]  # gives the text of one of FILES
     numbers: int
     integers: int

@@ -186,6 +186,24 @@ lattice parse for i in T, j in T where i <= j to (0, T-1):
             "label": [[1 if (i, j) == (0, min(1, n - 1)) else None for j in range(n)] for i in range(n)],
         },
     ),
+    "rows": (
+        """
+size T
+input score[T, T] : real[11]
+input width[T, T] : real[11]
+output label[T, T] : 12 = 11
+param scale = 1
+param bias[11] = normal(1)
+lattice parse for w in T, i in T where i + w < T to (T-1, 0):
+  start (0, i) for l in 9 sets label[i, i] = l: -score[i, i, l]
+  arc (d, i) & (w-d-1, i+d+1) for d in T, l in 11 sets label[i, i+w] = l: (
+    bias[l] - scale * score[i, i+w, l] + score[i+w, i, l] * width[i, w, l])""",
+        lambda random, n: {
+            "score": random.normal(size=(n, n, 11)).astype(np.float32),
+            "width": random.normal(size=(n, n, 11)).astype(np.float32),
+            "label": [[1 if (i, j) == (0, min(1, n - 1)) else None for j in range(n)] for i in range(n)],
+        },
+    ),
     "factored": (
         SPANS
         + """

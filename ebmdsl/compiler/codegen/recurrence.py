@@ -14,7 +14,7 @@ from ebmdsl.compiler.recurrences.layout import Layout, forms
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
 from ebmdsl.compiler.recurrences.set_once import sets_once
 from ebmdsl.compiler.recurrences.source import write_recurrence
-from ebmdsl.compiler.recurrences.system import NotGeneratedError
+from ebmdsl.compiler.recurrences.system import NotGeneratedError, System
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
@@ -77,8 +77,7 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
     """`define` takes the fields of a `Function`, and returns what stands for it in a record."""
     given, choices = (*recurrence.reals, *recurrence.integers), tuple(recurrence.mistakes)
     shapes = [*(operand.axes for operand in (*given, recurrence.optional[0])), *(table.axes[:-1] for table in choices)]
-    terms = [(*each.item.axes, *term.loops) for each in recurrence.unfactored.equations for term in each.terms]
-    arcs = functools.reduce(functools.partial(ex.apply, Op.ADD), (_size(axes, "real") for axes in terms), ex.const(0.0))
+    work = functions.sample_numbers([_turns(recurrence.unfactored), _turns(recurrence.system)], lattice.span)
     lengths = [_size([axis]) for axis in (*lattice.variables, *lattice.axes)]
     longest = functools.reduce(functools.partial(ex.apply, Op.ADD), lengths[len(lattice.variables) :], ex.ZERO)
     defaults = {each.variable.name: each.default or ex.const(-1) for each in lattice.assigned}
@@ -89,7 +88,7 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
     available = forms(recurrence)
     return records.Recurrence(
         define("recurrence_sizes", "The recurrence's sizes, and its operands of whole numbers.", measure, "tables"),
-        define("recurrence_arcs", "A bound on the number of arcs.", functions.sample_numbers([arcs], lattice.span)),
+        define("recurrence_arcs", "Bounds on the arcs, and on the steps of a pass.", work),
         Reference("FUSED.source"),  # type: ignore[arg-type]
         len(recurrence.measured),
         len(integers),
@@ -102,6 +101,12 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
         any(0 in signs for signs in recurrence.signs.values()),
         summary(Layout(recurrence, available[0])),
     )
+
+
+def _turns(system: System) -> Expr:
+    """Those of all terms' loops before any condition, as a real number."""
+    sizes = (_size((*each.item.axes, *term.loops), "real") for each in system.equations for term in each.terms)
+    return functools.reduce(functools.partial(ex.apply, Op.ADD), sizes, ex.const(0.0))
 
 
 def _size(axes: Sequence[Index], kind: ex.Kind = "int") -> Expr:

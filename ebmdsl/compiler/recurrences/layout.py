@@ -15,7 +15,7 @@ import functools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ebmdsl.compiler.loops.schedule import step_of, usual_length
+from ebmdsl.compiler.loops.schedule import LANES, step_of, usual_length
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences import order
 from ebmdsl.compiler.recurrences.inequalities import (
@@ -97,11 +97,13 @@ class Layout:
         self.last_axes: dict[Stored, int] = {}
         self.profiled: list[Expr] = []  # the reads that take a query profile
         for sweep in self.sweeps if form != "threads" else ():
-            for energy in (*sweep.energies, *(energy for term in sweep.terms for energy in term.energies)):
-                for read in (part for part in ex.parts(energy) if part.op == Op.READ):
-                    self._arrange(read, sweep.lane)
+            for read in _reads(sweep, *sweep.terms):
+                self._arrange(read, sweep.lane)
         # The terms whose last loop goes along the lanes.
         self.along_lanes = {t for s in self.sweeps if self.is_lone(s.own.item) for t in s.terms if self._runs(t)}
+        # The operands that are read a row at a time (see generated/rows.h), and the terms that sum along such rows.
+        self.by_rows = self._read_by_rows() if form == "samples" else set()
+        self.along_rows = {t: s for s in self.sweeps for t in s.terms if self.by_rows & {r.data for r in _reads(t)}}
         self.window = 1 if self.is_in_place else self._window()
 
     def _arrange(self, read: Expr, lane: Index | None) -> None:
@@ -118,6 +120,19 @@ class Layout:
             if is_split and is_picked and self.last_axes.setdefault(read.data, moving[0]) == moving[0]:
                 self.profiled += [] if read in self.profiled else [read]
 
+    def _read_by_rows(self) -> set[Stored]:
+        """The samples' own reals that are only summed along their last axis, and that have a row for every state."""
+        large, unfit = set[Stored](), {read.data for read in _reads(*self.sweeps, *(end for end, _ in self.ends))}
+        for sweep in self.sweeps:
+            for term in sweep.terms:
+                for read in _reads(term):
+                    if not _is_row_sum(term, read, sweep.own.item.axes):
+                        unfit.add(read.data)
+                    elif read.free >= {*sweep.own.item.axes}:
+                        large.add(read.data)
+        found, mistakes = large - unfit, self.recurrence.mistakes
+        return found | {mistakes[operand] for operand in found & mistakes.keys()}
+
     def is_lone(self, item: Item) -> bool:
         """Whether the item has one entry in a cell, so that those of consecutive cells lie side by side."""
         return self.form == "waves" and self._inner(item) == (_ONE_LANE,)
@@ -129,7 +144,7 @@ class Layout:
         loop = term.loops[-1]
         slacks = [slack(condition) for condition in term.conditions if loop in condition.free]
         entries = [entry for entry in term.entries if loop in entry.free]
-        reads = [p for energy in term.energies for p in ex.parts(energy) if p.op == Op.READ and loop in p.free]
+        reads = [read for read in _reads(term) if loop in read.free]
         if not (
             all(x is not None and is_linear(x) and step_of(x, loop) for x in slacks)
             and all(self.is_lone(entry.item) and _is_run(self.places(entry), loop) for entry in entries)
@@ -264,6 +279,27 @@ class Layout:
 
 # Stands for the lanes in an equation that has no inner axis.
 _ONE_LANE = Index("only", ex.ONE)
+
+
+def _reads(*parts: Term | Sweep) -> list[Expr]:
+    """Those in their energies."""
+    return [read for part in parts for energy in part.energies for read in ex.parts(energy) if read.op == Op.READ]
+
+
+def _is_row_sum(term: Term, read: Expr, axes: Sequence[Index]) -> bool:
+    """Whether the term's only loop runs along a row of a sample's reals, alike in all lanes, and moves no source."""
+    if len(term.loops) != 1 or read.kind != "real" or not read.data.is_per_sample or not read.args:
+        return False
+    (loop,), (*outer, last) = term.loops, read.args
+    return (
+        last is ex.index(loop)
+        and usual_length(loop) >= LANES
+        and not any(map(differs_by_sample, (loop.extent, read.data.axes[-1].extent)))
+        and all(is_linear(at) and at.free <= {*axes} for at in outer)
+        and not any(loop in entry.free for entry in term.entries)
+        and not any(read in ex.parts(p) for energy in term.energies for p in ex.parts(energy) if p.op == Op.SUM)
+        and {condition for condition in term.conditions if loop in condition.free} == {*ranges([loop])}
+    )
 
 
 def _is_run(places: Sequence[Expr], loop: Index) -> bool:

@@ -29,6 +29,7 @@ def write_recurrence(recurrence: Recurrence, form: Form) -> str:
         "OPERANDS": len(recurrence.operands),
         "LENGTHS": sum(len(operand.axes) for operand in recurrence.operands),
         "ITEMS": len(layout.sweeps),
+        "ROW_SUMS": len(layout.along_rows),
         "WINDOW_ROWS": layout.window,
         "RECORD": record_width(recurrence),
         "HAS_SAMPLE_LANES": int(form == "samples"),
@@ -61,6 +62,7 @@ def _kind(layout: Layout, needs: Needs, operand: Stored) -> str:
         "NO_PLUS_INF": bool(signs & {0, -1}),
         "HAS_WEIGHTS": operand in needs.weights,
         "HAS_LANE_SUMS": operand in needs.lane_sums,
+        "BY_ROWS": operand in layout.by_rows,
     }
     named = " | ".join(name for name, is_set in flags.items() if is_set) or "0"
     return f"{{{len(operand.axes)}, {layout.last_axes.get(operand, -1)}, {named}}}"
@@ -74,11 +76,14 @@ def _operand_lengths(layout: Layout) -> str:
 
 
 def _item_sizes(layout: Layout) -> str:
-    """They are reals, so that an absurd size is seen and does not wrap."""
+    """Those of the weights along rows follow. They are reals, so that an absurd size is seen and does not wrap."""
     writer = VectorRenderer(layout, "FUNCTION void item_sizes(const Frame *f, double *sizes)")
     for number, sweep in enumerate(layout.sweeps):
         *lengths, more = map(writer.scalar, layout.size(sweep.own.item))
         writer.emit(f"sizes[{number}] = {' * '.join(['1.0', *lengths])} + {more};")
+    for number, (term, sweep) in enumerate(layout.along_rows.items(), len(layout.sweeps)):
+        vectors = f"vectors_of_weights({writer.scalar(term.loops[0].extent)})"
+        writer.emit(f"sizes[{number}] = (f->keeps_rows ? sizes[{layout.sweeps.index(sweep)}] : 1) * {vectors};")
     rows = VectorRenderer(layout, "FUNCTION i64 row_count(const Frame *f)")
     rows.emit(f"return int_maximum({rows.scalar(layout.row.extent)}, 1);")
     return f"{source_of(writer.function)}\n\n{source_of(rows.function)}"

@@ -83,10 +83,10 @@ class SweepRenderer(TermRenderer):
                         text = self.variable("value", "part", "zero_value()")
                         if self.takes_lanes(terms):
                             text = self._sum_along_lanes(text, inner)
+                        elif terms[0] in self.layout.along_rows:
+                            self._sum_along_row(text, self.row_weights(terms[0]), inner, masks)
                         else:
-                            with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
-                                summand = self.only_where(masks + more, self._sum_of(terms))
-                                self.emit(f"{text} = plus({text}, {summand});")
+                            self._sum_in_turn(text, terms, inner, masks)
                     else:
                         text = self.only_where(masks, self._sum_of(terms))
                     is_first = self.block is block and not number
@@ -96,6 +96,24 @@ class SweepRenderer(TermRenderer):
             kept = f"{variable} = " if variable else ""
             self.emit(f"{kept}store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
         self.barrier()
+
+    def _sum_in_turn(self, total: str, terms: Sequence[Term], inner: Term, masks: list[Expr]) -> None:
+        with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
+            self.emit(f"{total} = plus({total}, {self.only_where(masks + more, self._sum_of(terms))});")
+
+    def _sum_along_row(self, total: str, row: str, inner: Term, masks: list[Expr]) -> None:
+        """Fills in the `row` of weights, and sets `total` to their sum times what the loop does not change."""
+        (loop,), (moving, steady) = inner.loops, _split(inner, inner.loops)
+        least = self.variable("vec", "least", "splat(INF)")
+        with self.scan(inner.loops, inner.conditions):
+            self.check(moving.energies)
+            energy = self.variable("const vec", "energy", " + ".join(map(self.reals, moving.energies)))
+            self.emit(f"{row}->entries[{self.names[loop]}] = {energy}, {least} = vec_min({least}, {energy});")
+        self.emit(f"weigh_row({row}, {self.scalar(loop.extent)}, {least}, {self.beta});")
+        with self.opened("if (ROWS_HAVE_TOTALS)"):
+            self.emit(f"{total} = {self.only_where(masks, f'times({self._sum_of([steady])}, total_of({row}))')};")
+        with self.opened("if (!ROWS_HAVE_TOTALS)"):
+            self._sum_in_turn(total, [inner], inner, masks)
 
     def takes_lanes(self, terms: Sequence[Term]) -> bool:
         """Whether the forward pass has the lanes along the last loop of these terms, which share their loops."""
@@ -141,6 +159,10 @@ class SweepRenderer(TermRenderer):
 
 
 class _Backward(SweepRenderer):
+    def __init__(self, layout: Layout, header: str, needs: Needs) -> None:
+        super().__init__(layout, header, needs)
+        self._row_gradients: list[tuple[Expr, str]] = []  # reads of rows in the current loop, each with its buffer
+
     def write(self) -> str:
         self.emit("START_POLLING();")
         total = self.variable("Flow", "total", "flow_into(f->total, f->sample_weights)")
@@ -185,6 +207,8 @@ class _Backward(SweepRenderer):
     def _share_among(self, terms: Sequence[Term], flow: str, node: Sequence[str]) -> None:
         """What the last loop does not change gets the sum of its shares, once that loop is done."""
         with self.outer_loops(terms[0]) as (masks, inner):
+            if terms[0] in self.layout.along_rows:
+                self.row_weights(terms[0])
             parts = [_split(term, inner.loops) for term in terms]
             sums = [self.variable("vec", "shares", "splat(0)") if x.entries or x.energies else "" for _, x in parts]
             with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
@@ -195,6 +219,11 @@ class _Backward(SweepRenderer):
                     if total:
                         self.emit(f"{total} += {share};")
                     self._hand_on(moving, share)
+            while self._row_gradients:
+                read, row = self._row_gradients.pop()
+                number, at = self.recurrence.operands.index(read.data), self.vector(self.row_offset(read))
+                count = self.scalar(inner.loops[0].extent)
+                self.emit(f"if ({self._gradient(read.data)}) add_row(f, {number}, {at}, {count}, {row});")
             for (_, steady), total in zip(parts, sums, strict=True):
                 if total:
                     with self.opened(f"if (has_any({total}))"):  # its entries exist only if some turn did
@@ -219,7 +248,7 @@ class _Backward(SweepRenderer):
 
     def _add_gradients(self, energies: Sequence[Expr], share: str) -> None:
         for energy in energies:
-            if energy.op == Op.READ:
+            if energy.op == Op.READ or (energy.op == Op.NEGATIVE and energy.args[0].op == Op.READ):
                 self._pull(energy, share)
             elif operands := _real_operands(energy):
                 with self.opened(f"if ({' || '.join(map(self._gradient, operands))})"):
@@ -254,6 +283,9 @@ class _Backward(SweepRenderer):
 
     def _addition(self, read: Expr, cotangent: str) -> str:
         operand, (way, offset) = read.data, self.access(read)
+        if operand in self.layout.by_rows:
+            self._row_gradients.append((read, row := self.row_buffer(self.scalar(read.args[-1].data.extent))))
+            return f"{row}[{offset}] = {cotangent}"
         if not operand.is_per_sample:
             way = "lanes" if self.layout.form == "samples" and way == "one" else way
             if way in ("one", "each"):

@@ -29,6 +29,7 @@ class TermRenderer(VectorRenderer):
     def __init__(self, layout: Layout, header: str, needs: Needs) -> None:
         super().__init__(layout, header)
         self.needs, self.items = needs, [sweep.own.item for sweep in layout.sweeps]
+        self._weighed: dict[Index, str] = {}  # for a loop along a row, the variable with the weights of its turns
 
     def storage(self, item: Item, field: str) -> str:
         """A variable for the start of the item's "states" or "marginals"."""
@@ -57,8 +58,25 @@ class TermRenderer(VectorRenderer):
         """A variable for the distance between the parts of a stored value."""
         return self.field("i64 ", "f->plane", "plane")
 
+    @property
+    def beta(self) -> str:
+        """A variable for the inverse temperature."""
+        return self.field("real ", "f->beta", "beta")
+
+    def row_weights(self, term: Term) -> str:
+        """A variable for the weights of all turns of a sum along a row, which `weights` reads from now on."""
+        (loop,), number = term.loops, list(self.layout.along_rows).index(term)
+        _, entry = self.place(self.layout.along_rows[term].own, is_own=True)
+        text = f"row_weights(f, {number}, {entry}, {self.scalar(loop.extent)})"
+        self._weighed[loop] = self.variable("RowWeights *const", "weights", text)
+        return self._weighed[loop]
+
     def weights(self, energies: Sequence[Expr]) -> list[str]:
         """Values whose product stands for the sum of the energies."""
+        for loop, row in self._weighed.items():
+            if moving := [energy for energy in energies if loop in energy.free]:
+                weight = self._marked(f"weight_in({row}, {self.names[loop]}, {self.beta})", moving)
+                return [*self.weights([energy for energy in energies if energy not in moving]), weight]
         tabled = [energy for energy in energies if self._has_table(energy)]
         found = [self.once(energy, "value", functools.partial(self._tabled, energy)) for energy in tabled]
         others = sorted((energy for energy in energies if energy not in tabled), key=self.level)
@@ -71,6 +89,8 @@ class TermRenderer(VectorRenderer):
         """Whether a read's weights are worth computing in advance: if the samples share it, or a loop repeats it."""
         if energy.op != Op.READ or not energy.free or self.layout.form == "threads":
             return False
+        if energy.data in self.layout.by_rows:
+            return False
         if energy.data.is_per_sample and (energy.data in self.recurrence.optional or not self.is_repeated(energy)):
             return False
         return energy not in self.layout.profiled and self.access(energy).way != "each"
@@ -82,7 +102,10 @@ class TermRenderer(VectorRenderer):
         return f"values_{way}({self.pointer(read.data, 'weights')}, {plane}, {offset})"
 
     def _weight(self, energies: Sequence[Expr]) -> str:
-        text = f"weight_of({' + '.join(map(self.reals, energies))}, {self.field('real ', 'f->beta', 'beta')})"
+        return self._marked(f"weight_of({' + '.join(map(self.reals, energies))}, {self.beta})", energies)
+
+    def _marked(self, text: str, energies: Sequence[Expr]) -> str:
+        """The text of their weight, with the mistakes of what they set."""
         for read in energies:
             if read.op == Op.READ and (mistakes := self.recurrence.mistakes.get(read.data)):
                 text = f"marked({text}, {self.reals(ex.read(mistakes, *read.args))})"

@@ -8,8 +8,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from ebmdsl.compiler.loops.blocks import source_of
+from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.inequalities import ranges
-from ebmdsl.compiler.recurrences.layout import Layout
+from ebmdsl.compiler.recurrences.layout import Layout, of_frame
 from ebmdsl.compiler.recurrences.system import Entry, Term
 from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer
 from ebmdsl.compiler.recurrences.vectors import Access
@@ -29,25 +30,41 @@ def state_marginals(layout: Layout, needs: Needs) -> str:
 
 
 class _Reader(TermRenderer):
-    def _integer(self, expr: Expr) -> str:
-        """The value for this function's sample."""
-        return f"{self.vector(expr)}[lane]" if self.varies(expr) else self.scalar(expr)
+    """It reads only the numbers of the sample in `lane`, so nothing varies, and all lanes of a value are equal."""
+
+    def varies(self, expr: Expr) -> bool:
+        return False
+
+    def scalar(self, expr: Expr) -> str:
+        if self.layout.form == "samples" and expr in self.recurrence.numbers:
+            return self.field("i64 ", f"f->lane_numbers[{self.recurrence.numbers.index(expr)}][lane]", "own")
+        return super().scalar(expr)
+
+    def largest(self, extent: Expr) -> str:
+        numbers = {number: of_frame(f"numbers[{n}]") for n, number in enumerate(self.recurrence.numbers)}
+        return self.scalar(ex.rewrite(extent, numbers.get))
 
     def access(self, read: Expr, is_copy: bool = True) -> Access:
-        way, offset = found = super().access(read, is_copy)
-        return (
-            Access("one", f"({offset})[lane]") if way == "each" and read.kind == "real" else found
-        )  # no other lane matters
+        way, offset = super().access(read, is_copy)
+        is_interleaved = way == "lanes" and read.data not in self.layout.by_rows
+        return Access("one", f"({offset}) * LANES + lane" if is_interleaved else offset)
+
+    def row_text(self, read: Expr) -> str:
+        return f"own_row(f, {self.recurrence.operands.index(read.data)}, {self.scalar(self.row_offset(read))}, lane)"
+
+    def _has_table(self, energy: Expr) -> bool:
+        """It reads too few entries to repay a table that the passes do not have."""
+        return energy.op == Op.READ and energy.data in self.needs.weights and not energy.data.is_per_sample
 
     def state_marginals(self) -> str:
         rules = self.recurrence.rules
         self.emit("START_POLLING();")
         for item in (item for item in self.items if item.state):
             with self.scan(item.axes, item.domain):
-                way, offset = self.place(Entry.own(item))
-                text = f"in_lane(read_{way}({self.storage(item, 'marginals')}, {offset}), lane)"
+                _, offset = self.place(Entry.own(item))
+                text = f"{self.storage(item, 'marginals')}[({offset}) * ENTRY + lane]"
                 marginal = self.variable("const real", "marginal", text)
-                place = self._integer(row_major((*rules.variables, *rules.axes), list(item.state)))
+                place = self.scalar(row_major((*rules.variables, *rules.axes), list(item.state)))
                 self.emit(f"if ({marginal} != 0) out[{place}] = {marginal};")
         return source_of(self.function)
 
@@ -81,20 +98,22 @@ class _Reader(TermRenderer):
 
     def _choose(self, terms: Sequence[Term]) -> Iterator[Term]:
         """Picks a term and a turn of its loops. Yields each term inside the branch for it, with its loops bound."""
-        choice, chosen = self.variable("Choice", "choice", "no_choice()"), self.variable("int", "term", "-1")
+        choice, chosen = self.variable("Choice", "choice", "no_choice()"), self.variable("i64", "term", "-1")
         turns = [self.variable("i64", "turn", "0") for _ in range(max((len(term.loops) for term in terms), default=0))]
         for number, term in enumerate(terms):
             with self.each_turn(term, skips=True) as value:
-                kept = [f"{turn} = {self.names[index]}" for turn, index in zip(turns, term.loops, strict=False)]
-                self.emit(
-                    f"if (prefers(trace, &{choice}, {value}, lane)) {', '.join([f'{chosen} = {number}', *kept])};"
-                )
+                is_taken = self.variable("const int", "is taken", f"prefers(trace, &{choice}, {value}, 0)")
+                for name, text in zip([chosen, *turns], [number, *map(self.names.get, term.loops)], strict=False):
+                    self.emit(f"{name} = pick({is_taken}, {text}, {name});")
         self.emit(f"if ({chosen} < 0) return;")
         for number, term in enumerate(terms):
             with self.opened(f"if ({chosen} == {number})"), self._bound(term.loops, turns[: len(term.loops)]):
                 yield term
 
     def load(self, entry: Entry, is_own: bool = False) -> str:
+        if not entry.item.is_local and self.layout.form == "samples":
+            offset = f"({self.place(entry).offset}) * (LANES * PLANES) + lane"
+            return f"values_one({self.storage(entry.item, 'states')}, LANES, {offset})"
         if not entry.item.is_local:
             return super().load(entry, is_own)
         (term,) = next(each.terms for each in self.recurrence.system.equations if each.item is entry.item)
@@ -122,9 +141,9 @@ class _Reader(TermRenderer):
 
     def _pay(self, energies: Sequence[Expr]) -> None:
         for energy in energies:
-            self.emit(f"trace->energy += in_lane({self.reals(energy)}, lane);")
+            self.emit(f"trace->energy += in_lane({self.reals(energy)}, 0);")
 
     def _write(self, function: str, fields: Sequence[Expr]) -> None:
-        texts = list(map(self._integer, fields))
+        texts = list(map(self.scalar, fields))
         record = self.variable("i32 *const", "record", f"{function}(trace)")
         self.emit(", ".join(f"{record}[{n}] = {text}" for n, text in enumerate(texts)) + ";")

@@ -35,6 +35,7 @@ from ebmdsl.compiler.recurrences.operands import is_square
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import range_conditions
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+from ebmdsl.compiler.semantics.lattice.checked import row_major
 
 
 class Access(NamedTuple):
@@ -124,6 +125,31 @@ class VectorRenderer(ExpressionRenderer):
         wish = operand.name if field == "operands" else f"{operand.name} {field}"
         return self.field(f"{c_type} *", f"f->{field}[{self.recurrence.operands.index(operand)}]", wish)
 
+    def table(self, read: Expr) -> str:
+        """A variable for the array that a READ takes its entries from: the operand, or the row of it that it picks."""
+        if read.data not in self.layout.by_rows:
+            return self.pointer(read.data)
+        return self.once(ex.read(read.data, *read.args[:-1], ex.ZERO), "real *", lambda: self.row_text(read))
+
+    def row_text(self, read: Expr) -> str:
+        """The text that loads such a row; see generated/rows.h."""
+        number, at = self.recurrence.operands.index(read.data), self.vector(self.row_offset(read))
+        count = self.scalar(read.args[-1].data.extent)
+        return f"load_row(f, {number}, operand_kinds[{number}].flags, {at}, {count}, {self.row_buffer(count)})"
+
+    def row_offset(self, read: Expr) -> Expr:
+        """Where the row starts in its sample's own array, or -1 if the sample lacks it."""
+        (*outer, last), axes = read.args, read.data.axes
+        exists = [ex.node(Op.WITHIN, "bool", at, axis.extent) for at, axis in zip(outer, axes, strict=False)]
+        exists.append(ex.apply(Op.LESS_EQUAL, last.data.extent, axes[-1].extent))
+        return ex.node(Op.IF, "int", ex.all_of(exists), row_major(axes, [*outer, ex.ZERO]), ex.const(-1))
+
+    def row_buffer(self, count: str) -> str:
+        """A variable for a new array of so many vectors, which start as zeros."""
+        name = self.new_name("row")
+        self.function.statements.append(f"vec *const {name} = row_buffer(f, {count});")
+        return name
+
     # Expressions.
 
     def varies(self, expr: Expr) -> bool:
@@ -136,13 +162,17 @@ class VectorRenderer(ExpressionRenderer):
             return self.field("i64 ", f"f->numbers[{self.recurrence.numbers.index(expr)}]", wish)
         if expr.op == Op.EXTENT:
             kind, what = expr.data
-            text = f"f->{what}" if kind == "frame" else f"int_maximum({self.scalar(what)}, 1)"
+            text = f"f->{what}" if kind == "frame" else f"int_maximum({self.largest(what)}, 1)"
             return self.field("i64 ", text, what if kind == "frame" else "length")
         if expr.op == Op.READ:
             function = "real_at" if expr.kind == "real" else "integer_at"
             c_type = "real" if expr.kind == "real" else "i64"
-            return self.once(expr, c_type, lambda: f"{function}({self.pointer(expr.data)}, {self.access(expr).offset})")
+            return self.once(expr, c_type, lambda: f"{function}({self.table(expr)}, {self.access(expr).offset})")
         return super().scalar(expr)
+
+    def largest(self, extent: Expr) -> str:
+        """The text of an extent's largest value in any lane."""
+        return self.scalar(extent)
 
     def reduction(self, expr: Expr, block: Block) -> str:
         return self._sum(expr, "real", "0", self.scalar)
@@ -181,7 +211,7 @@ class VectorRenderer(ExpressionRenderer):
                 return f"lane_numbers() + splat_integer({self.scalar(expr)})"
             case Op.READ:
                 way, offset = self.access(expr)
-                return f"{'' if expr.kind == 'real' else '(mask)'}read_{way}({self.pointer(expr.data)}, {offset})"
+                return f"{'' if expr.kind == 'real' else '(mask)'}read_{way}({self.table(expr)}, {offset})"
             case Op.SUM:
                 return self._sum(expr, "vec", "splat(0)", self.vector)
             case Op.WITHIN:
@@ -196,13 +226,15 @@ class VectorRenderer(ExpressionRenderer):
         """`vector`, but 0 for a read of an operand that the query has left out."""
         if not (energy.op == Op.READ and energy.data in self.recurrence.optional):
             return self.vector(energy)
-        table, (way, offset) = self.pointer(energy.data), self.access(energy)
+        table, (way, offset) = self.table(energy), self.access(energy)
         return self.once(energy, "vec", lambda: f"{table} ? read_{way}({table}, {offset}) : splat(0)")
 
     # Addresses.
 
     def access(self, read: Expr, is_copy: bool = True) -> Access:
         """How to reach the entries that a READ picks: in the copy of the operand that the frame has, or as given."""
+        if read.data in self.layout.by_rows:
+            return Access("lanes", self.scalar(read.args[-1]))
         axes, positions = list(read.data.axes), list(read.args)
         if (last := self.layout.last_axes.get(read.data)) is not None and is_copy:
             axes.append(axes.pop(last))
@@ -339,6 +371,7 @@ class VectorRenderer(ExpressionRenderer):
             header = f"for (i64 {name} = {stop} - 1; {name} >= {first}; {name}--)"
         else:
             header = f"for (i64 {name} = {first}; {name} < {stop}; {name}++)"
+            header = f"UNROLL_ROW {header}" if any(index in term.loops for term in self.layout.along_rows) else header
         if index.extent.op != Op.CONST or not 0 <= index.extent.data <= LANES:
             self.emit(f"POLL(int_maximum({stop} - {first}, 1));")
         block = stack.enter_context(self.opened(header, is_branch=False))

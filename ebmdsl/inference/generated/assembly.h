@@ -6,22 +6,15 @@
 #ifndef EBM_RECURRENCE_ASSEMBLY_H
 #define EBM_RECURRENCE_ASSEMBLY_H
 
-#include "../../backends/precision.h"
 #include "charts.h"
+#include "trace_status.h"
 
-/* These mirror precision.py, passes.py, native.py and trace.h. */
-#define LONGEST_IN_FLOAT32 1024
-#define LARGEST_SUM (EBM_DOUBLE ? 0x1p44 : 0x1p19)
-#define MOST_TRACED_ARCS (1 << 26)
-#define KEPT_A_STATE 16
-#define MOST_KEPT (1 << 22)
-enum { TRACE_IS_FULL = -1 };
-
-enum { INSIDE, OUTSIDE, TRACE, PASSES };
+enum { INSIDE, OUTSIDE, TRACE, KEPT_SIZE, PASSES };
 enum { WANTED = 1 }; /* in place of an address; mirrors assembly.py */
 typedef int Inside(const Job *, double *);
 typedef int Outside(const Job *, const double *, void *const *, real *, const int64_t *);
 typedef int Trace(const Job *, const Slots *);
+typedef int KeptSize(const Job *, int64_t *);
 
 struct Pass {
   Job job;
@@ -77,22 +70,31 @@ INLINE int64_t record_width(const Settings is) { return 2 + is.variables + is.ax
 static int trace_best(const Problem *problem, const Job *job, Trace *trace, Slots *slots) {
   Scratch *scratch = problem->scratch;
   const int64_t samples = problem->samples;
+  const Limits limits = problem->is.limits;
   int64_t *room = TAKE(scratch, int64_t, samples), *starts = TAKE_ZEROS(scratch, int64_t, samples + 1);
-  for (int64_t n = 0; n < samples; n++) room[n] = problem->is.most_sources * problem->extras.measures[0][n] + 8;
+  for (int64_t n = 0; n < samples; n++) room[n] = problem->is.most_sources * problem->extras.measures[0][n] + limits.spare_arcs;
   slots->ranks = 1, slots->seeds = TAKE_ZEROS(scratch, uint64_t, samples), slots->starts = starts;
   slots->energies = TAKE(scratch, double, samples);
   for (int is_full = 1; is_full;) {
     for (int64_t n = 0; n < samples; n++) starts[n + 1] = starts[n] + room[n];
-    if (starts[samples] > MOST_TRACED_ARCS) return slots->lengths = NULL, EBM_OK;
+    if (starts[samples] > limits.traced_arcs) return slots->lengths = NULL, EBM_OK;
     slots->records = TAKE(scratch, int32_t, starts[samples] * record_width(problem->is));
     slots->lengths = TAKE_ZEROS(scratch, int64_t, samples);
     if (trace(job, slots)) return EBM_NO_MEMORY;
     is_full = 0;
     for (int64_t n = 0; n < samples; n++)
-      if (slots->lengths[n] == TRACE_IS_FULL) room[n] *= 4, is_full = 1;
+      if (slots->lengths[n] == TRACE_IS_FULL) room[n] *= limits.growth, is_full = 1;
       else if (slots->lengths[n] <= 0) return slots->lengths = NULL, EBM_OK;
   }
   return EBM_OK;
+}
+
+/* Gives all of a sample's elements their default. */
+static void fill_rows(const Layout *layout, const Assigned *own, int64_t sample, int32_t *labels) {
+  const int32_t label = (int32_t)own->defaults[sample];
+  int64_t row = own->starts[sample], stop = own->starts[sample + 1];
+  for (; !layout->positions && row + 8 <= stop; row += 8) UNROLL for (int n = 0; n < 8; n++) labels[row + n] = label;
+  for (; row < stop; row++) labels[position_of(layout, own->variable, row)] = label;
 }
 
 /* Writes the labels of a sample's derivation, by position. Its records start with the end. */
@@ -103,8 +105,7 @@ static void read_labels(const Problem *problem, int64_t sample, const int32_t *r
   for (int64_t n = 0; n < is.variables; n++)
     labels[position_of(layout, problem->variables[n], sample)] = records[1 + n];
   for (const Assigned *own = problem->assigned; own < problem->assigned + is.outputs; own++)
-    for (int64_t row = own->starts[sample]; own->defaults && row < own->starts[sample + 1]; row++)
-      labels[position_of(layout, own->variable, row)] = (int32_t)own->defaults[sample];
+    if (own->defaults) fill_rows(layout, own, sample, labels);
   for (; is.outputs && length--; records += record_width(is)) {
     const int32_t *sets = records + 1 + is.variables + is.axes;
     for (int64_t n = 0; n < is.most_sets && sets[2 * n] >= 0; n++) {
@@ -137,9 +138,8 @@ static void list_states(const Problem *problem, const int32_t *records, int64_t 
 
 /* Whether the dtype holds a pass's values exactly enough. */
 static int has_digits(const Problem *problem, const Job *job, const double *values) {
-  double largest = LARGEST_SUM;
-  if (!EBM_DOUBLE && problem->is.has_formulas && LARGEST_RATIO * problem->longest < largest)
-    largest = (double)LARGEST_RATIO * problem->longest;
+  const Limits limits = problem->is.limits;
+  const double largest = fmin(limits.free_energy, limits.free_energy_a_step * fmax(problem->longest, 1));
   for (int64_t sample = 0; sample < problem->samples && job->beta < INF; sample++)
     if (!(fabs(values[sample]) * job->beta <= largest)) return 0;
   return 1;
@@ -149,7 +149,7 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
                     int32_t *labels) {
   Pass *pass = TAKE_ZEROS(problem->scratch, Pass, 1);
   values[0] = NAN;
-  if (!EBM_DOUBLE && beta == INF && problem->longest > LONGEST_IN_FLOAT32) return pass;
+  if (beta == INF && problem->longest > problem->is.limits.minimum_length) return pass;
   pass->job = job_for(problem, over, beta);
   Job *job = &pass->job;
   const int is_traced = problem->extras.lists && !is_differentiable;
@@ -166,9 +166,12 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
       values[sample] = slots.energies[sample];
     }
   } else {
-    const int64_t kept = KEPT_A_STATE * (problem->all_states + 4096);
-    job->kept_size = !is_differentiable ? 0 : kept < MOST_KEPT ? kept : MOST_KEPT;
-    if (job->kept_size) job->kept = TAKE(problem->scratch, real, job->kept_size);
+    if (is_differentiable) {
+      const uintptr_t measure = address_of(problem, job, KEPT_SIZE);
+      if (!measure) return pass;
+      if (((KeptSize *)measure)(job, &job->kept_size)) return NULL;
+      job->kept = TAKE(problem->scratch, real, job->kept_size);
+    }
     if (((Inside *)address)(job, values)) return NULL;
     if (!has_digits(problem, job, values)) return values[0] = NAN, pass;
   }

@@ -9,6 +9,7 @@ import numpy as np
 
 from ebmdsl.data.batch import Batch
 from ebmdsl.inference.generated.interface import UnservedError, semiring_of
+from ebmdsl.inference.generated.limits import limits_of
 from ebmdsl.inference.generated.native import pass_address
 from ebmdsl.inference.plan import NativeSolver
 from ebmdsl.program.lattice import Lattice
@@ -27,14 +28,14 @@ class _Builds:
     """
 
     def __init__(self, recurrence: Recurrence, dtype: np.dtype[Any]) -> None:
-        self._recurrence, self._dtype = recurrence, dtype
-        self.addresses = np.zeros((len(_FORMS), 2, 2, 3), np.uint64)  # by form, sums, counts and pass
+        self._recurrence, self.dtype = recurrence, dtype
+        self.addresses = np.zeros((len(_FORMS), 2, 2, 4), np.uint64)  # by form, sums, counts and pass
 
     def __call__(self) -> None:
         for form, sums, counts, number in np.argwhere(self.addresses == _WANTED).tolist():
             with contextlib.suppress(UnservedError):
                 semiring = semiring_of(sums == 1, counts == 1, False)
-                address = pass_address(self._recurrence, _FORMS[form], semiring, self._dtype, number)
+                address = pass_address(self._recurrence, _FORMS[form], semiring, self.dtype, number)
                 self.addresses[form, sums, counts, number] = address
 
 
@@ -68,10 +69,11 @@ def _settings(lattice: Lattice, order: Sequence[str], energy: Tables, builds: _B
         row[: len(rule.sets)] = list(map(recurrence.outputs.index, rule.sets))
     return [
         *(id(builds), builds.addresses.ctypes.data),
+        *limits_of(recurrence, builds.dtype),
         *(recurrence.numbers, len(energy.differentiated), len(recurrence.shared)),
         *(len(lattice.variables), len(lattice.axes), len(recurrence.outputs), recurrence.most_sets),
         max((rule.sources for rule in rules), default=1),
-        *(recurrence.has_sample_lanes, recurrence.has_formulas, lattice.output is not None),
+        *(recurrence.has_sample_lanes, lattice.output is not None),
         *recurrence.shared,
         *energy.differentiated,
         *map(order.index, [*lattice.variables, *recurrence.outputs]),

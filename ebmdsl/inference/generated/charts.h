@@ -9,17 +9,20 @@
 #include "job.h"
 #include "lane_groups.h"
 
-/* Beyond these, a number needs the 64 bits of a lane of float64. */
-#define LARGEST_NARROW_NUMBER (1 << 21)
-#define LARGEST_NARROW_INTEGER INT32_MAX
-#define MOST_STATES (0x1p31 - 64)
+#define MOST_STATES (0x1p31 - 64) /* of one sample; Python refuses more */
+
+/* limits.py has their values and their meanings. */
+typedef struct {
+  int64_t number, integer, minimum_length, free_energy, free_energy_a_step, spare_arcs, growth, traced_arcs;
+} Limits;
 
 /* From `_settings` in assembly.py. The arrays that `Problem` points to follow it. */
 typedef struct {
   uint64_t builder, addresses;
+  Limits limits;
   int64_t numbers, reals, given; /* `given` counts the real operands and those of integers */
   int64_t variables, axes, outputs, most_sets, most_sources;
-  int64_t has_sample_lanes, has_formulas, spells;
+  int64_t has_sample_lanes, spells;
 } Settings;
 
 /* An output or latent that arcs set. It has a row for each element of each sample. */
@@ -93,7 +96,7 @@ static int take_numbers(Problem *problem, const int64_t *const *measured) {
   for (int64_t sample = 0; sample < problem->samples; sample++)
     for (int64_t n = 0; n < width; n++, next++) {
       *next = n < count ? measured[n][sample] : problem->assigned[n - count].width;
-      if (!EBM_DOUBLE && (*next > LARGEST_NARROW_NUMBER || *next < -LARGEST_NARROW_NUMBER)) return 0;
+      if (*next > problem->is.limits.number || *next < -problem->is.limits.number) return 0;
     }
   return 1;
 }
@@ -115,13 +118,13 @@ static void place_operands(Problem *problem, const int64_t *const *sizes) {
 }
 
 /* Whole numbers in the bits of reals; NULL if one does not fit. */
-static void *as_lanes(Scratch *scratch, const int64_t *integers, int64_t count) {
+static void *as_lanes(Scratch *scratch, const int64_t *integers, int64_t count, uint64_t largest) {
   if (EBM_DOUBLE) return (void *)integers;
   int32_t *narrow = TAKE(scratch, int32_t, count);
   uint64_t excess = 0;
   for (int64_t n = 0; n < count; n++) {
     narrow[n] = (int32_t)integers[n];
-    excess |= (uint64_t)integers[n] + LARGEST_NARROW_INTEGER > 2u * LARGEST_NARROW_INTEGER;
+    excess |= (uint64_t)integers[n] + largest > 2 * largest;
   }
   return excess ? NULL : narrow;
 }
@@ -136,7 +139,7 @@ static int take_operands(Problem *problem, int64_t measure) {
     const int64_t entries = is_real ? extras.tables[n].entries : extras.lengths[measure];
     if (entries != problem->totals[n] || (problem->is_shared[n] && !entries)) return 0;
     if (is_real) operands[n] = entries ? (void *)extras.tables[n].values : TAKE(problem->scratch, real, 0);
-    else operands[n] = as_lanes(problem->scratch, extras.measures[measure++], entries);
+    else operands[n] = as_lanes(problem->scratch, extras.measures[measure++], entries, problem->is.limits.integer);
     if (!operands[n]) return 0;
   }
   return 1;
@@ -241,23 +244,38 @@ static void add_up_factors(Problem *problem) {
     if (own->choices && own->defaults) pay_defaults(problem, own);
 }
 
+/* The sums of up to LANES rows, one in each lane. */
+INLINE vec sums_of_rows(const real *entries, int64_t rows, int64_t width) {
+  vec sums[LANES];
+  UNROLL_TILE for (int row = 0; row < LANES; row++) sums[row] = splat(0);
+  for (int64_t value = 0; value < width; value += LANES)
+    UNROLL_TILE for (int row = 0; row < LANES; row++)
+      sums[row] += load_first(entries + (row < rows ? row : 0) * width + value, width - value);
+  transpose_square(sums);
+  UNROLL_TILE for (int lane = 1; lane < LANES; lane++) sums[0] += sums[lane];
+  return sums[0];
+}
+
 /* Adds to `counts`, of how often arcs set each value, how often the default is left in place. Each row then adds up to
  * its sample's weight. Without `weights` the counts are probabilities, and it also keeps them from 0 to 1. */
-INLINE void count_defaults(const Problem *problem, const Assigned *own, real *counts, const double *weights) {
+static void count_defaults(const Problem *problem, const Assigned *own, real *counts, const double *weights) {
   const int64_t width = own->width;
-  for (int64_t sample = 0; sample < problem->samples; sample++)
-    for (int64_t row = own->starts[sample]; row < own->starts[sample + 1]; row++) {
-      real *entries = counts + row * width;
-      vec sums = splat(0);
-      for (int64_t value = 0; value < width; value += LANES) sums += load_first(entries + value, width - value);
-      const real sum = sum_lanes(sums), weight = weights ? (real)weights[sample] : 1;
-      if (own->defaults) {
-        real *left = entries + own->defaults[sample];
-        *left = weights || *left + (1 - sum) > 0 ? *left + (weight - sum) : 0;
+  for (int64_t sample = 0; sample < problem->samples; sample++) {
+    const real weight = weights ? (real)weights[sample] : 1, least = weights ? -INF : 0;
+    const int64_t stop = own->starts[sample + 1], fallback = own->defaults ? own->defaults[sample] : -1;
+    for (int64_t first = own->starts[sample]; first < stop; first += LANES) {
+      const int64_t rows = stop - first < LANES ? stop - first : LANES;
+      real *entries = counts + first * width;
+      const vec sums = rows == LANES ? sums_of_rows(entries, LANES, width) : sums_of_rows(entries, rows, width);
+      for (int64_t row = 0; fallback >= 0 && row < rows; row++) {
+        const real left = entries[row * width + fallback] + (weight - sums[row]);
+        entries[row * width + fallback] = left > least ? left : least;
       }
-      for (int64_t value = 0; !weights && sum > 1 && value < width; value++)
-        entries[value] = entries[value] < 1 ? entries[value] : 1;
+      if (!weights && !all_equal(vec_max(sums, splat(1)), 1))
+        for (int64_t at = 0; at < rows * width; at += LANES)
+          store_first(entries + at, vec_min(load_first(entries + at, rows * width - at), splat(1)), rows * width - at);
     }
+  }
 }
 
 /* The sets of derivations. The recurrence sees the energy itself, so the rest is divided by the energy's scale. */

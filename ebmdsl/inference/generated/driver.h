@@ -4,6 +4,7 @@
 
 #define GROUP (HAS_SAMPLE_LANES ? LANES : 1)
 #define MOST_ENTRIES 0x1p44
+#define MOST_KEPT (1 << 22) /* the outside pass solves the groups again that do not fit in so many reals */
 /* In place of a sample's value, where the build's integers are too narrow for an offset; mirrors passes.py. */
 #define TOO_LARGE (-INFINITY)
 
@@ -89,13 +90,17 @@ static void take_shared_operands(Run *run) {
 
 static void take_own_operands(Run *run) {
   Frame *f = &run->frame;
+  f->samples = run->count, f->longest_row = 0;
   f->faults = all_lanes(run->is_refused);
   for (int n = 0; n < OPERANDS; n++) {
     const OperandKind kind = operand_kinds[n];
     if ((kind.flags & IS_SHARED) || !run->job->operands[n]) continue;
     const Parts parts = parts_of(run, n, run->job->operands[n], GROUP);
     const i64 size = entries_of(run, n);
-    if (HAS_SAMPLE_LANES) {
+    if (kind.flags & BY_ROWS) {
+      f->operands[n] = run->job->operands[n];
+      for (int lane = 0; lane < GROUP; lane++) f->own_firsts[n][lane] = parts.starts[lane] - f->operands[n];
+    } else if (HAS_SAMPLE_LANES) {
       vec *lanes = TAKE(&run->scratch, vec, size);
       f->faults |= interleave(lanes, &parts, 0, kind.flags), f->operands[n] = (real *)lanes;
     } else {
@@ -106,10 +111,15 @@ static void take_own_operands(Run *run) {
   }
 }
 
-/* Places the items, for all rows or for a window of them. Returns how many reals they and the ends take. */
-static i64 lay_out(Run *run, int has_all_rows) {
+enum { FOR_VALUES, FOR_TRACE, FOR_OUTSIDE }; /* what a group's inside pass must leave behind */
+
+/* Places the items, for all rows or for a window of them. Returns how many reals they, the ends and the weights along rows
+ * take. */
+static i64 lay_out(Run *run, int purpose) {
   Frame *f = &run->frame;
-  double sizes[ITEMS], total = PADDING;
+  const int has_all_rows = purpose != FOR_VALUES;
+  f->keeps_rows = purpose == FOR_OUTSIDE;
+  double sizes[ITEMS + ROW_SUMS], total = PADDING, weights = 0;
   f->rows = has_all_rows || !WINDOW_ROWS ? row_count(f) : WINDOW_ROWS;
   f->row_mask = has_all_rows ? -1 : WINDOW_ROWS - 1;
   item_sizes(f, sizes);
@@ -119,21 +129,27 @@ static i64 lay_out(Run *run, int has_all_rows) {
     run->is_too_large |= !EBM_DOUBLE && !HAS_SAMPLE_LANES && sizes[item] >= 0x1p31;
   }
   f->plane = ((i64)total + LANES) / LANES * LANES;
-  return (f->plane * ENTRY + row_count(f) * LANES) * PLANES;
+  for (int sum = 0; sum < ROW_SUMS; sum++) {
+    f->first_weights[sum] = (i64)weights, weights += sizes[ITEMS + sum];
+    if (weights > MOST_ENTRIES) longjmp(run->failure, 1);
+  }
+  return (f->plane * ENTRY + row_count(f) * LANES) * PLANES + (i64)weights * LANES;
 }
 
 /* Readies the frame for the group at `first`. Returns whether its states are among the job's `kept` ones. */
-static int open_group(Run *run, i64 first, int has_all_rows) {
+static int open_group(Run *run, i64 first, int purpose) {
   const Job *job = run->job;
   Frame *f = &run->frame;
+  if (!first) take_shared_operands(run);
   clear_scratch(&run->scratch);
   take_sizes(run, first);
   take_own_operands(run);
-  const i64 unaligned = -(uintptr_t)job->kept % LINE_BYTES / sizeof(real), size = job->kept ? lay_out(run, 1) : 0;
+  const i64 unaligned = -(uintptr_t)job->kept % LINE_BYTES / sizeof(real);
+  const i64 size = job->kept ? lay_out(run, purpose == FOR_TRACE ? FOR_TRACE : FOR_OUTSIDE) : 0;
   const int is_kept = job->kept && unaligned + run->kept_used + size <= job->kept_size;
   if (is_kept) f->states = job->kept + unaligned + run->kept_used, run->kept_used += size;
-  else f->states = TAKE(&run->scratch, real, lay_out(run, has_all_rows));
-  f->ends = (value *)(f->states + f->plane * ENTRY * PLANES);
+  else f->states = TAKE(&run->scratch, real, lay_out(run, purpose));
+  f->ends = (value *)(f->states + f->plane * ENTRY * PLANES), f->row_weights = (vec *)(f->ends + row_count(f));
   return is_kept;
 }
 
@@ -174,7 +190,6 @@ static int each_group(const Job *job, void (*work)(Run *, i64, void *const *), v
   run->frame.scratch = &run->scratch;
   volatile int status = EBM_NO_MEMORY;
   if (!setjmp(run->failure)) {
-    if (job->count) take_shared_operands(run);
     for (i64 first = 0; first < job->count; first += GROUP) work(run, first, arguments);
     status = EBM_OK;
   }
@@ -185,12 +200,25 @@ static int each_group(const Job *job, void (*work)(Run *, i64, void *const *), v
 /* The inside pass. */
 
 static void inside(Run *run, i64 first, void *const *arguments) {
-  open_group(run, first, 0);
+  open_group(run, first, FOR_VALUES);
   solve_group(run);
   for (int lane = 0; lane < run->count; lane++) ((double *)arguments[0])[run->samples[lane]] = value_in(run, lane);
 }
 
 int ebm_inside(const Job *job, double *values) { return each_group(job, inside, (void *[]){values}); }
+
+static void measure(Run *run, i64 first, void *const *arguments) {
+  int64_t *total = arguments[0];
+  take_sizes(run, first);
+  const i64 size = lay_out(run, FOR_OUTSIDE);
+  if (*total + size <= MOST_KEPT) *total += size;
+}
+
+/* Sets the `kept_size` that a job should have if an outside pass is to follow. */
+int ebm_kept_size(const Job *job, int64_t *size) {
+  *size = LINE_BYTES / sizeof(real);
+  return each_group(job, measure, (void *[]){size});
+}
 
 /* The outside pass. */
 
@@ -199,15 +227,22 @@ static void open_gradients(Run *run, void *const *gradients) {
   for (int n = 0; n < OPERANDS; n++) {
     const int flags = operand_kinds[n].flags;
     if (flags & IS_SHARED) f->totals[n] = gradients[n];
-    if (gradients[n] && (!(flags & IS_SHARED) || (flags & HAS_LANE_SUMS)))
+    if (gradients[n] && (flags & BY_ROWS)) {
+      const Parts parts = parts_of(run, n, f->gradients[n] = gradients[n], run->count);
+      for (int lane = 0; lane < run->count; lane++) {
+        f->own_firsts[n][lane] = parts.starts[lane] - f->gradients[n];
+        memset(parts.starts[lane], 0, size_of(parts.lengths[lane], parts.rank) * sizeof(real));
+      }
+    } else if (gradients[n] && (!(flags & IS_SHARED) || (flags & HAS_LANE_SUMS))) {
       f->gradients[n] = padded_zeros(&run->scratch, entries_of(run, n) * ENTRY);
+    }
   }
 }
 
 static void close_gradients(Run *run, void *const *gradients) {
   for (int n = 0; n < OPERANDS; n++) {
     real *const sums = run->frame.gradients[n];
-    if (!sums) continue;
+    if (!sums || (operand_kinds[n].flags & BY_ROWS)) continue;
     const Move move = move_of(lengths_in(run->longest, n), operand_kinds[n]);
     if (operand_kinds[n].flags & IS_SHARED) {
       double *totals = gradients[n];
@@ -224,7 +259,7 @@ static void outside(Run *run, i64 first, void *const *arguments) {
   const double *weights = arguments[0];
   const int64_t *state_firsts = arguments[3];
   Frame *f = &run->frame;
-  if (open_group(run, first, 1)) add_up_ends(run);
+  if (open_group(run, first, FOR_OUTSIDE)) add_up_ends(run);
   else solve_group(run);
   for (int lane = 0; lane < LANES; lane++) {
     const int own = HAS_SAMPLE_LANES ? lane : 0;
@@ -253,7 +288,7 @@ int ebm_outside(const Job *job, const double *weights, void *const *gradients, r
 static void traced(Run *run, i64 first, void *const *arguments) {
   const Slots *slots = arguments[0];
   run->kept_used = 0;
-  open_group(run, first, 1);
+  open_group(run, first, FOR_TRACE);
   solve_group(run);
   for (int lane = 0; lane < run->count; lane++) {
     const double value = slots->values[run->samples[lane]] = value_in(run, lane);

@@ -22,6 +22,7 @@ typedef i32 mask;
 #define START_POLLING()
 #define POLL(turns)
 #define UNROLL_TILE
+#define ENTRY 1
 
 union Bits {
   real number;

@@ -1,7 +1,8 @@
 /* What a generated recurrence in C calls: its frame, and the ways to read and add to arrays.
  *
- * The generated text defines NUMBERS, OPERANDS, LENGTHS, ITEMS, WINDOW_ROWS, RECORD and HAS_SAMPLE_LANES before it
- * includes this file, and driver.h follows it. compiler/recurrences/layout.py says what the lanes hold. */
+ * The generated text defines NUMBERS, OPERANDS, LENGTHS, ITEMS, ROW_SUMS, WINDOW_ROWS, RECORD and HAS_SAMPLE_LANES
+ * before it includes this file, and driver.h follows it.
+ * compiler/recurrences/layout.py says what the lanes hold. */
 #include "../../backends/loops.h"
 #include "../../backends/random.h"
 #include "../../backends/scratch.h"
@@ -21,6 +22,7 @@ INLINE mask splat_integer(i64 x) { return (mask){0} + (lane_bits)x; }
 INLINE mask lanes_within(mask x, mask stop) { return (mask)(x >= 0) & (mask)(x < stop); }
 INLINE mask own_lanes(mask offsets) { return offsets * LANES + lane_numbers(); }
 INLINE vec to_reals(mask x) { return __builtin_convertvector(x, vec); }
+INLINE i64 whole_vectors(i64 count) { return (count + LANES - 1) / LANES * LANES; }
 INLINE int has_any(vec x) { return !all_equal(x, 0); }
 
 INLINE int any_lane(mask holds) {
@@ -39,14 +41,15 @@ INLINE vec or_inf(mask holds, vec x) {
 #endif
 }
 
+static const real inverse_factorials[] = {
+    1.0,        1.0,         1.0 / 2,      1.0 / 6,       1.0 / 24,       1.0 / 120,       1.0 / 720,
+    1.0 / 5040, 1.0 / 40320, 1.0 / 362880, 1.0 / 3628800, 1.0 / 39916800, 1.0 / 479001600, 1.0 / 6227020800};
+
 /* exp(x) for |x| up to ln 2 / 2. */
 INLINE vec exp_near_zero(vec x) {
-  static const real inverse_factorial[] = {
-      1.0,        1.0,         1.0 / 2,      1.0 / 6,       1.0 / 24,       1.0 / 120,       1.0 / 720,
-      1.0 / 5040, 1.0 / 40320, 1.0 / 362880, 1.0 / 3628800, 1.0 / 39916800, 1.0 / 479001600, 1.0 / 6227020800};
-  vec series = splat(inverse_factorial[EXP_DEGREE]);
+  vec series = splat(inverse_factorials[EXP_DEGREE]);
   _Pragma("GCC unroll 13") for (int n = EXP_DEGREE - 1; n >= 0; n--)
-    series = multiply_add(series, x, splat(inverse_factorial[n]));
+    series = multiply_add(series, x, splat(inverse_factorials[n]));
   return series;
 }
 
@@ -54,7 +57,7 @@ INLINE vec exp_near_zero(vec x) {
 #include "trace.h"
 #include "wrong.h"
 
-enum { IS_SHARED = 1, NO_MINUS_INF = 2, NO_PLUS_INF = 4, HAS_WEIGHTS = 8, HAS_LANE_SUMS = 16 };
+enum { IS_SHARED = 1, NO_MINUS_INF = 2, NO_PLUS_INF = 4, HAS_WEIGHTS = 8, HAS_LANE_SUMS = 16, BY_ROWS = 32 };
 
 typedef struct {
   int rank, last_axis; /* the axis that the frame's copy has last; -1 if it is read in place, or interleaved */
@@ -77,6 +80,12 @@ typedef struct {
   vec sample_weights;
   mask faults;
   Scratch *scratch; /* lasts for the group */
+
+  /* For rows.h: how many lanes have a sample, where each one's part of an operand starts, and two spare rows. */
+  i64 samples, own_firsts[OPERANDS][LANES], longest_row;
+  real *zeros, *discarded;
+  vec *row_weights; /* with each sum's from its entry of `first_weights` on */
+  i64 first_weights[ROW_SUMS + 1], keeps_rows;
 } Frame;
 
 INLINE real *states_of(Frame *f, int item) { return f->states + f->firsts[item] * (HAS_SAMPLE_LANES ? LANES * PLANES : 1); }
@@ -194,3 +203,4 @@ INLINE vec take_once(Flow *flow, value term) {
 
 #include "packing.h"
 #include "profiles.h"
+#include "rows.h"

@@ -8,7 +8,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.generated.operands import Sizes
 
-# In place of a derivation's length; mirrors trace.h.
+# In place of a derivation's length; mirrors trace_status.h.
 TRACE_IS_FULL, TRACE_IS_LOST = -1, -2
 
 

@@ -1,11 +1,11 @@
-/* Whether a recurrence puts a sample in each SIMD lane, and which samples then share vectors. It does what
- * `Sizes.grouping` in operands.py does. */
+/* Whether a recurrence puts a sample in each SIMD lane, and which samples then share vectors. */
 #ifndef EBM_LANE_GROUPS_H
 #define EBM_LANE_GROUPS_H
 
 #include "../../backends/scratch.h"
 
-#define USUAL_LANES 8
+#define USUAL_LANES 8 /* any other number only makes the grouping a little worse */
+/* Samples share vectors unless the lanes would be busy less than this share of the time, or a group have more states. */
 #define LEAST_BUSY_SHARE 0.3
 #define MOST_LANE_STATES (1 << 22)
 
@@ -56,6 +56,19 @@ static int fill_lanes(Scratch *scratch, int64_t *order, int64_t count, const int
     all_padded += padded;
   }
   return used >= LEAST_BUSY_SHARE * USUAL_LANES * all_padded;
+}
+
+/* For Python, with `axes` as [rank, count]. Sets `order`, and how many samples go together: 1 if they share no vectors. */
+int ebm_group_lanes(int64_t count, int64_t rank, const int64_t *axes, const int64_t *states, int64_t *order,
+                    int64_t *together) {
+  jmp_buf failure;
+  Scratch scratch = {.failure = &failure};
+  if (setjmp(failure)) return free_scratch(&scratch), EBM_NO_MEMORY;
+  const int64_t **rows = TAKE(&scratch, const int64_t *, rank);
+  for (int64_t axis = 0; axis < rank; axis++) rows[axis] = axes + axis * count;
+  for (int64_t sample = 0; sample < count; sample++) order[sample] = sample;
+  *together = fill_lanes(&scratch, order, count, rows, rank, states) ? USUAL_LANES : 1;
+  return free_scratch(&scratch), EBM_OK;
 }
 
 #endif

@@ -9,12 +9,14 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.c_calls import DOUBLE, INT64, POINTERS, REAL, Function, In, Library, Out, PointerTable, Struct
-from ebmdsl.backends.c_source import with_headers
+from ebmdsl.backends.c_source import specialised, with_headers
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.loops import build_generated
+from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.backends.threads import run_each
 from ebmdsl.errors import UnbuiltError
 from ebmdsl.inference.generated.interface import Job, Outside, Traced, UnservedError
+from ebmdsl.inference.generated.operands import Sizes, useful_threads
 from ebmdsl.program.recurrence import FILES, Recurrence
 
 _JOB = Struct(
@@ -51,8 +53,16 @@ _OUTSIDE = Function(
     state_firsts=In(np.int64, optional=True),
 )
 _TRACE = Function("ebm_trace", job=_JOB, slots=_SLOTS)
-# The outside pass computes the states again, unless the inside pass has kept them. It keeps up to so many numbers.
-_KEPT_A_STATE, _MOST_KEPT = 16, 1 << 22
+_KEPT_SIZE = Function("ebm_kept_size", job=_JOB, size=Out(np.int64))
+_GROUP_LANES = Function(
+    "ebm_group_lanes",
+    count=INT64,
+    rank=INT64,
+    axes=In(np.int64),
+    states=In(np.int64),
+    order=Out(np.int64),
+    together=Out(np.int64),
+)
 _MANY_STATES = 1 << 20
 
 
@@ -75,8 +85,8 @@ def _library(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[A
 
 
 def pass_address(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[Any], number: int) -> int:
-    """The address of the inside pass, the outside pass or the way back, by number. Raises `UnservedError`."""
-    return _library(recurrence, form, semiring, dtype).address((_INSIDE, _OUTSIDE, _TRACE)[number])
+    """The address of an entry point, by its number in assembly.h. Raises `UnservedError`."""
+    return _library(recurrence, form, semiring, dtype).address((_INSIDE, _OUTSIDE, _TRACE, _KEPT_SIZE)[number])
 
 
 @functools.cache
@@ -87,14 +97,35 @@ def _pointer_table(totals: tuple[bool, ...], dtype: np.dtype[Any]) -> PointerTab
     )
 
 
-class _Call:
-    """A job, packed for each thread's run of samples. Each run gets memory for `kept_size` numbers."""
+_GROUPING = Library(lambda: specialised(FLOAT64, "inference/generated/lane_groups.h"), FLOAT64, _build)
 
-    def __init__(self, job: Job, kept_size: int) -> None:
-        sizes, (form, runs) = job.sizes, job.sizes.grouping
-        self.library = _library(sizes.recurrence, form, job.semiring, job.dtype)
+
+def _grouping(sizes: Sizes) -> tuple[str, list[Array]]:
+    """The form of the recurrence to run, and the *run* of samples that each thread takes."""
+    if _grouping not in (space := sizes.space).cache:
+        count, order, together = space.batch.count, np.arange(space.batch.count), np.ones(1, np.int64)
+        if sizes.recurrence.has_sample_lanes and count > 1:
+            axes, states = np.array(space.measure.axes, np.int64), sizes.states.astype(np.int64)
+            _GROUPING.call(_GROUP_LANES, count, len(axes), axes, states, order, together)
+        groups = np.arange(count) // together
+        threads = useful_threads(sizes.recurrence, space.batch, int(groups[-1]) + 1)
+        runs = [order[groups % threads == thread] for thread in range(threads)]
+        space.cache[_grouping] = "samples" if together[0] > 1 else "waves", runs
+    return space.cache[_grouping]  # type: ignore[no-any-return]
+
+
+class _Call:
+    """A job, packed for each thread's run of samples."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, (self.form, self._orders) = job, _grouping(job.sizes)
+        self.library = _library(job.sizes.recurrence, self.form, job.semiring, job.dtype)
         self._operands = _pointer_table((False,) * len(job.operands), job.dtype).pack(job.operands)
-        address = np.frombuffer(self._operands, np.uint8).ctypes.data
+        self.keep([0] * len(self._orders))
+
+    def keep(self, kept_sizes: Sequence[int]) -> None:
+        """Gives each run memory for so many numbers, in which its states outlast a pass."""
+        job, sizes = self._job, self._job.sizes
         self.runs = [
             self.library.pack(
                 _JOB,
@@ -103,14 +134,14 @@ class _Call:
                 order=order,
                 numbers=sizes.numbers,
                 firsts=sizes.firsts,
-                operands=address,
+                operands=np.frombuffer(self._operands, np.uint8).ctypes.data,
                 beta=job.beta,
                 agreed=job.agreed,
                 kept=np.empty(kept_size, job.dtype) if kept_size else None,
                 kept_size=kept_size,
                 unerring=job.unerring,
             )
-            for order in runs
+            for order, kept_size in zip(self._orders, kept_sizes, strict=True)
         ]
 
     def run(self, function: Function, arguments: Sequence[Sequence[Any]]) -> None:
@@ -124,11 +155,13 @@ class _Call:
 
 def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
     """The inside pass."""
-    sizes, values = job.sizes, np.empty(len(job.sizes.numbers))
-    kept_size = min(_KEPT_A_STATE * (int(sizes.states.sum()) + 4096), _MOST_KEPT) // len(sizes.grouping[1])
-    call = _Call(job, kept_size if differentiable else 0)
-    if differentiable:  # a failure to build it must come now, while the listed arcs can still take over
-        call.library.address(_OUTSIDE)
+    sizes, values, call = job.sizes, np.empty(len(job.sizes.numbers)), _Call(job)
+    if differentiable:
+        call.library.address(_OUTSIDE)  # a failure to build it must come now, while the listed arcs can still take over
+        kept_sizes = np.empty((len(call.runs), 1), np.int64)
+        for run, size in zip(call.runs, kept_sizes, strict=True):
+            call.library.call(_KEPT_SIZE, run, size)
+        call.keep(kept_sizes[:, 0].tolist())
     call.run(_INSIDE, [[values]] * len(call.runs))
 
     def outside(weights: Array, wanted: Sequence[bool], wants_states: bool) -> tuple[list[Array | None], Array | None]:
@@ -159,8 +192,9 @@ def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
 def trace(job: Job, seeds: Array, starts: Array) -> Traced:
     """The way back."""
     # NumPy asks for huge pages, which for a long sample saves more time than the pass takes. Waves leave gaps.
-    states = int(job.sizes.states.max()) if job.sizes.grouping[0] == "waves" else 0
-    call = _Call(job, states * 9 // 4 if states > _MANY_STATES and job.beta == np.inf else 0)
+    call, states = _Call(job), int(job.sizes.states.max())
+    if call.form == "waves" and states > _MANY_STATES and job.beta == np.inf:
+        call.keep([states * 9 // 4] * len(call.runs))
     records = np.empty((starts[-1], job.record_width), np.int32)
     found = Traced(np.empty(len(seeds)), np.full(seeds.shape, np.inf), np.zeros(seeds.shape, np.int64), records)
     slots = call.library.pack(_SLOTS, ranks=seeds.shape[1], seeds=seeds, starts=starts, **found._asdict())

@@ -1,10 +1,9 @@
-"""What a block's data alone decides about its recurrence: the samples' sizes, and how they are grouped into lanes.
+"""What a block's data alone decides about its recurrence: the samples' sizes, and the whole numbers that it reads.
 
-program/recurrence.py says what the *operands* are. A *run* is the samples that one thread takes.
+program/recurrence.py says what the *operands* are.
 """
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,7 @@ from ebmdsl.data.batch import Batch
 from ebmdsl.inference.chart.space import ChartSpace
 from ebmdsl.program.recurrence import Recurrence
 
-_LANES = 8  # the usual number; any other only makes the grouping a little worse
-# Samples share vectors unless the lanes would idle more than this share of the time, or a group would have more states.
-_MOST_IDLE, _MOST_STATES = 0.7, 1 << 22
-_ARCS_A_THREAD = 1 << 20  # with fewer, a thread takes longer to wake than to work
-# Beyond this, arithmetic on a number could pass the 32 bits of a lane.
-_LARGEST_NARROW_NUMBER, _LARGEST_NARROW_INTEGER = 1 << 21, (1 << 31) - 1
+_STEPS_A_THREAD = 1 << 23  # with fewer, leaving the one native call costs more than the thread saves
 
 
 class Sizes:
@@ -39,9 +33,8 @@ class Sizes:
         ends = sizes.cumsum(1)
         self.firsts = ends - sizes  # [operands, samples]: where each sample's part starts
         self.is_shared = (*recurrence.shared, *[False] * (len(sizes) - len(recurrence.shared)))
-        self.totals: list[int] = np.where(
-            self.is_shared, sizes[:, 0], ends[:, -1]
-        ).tolist()  # the entries of each operand
+        # The entries of each operand.
+        self.totals: list[int] = np.where(self.is_shared, sizes[:, 0], ends[:, -1]).tolist()
         self.has_empty_part: list[bool] = (sizes.min(1) == 0).tolist()
         self.states = space.measure.settings * space.measure.places
         self.longest = int(longest.max())
@@ -49,31 +42,14 @@ class Sizes:
         self.integers = functools.cache(self._as_lanes)
 
     @functools.cached_property
-    def needs_wide_lanes(self) -> bool:
-        """Whether some whole number needs the 64 bits of a lane of float64."""
+    def largest_numbers(self) -> tuple[int, int]:
+        """The largest magnitude among the `numbers`, and in the operands of integers."""
         largest = max((max(-int(t.min()), int(t.max())) for t in self._integers if t.size), default=0)
-        return largest > _LARGEST_NARROW_INTEGER or np.abs(self.numbers).max(initial=0) > _LARGEST_NARROW_NUMBER
+        return int(np.abs(self.numbers).max(initial=0)), largest
 
     def _as_lanes(self, dtype: np.dtype[Any]) -> list[Array]:
         """The integer operands, placed, in the bits of reals of this type."""
         return [self.space.batch.place(table.astype(f"i{dtype.itemsize}").view(dtype)) for table in self._integers]
-
-    @functools.cached_property
-    def grouping(self) -> tuple[str, list[Array]]:
-        """The form of the recurrence to run on the CPU, and the samples of each run."""
-        count, form, order, step = self.space.batch.count, "waves", np.arange(self.space.batch.count), 1
-        if self.recurrence.has_sample_lanes and count > _LANES * (1 - _MOST_IDLE):
-            axes = [lengths for lengths in self.space.measure.axes if lengths.min() != lengths.max()]
-            alike, starts = _with_like_neighbours(axes, count), np.arange(0, count, _LANES)
-            padded = self.states[alike[starts]].astype(float)
-            for lengths in (np.maximum(lengths[alike], 1) for lengths in axes):
-                padded *= np.maximum.reduceat(lengths, starts) / lengths[starts]
-            if padded.max() <= _MOST_STATES and self.states.sum() >= (1 - _MOST_IDLE) * _LANES * padded.sum():
-                form, order, step = "samples", alike, _LANES
-        if (threads := useful_threads(self.recurrence, self.space.batch, math.ceil(count / step))) > 1:
-            turns = np.arange(count) // step % threads
-            return form, [order[turns == thread] for thread in range(threads)]
-        return form, [order]
 
 
 def useful_threads(recurrence: Recurrence, batch: Batch, groups: int) -> int:
@@ -81,15 +57,4 @@ def useful_threads(recurrence: Recurrence, batch: Batch, groups: int) -> int:
     if (threads := min(batch.threads, groups)) < 2:
         return 1
     with np.errstate(all="ignore"):
-        return int(max(1, min(threads, recurrence.arcs(batch)[0][0].sum() // _ARCS_A_THREAD)))
-
-
-def _with_like_neighbours(axes: list[Array], count: int) -> Array:
-    """The samples in bands by the first of these lengths, and within a band by the others."""
-    if not axes:
-        return np.arange(count)
-    order = np.argsort(axes[0], kind="stable")
-    if len(axes) == 1:
-        return order
-    bands = np.arange(count) // (_LANES * math.isqrt(max(count // _LANES, 1)))
-    return order[np.lexsort([*(lengths[order] for lengths in axes[:0:-1]), bands])]
+        return int(max(1, min(threads, recurrence.arcs(batch)[0][1].sum() // _STEPS_A_THREAD)))

@@ -9,16 +9,13 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.backends.precision import FLOAT64, LARGEST_RATIO, LONGEST_IN_FLOAT32
+from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.inference.chart.derivations import progressions
 from ebmdsl.inference.generated.interface import TRACE_IS_FULL, TRACE_IS_LOST, Job, RecurrenceKernels, UnservedError
+from ebmdsl.inference.generated.limits import limits_of
 from ebmdsl.inference.generated.operands import Sizes
 from ebmdsl.inference.passes import Derivations, Extras, Gradients, Inside
 from ebmdsl.inference.tables import Evaluated
-
-# A sum's exponent is a whole number in the dtype. It is exact for energies, times beta, up to these.
-_LARGEST_IN_FLOAT32, _LARGEST_IN_FLOAT64 = 2.0**19, 2.0**44
-_MOST_TRACED_ARCS = 1 << 26
 
 Result = TypeVar("Result")
 
@@ -64,19 +61,19 @@ class GeneratedPasses:
         sizes, dtype = self._sizes, self._batch.dtype
         if not all(sizes.totals[n] for n, on in enumerate(sizes.recurrence.shared) if on):
             raise UnservedError
-        is_long = beta == math.inf and sizes.longest > LONGEST_IN_FLOAT32
-        is_wide = any(table.dtype == FLOAT64 for table in self._energy.extra_tables)
-        if dtype != FLOAT64 and not (is_long or is_wide or sizes.needs_wide_lanes):
-            values, result = run(job := self._job(extras, beta, dtype))
-            largest = _LARGEST_IN_FLOAT32
-            if sizes.recurrence.has_formulas:
-                largest = min(largest, LARGEST_RATIO * sizes.longest)
-            if _is_within(values, job.beta, largest, may_be_inf=not sizes.recurrence.has_formulas):
+        is_wide = dtype == FLOAT64 or any(table.dtype == FLOAT64 for table in self._energy.extra_tables)
+        for each in (FLOAT64,) if is_wide or not self._fits(dtype, beta) else (dtype, FLOAT64):
+            values, result = run(job := self._job(extras, beta, each))
+            largest = limits_of(sizes.recurrence, each).largest_free_energy(sizes.longest)
+            if _is_within(values, job.beta, largest, may_be_inf=each == FLOAT64 or not sizes.recurrence.has_formulas):
                 return values, result
-        values, result = run(job := self._job(extras, beta, FLOAT64))
-        if not _is_within(values, job.beta, _LARGEST_IN_FLOAT64, may_be_inf=True):
-            raise UnservedError
-        return values, result
+        raise UnservedError
+
+    def _fits(self, dtype: np.dtype[Any], beta: float) -> bool:
+        """Whether the sizes and the whole numbers allow a pass in this dtype."""
+        sizes, limits = self._sizes, limits_of(self._sizes.recurrence, dtype)
+        (number, integer), is_long = sizes.largest_numbers, beta == math.inf and sizes.longest > limits.minimum_length
+        return number <= limits.number and integer <= limits.integer and not is_long
 
     def inside(self, extras: Extras, beta: float, differentiable: bool) -> Inside:
         """The soft minimum over each sample's derivations; the minimum for beta = inf."""
@@ -136,9 +133,9 @@ class GeneratedPasses:
     def draw(self, extras: Extras, beta: float, seeds: Array) -> Derivations:
         """A random derivation for each of the uint64 `seeds` [samples, ranks]."""
         assert extras.over != "wrong"
-        space = self._sizes.space
-        room = np.repeat(space.most_sources * sum(space.measure.axes) + 8, seeds.shape[1])  # enough for most
-        while room.sum(dtype=float) <= _MOST_TRACED_ARCS:
+        space, limits = self._sizes.space, limits_of(self._sizes.recurrence, self._batch.dtype)
+        room = np.repeat(space.most_sources * sum(space.measure.axes) + limits.spare_arcs, seeds.shape[1])
+        while room.sum(dtype=float) <= limits.traced_arcs:
             starts = ops.starts(room)
 
             def run(job: Job, starts: Array = starts) -> Any:
@@ -155,7 +152,7 @@ class GeneratedPasses:
                 )
             if (lengths == TRACE_IS_LOST).any():
                 break
-            room = np.where(lengths == TRACE_IS_FULL, 4 * room, room)
+            room = np.where(lengths == TRACE_IS_FULL, limits.growth * room, room)
         raise UnservedError
 
 

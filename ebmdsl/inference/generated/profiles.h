@@ -18,8 +18,6 @@ typedef struct {
   i64 first;
 } Profile;
 
-INLINE i64 whole_vectors(i64 count) { return (count + LANES - 1) / LANES * LANES; }
-
 /* The caller sets the `columns`, and then calls `fill_profile`. */
 FUNCTION Profile open_profile(Frame *f, const real *table, i64 values, i64 rows, i64 columns) {
   const i64 length = whole_vectors(columns);

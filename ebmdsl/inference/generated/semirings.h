@@ -97,16 +97,21 @@ INLINE value normalised(value x) {
   return x;
 }
 
-INLINE value weight_of(vec energy, real beta) {
-  value x = one_value();
-#if EBM_SUMS
+/* The whole number n for which exp(-x) is exp(`rest`) 2^-n, with `rest` near 0. Of inf or a vast x, only n counts. */
+INLINE vec whole_halvings(vec x, vec *rest) {
   /* The first part of ln 2 has so few bits that its multiples are exact. */
   const real ln2_high = EBM_DOUBLE ? 0x1.62e42feep-1 : 0x1.62e4p-1;
   const real ln2_low = EBM_DOUBLE ? 0x1.a39ef35793c76p-33 : 0x1.7f7d1cp-20;
-  const vec scaled = energy * beta;
-  x.cost = multiply_add(scaled, splat((real)(1 / LN2)), splat(ROUNDER)) - ROUNDER;
-  const vec rest = multiply_add(x.cost, splat(ln2_low), multiply_add(x.cost, splat(ln2_high), -scaled));
-  x.mantissa = exp_near_zero(or_zero((mask)(rest * rest < 1), rest)); /* of inf or a vast energy, only `cost` counts */
+  const vec n = multiply_add(x, splat((real)(1 / LN2)), splat(ROUNDER)) - ROUNDER;
+  const vec left = multiply_add(n, splat(ln2_low), multiply_add(n, splat(ln2_high), -x));
+  return *rest = or_zero((mask)(left * left < 1), left), n;
+}
+
+INLINE value weight_of(vec energy, real beta) {
+  value x = one_value();
+#if EBM_SUMS
+  vec rest;
+  x.cost = whole_halvings(energy * beta, &rest), x.mantissa = exp_near_zero(rest);
 #else
   x.cost = energy, (void)beta;
 #endif

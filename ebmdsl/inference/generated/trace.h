@@ -3,8 +3,7 @@
  * A derivation is written to a slot of records. Its arcs fill the slot from the front, and the states that it has yet
  * to visit are a stack at the back. */
 
-/* In place of a derivation's length; mirrors passes.py. */
-enum { TRACE_IS_FULL = -1, TRACE_IS_LOST = -2 };
+#include "trace_status.h"
 
 typedef struct {
   i32 *first, *next, *top, *end, state[RECORD];
@@ -45,6 +44,9 @@ INLINE Choice no_choice(void) {
   return choice;
 }
 
+/* A choice without a branch, which the processor would often guess wrongly. */
+INLINE i64 pick(int takes_new, i64 next, i64 old) { return old ^ ((old ^ next) & -(i64)takes_new); }
+
 /* Whether a term replaces the one chosen so far: if it is better, or else with its share of the sum so far. */
 INLINE int prefers(Trace *trace, Choice *choice, value term, int lane) {
   const real cost = in_lane(term.cost, lane);
@@ -60,7 +62,7 @@ INLINE int prefers(Trace *trace, Choice *choice, value term, int lane) {
   choice->mantissa = choice->mantissa * in_lane(halved(splat(choice->cost - least)), 0) + own, choice->cost = least;
   return uniform(trace->seed, trace->draws++) * choice->mantissa < own;
 #else
-  if (!(cost < choice->cost)) return (void)trace, 0;
-  return choice->cost = cost, 1;
+  const int is_better = cost < choice->cost;
+  return (void)trace, choice->cost = in_lane(vec_min(splat(cost), splat(choice->cost)), 0), is_better;
 #endif
 }

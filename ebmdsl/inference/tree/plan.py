@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from ebmdsl.inference.arc_factored.algorithms import Methods
 from ebmdsl.inference.arc_factored.plan import TreeBasePlan
 from ebmdsl.inference.tree.algorithms import SpanningTrees
 from ebmdsl.inference.tree.kernels import tree_kernels
-
-if TYPE_CHECKING:
-    pass
 
 
 class TreePlan(TreeBasePlan):

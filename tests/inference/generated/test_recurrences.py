@@ -20,6 +20,7 @@ from tests.support.recurrences import CASES, samples_of, source_of
 # Enough like samples to fill the lanes, with some lanes left over; and too few, so that they run in waves.
 LENGTHS = {"samples": [5, 6, 7, 6, 5, 7, 6, 7, 4, 1, 7, 6, 7, 7], "waves": [11, 2]}
 USUAL = [(name, "samples") for name in ("global", "local", "steps", "spelling", "templates", "factored", "grammar")]
+USUAL += [("rows", "samples")]
 USUAL += [(name, "waves") for name in ("skewed", "local", "warping", "segments", "pieces", "folding", "dependencies")]
 
 
@@ -125,7 +126,7 @@ def compare_wrong(model, reference, data):
         assert_allclose([answer.energy for answer in found], [answer.energy for answer in wanted], atol=5e-5)
 
 
-@pytest.mark.parametrize(("name", "form"), [("labelled", "samples"), ("folding", "waves")])
+@pytest.mark.parametrize(("name", "form"), [("rows", "samples"), ("folding", "waves")])
 def test_wrong_derivations_agree_with_the_listed_arcs(generated, name, form):
     compare_wrong(*both(source_of(name)), samples_of(name, LENGTHS[form]))
 
@@ -143,12 +144,21 @@ def test_wrong_derivations_agree_with_the_lanes_along_a_states_arcs(generated):
     compare_wrong(model, reference, [{"x": random.normal(size=21), "opens": [1, 0, 0] * 7}])
 
 
+def test_rows_that_are_read_in_place_have_gradients(generated):
+    (model, reference), data = both(source_of("rows")), samples_of("rows", LENGTHS["samples"])
+    assert model.engine.plan.lattice.recurrence.read("recurrence_samples.c").count("BY_ROWS") == 4
+    found, wanted = (each.loss_and_grad(data, inputs=["score", "width"])[1] for each in (model, reference))
+    for name in ("score", "width"):
+        for ours, expected in zip(found[name], wanted[name], strict=True):
+            assert_allclose(ours, expected, atol=2e-5, err_msg=name)
+
+
 def test_wrong_derivations_keep_their_digits_beside_a_far_better_truth(generated):
-    model, reference = both(source_of("labelled"))
-    data = samples_of("labelled", LENGTHS["samples"])
+    model, reference = both(source_of("rows"))
+    data = samples_of("rows", LENGTHS["samples"])
     for sample, answer in zip(data, reference.predict(data, latents="min"), strict=True):
         sample["label"] = answer["label"]
-        sample["score"] += 300 * (np.array(answer["label"])[..., None] == np.arange(3))
+        sample["score"] += 300 * (np.array(answer["label"])[..., None] == np.arange(11))
     values = [
         each.loss_and_grad(data, "softmin(E over wrong) - softmin(E over truth)")[0] for each in (model, reference)
     ]

@@ -356,8 +356,8 @@ def recurrences():
         for name, lengths in (("local", [9, 1, 7, 8, 9, 6, 9, 8, 9]), ("folding", [19, 1]), ("warping", [10])):
             model = compiled(f"{RECURRENCES[name][0]}\nloss free_energy_loss()")
             exercise(model, samples_of(name, lengths), "loss_and_grad", *["predict"] * (name == "local"))
-        model = compiled(f"{RECURRENCES['labelled'][0]}\nloss hinge()")
-        exercise(model, samples_of("labelled", [4, 2, 5, 5, 3]), "loss_and_grad")
+        model = compiled(f"{RECURRENCES['rows'][0]}\nloss hinge()")
+        exercise(model, samples_of("rows", [4, 2, 5, 5, 3]), "loss_and_grad")
 
 
 def native_recurrences():
