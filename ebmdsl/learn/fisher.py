@@ -10,12 +10,16 @@ their numbers, so that the result does not depend on how the data is cut into sh
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.threads import run_shares
+from ebmdsl.data.batch import Batch
+from ebmdsl.inference.plan import Plan
 from ebmdsl.learn.conditioning import Preconditioner
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.kernels.native import SampleGradients
@@ -27,6 +31,7 @@ from ebmdsl.runtime.prepared import Prepared
 
 MIN_SAMPLES = 2000  # fewer would give too small a matrix to repay its cost
 _CHOOSING_SAMPLES = 500  # about this many help to choose the entries
+_SAMPLES_A_THREAD = 750  # each thread has a copy of the parameters and of the matrix, which fewer would not repay
 # The matrix has at most this many rows, and is estimated from this many samples for each. Its cost grows as the cube
 # of its size, which may be this many times the entries of all samples' gradients.
 _MAX_SIZE, _SAMPLES_PER_ROW, _WORK_RATIO = 1500, 2, 100
@@ -113,23 +118,27 @@ def _add_up(
     threads: int,
 ) -> _Sums | None:
     """A job that measures an evenly spaced `share` of the samples. None if it has none, or no generated C."""
+
+    def measure(plan: Plan, whole: Batch, samples: Sequence[int]) -> _Sums | None:
+        batch = whole[np.array(samples)]  # an oracle prepares its whole batch
+        oracle = GradientOracle(objective, point, frozen, False, native_data=(plan, batch))
+        if not oracle.native:
+            return None
+        weights = batch.data.weight_of_each.astype(np.float64)
+        gradients = SampleGradients(oracle, coordinates, np.sqrt(weights))
+        if chosen is None:
+            return _Sums(float(weights.sum()), len(samples), *gradients.squares())
+        rows = gradients.at(chosen)
+        return _Sums(float(weights.sum()), len(samples), rows.T @ rows)
+
     total = None
     for shard in shards:
         numbers = shard.batch.data.numbers
-        samples = np.flatnonzero(np.floor((numbers + 1) * share) > np.floor(numbers * share))
-        if not (len(samples) and (found := native_data_of(shard, objective.loss, point))):
-            continue
-        plan, batch = found[0], shard.batch[samples]  # an oracle prepares its whole batch
-        oracle = GradientOracle(objective, point, frozen, False, native_data=(plan, batch))
-        if oracle.native:
-            weights = batch.data.weight_of_each.astype(np.float64)
-            gradients = SampleGradients(oracle, coordinates, np.sqrt(weights))
-            if chosen is None:
-                sums = _Sums(float(weights.sum()), len(samples), *gradients.squares())
-            else:
-                rows = gradients.at(chosen)
-                sums = _Sums(float(weights.sum()), len(samples), rows.T @ rows)
-            total = total + sums if total else sums
+        samples = np.flatnonzero(np.floor((numbers + 1) * share) > np.floor(numbers * share)).tolist()
+        if samples and (found := native_data_of(shard, objective.loss, point)):
+            shares = min(threads, math.ceil(len(samples) / _SAMPLES_A_THREAD))
+            for sums in filter(None, run_shares(functools.partial(measure, *found), samples, shares)):
+                total = total + sums if total else sums
     return total
 
 

@@ -165,6 +165,8 @@ class Minimiser(Resumable):
         structure: How the vector's entries group into parameters, features and labels. It makes the preconditioners.
         threads: How many threads share the products with long vectors.
         estimate: A cheaper, smooth function with about the same curvature, on which to measure that.
+        on_subset: The function without most of the samples. The steps before the preconditioner is refined are taken on it,
+            and count as one iteration.
     """
 
     CHECKPOINT_KEYS: ClassVar = {
@@ -185,8 +187,9 @@ class Minimiser(Resumable):
         structure: ParameterStructure | None = None,
         threads: int = 1,
         estimate: Function | None = None,
+        on_subset: Function | None = None,
     ) -> None:
-        self._estimate = estimate
+        self._estimate, self._on_subset = estimate, on_subset if l1 is None else None
         self._function, self._l1, self._tolerance, self._threads = function, l1, tolerance, threads
         structure = structure or ParameterStructure()
         # OWL-QN's orthants lie along the original axes, so it takes no preconditioner.
@@ -215,6 +218,7 @@ class Minimiser(Resumable):
         require(pairs := len(state["_curvature"]["_s_y"]))
         self._inverse_hessian = self._inverse_hessian.emptied(self._gradient, pairs)
         super().restore(state)
+        self._on_subset = None
         self._preconditioner = self._structure.restored_preconditioner(state["metric"], self.point)
         self._preconditioned_gradient = self._preconditioner.gradient(self._gradient)
 
@@ -249,6 +253,8 @@ class Minimiser(Resumable):
 
     def __iter__(self) -> Iterator[tuple[Array, float]]:
         """Each iterate with its value, until convergence."""
+        if self._on_subset and self._start_on(self._on_subset):
+            yield self.point, self.value
         while True:
             while not self._has_converged() and self._step():
                 yield self.point, self.value
@@ -262,6 +268,38 @@ class Minimiser(Resumable):
                 return
             self._restart(preconditioner)
             self._value_at_restart = self.value
+
+    def _start_on(self, on_subset: Function) -> bool:
+        """Takes the first steps on a subset, and refines the preconditioner from them.
+
+        If they do not lower the whole function, as from a good start, it undoes them and returns False.
+        """
+        function, first, start = self._function, self._preconditioner, (self.point, self.value, self._gradient)
+        self._function, self._on_subset, has_gained = on_subset, None, False
+        with contextlib.suppress(NumericError, ImpossibleError):
+            self.value, self._gradient = on_subset(self.point)
+            self._restart(self._structure.initial_preconditioner(self._gradient))
+            for _ in range(self._structure.steps_before_refining or 0):
+                if not self._step():
+                    break
+            self.value, self._gradient = function(self.point)
+            has_gained = self.value < start[1]
+        self._function, self._evaluations = function, 1  # as at the start of a run, the next step is Polyak's
+        if not has_gained:
+            self.point, self.value, self._gradient = start
+        if not (has_gained and self._refine()):
+            self._restart(first)
+            self._awaits_refining = not has_gained
+        return has_gained
+
+    def _refine(self) -> bool:
+        """Restarts with a preconditioner from the steps so far, if there is one."""
+        self._awaits_refining = False
+        steps, changes = self._inverse_hessian.pairs()
+        if refined := self._structure.refined_preconditioner(self.point, steps, changes, self._preconditioner):
+            enough = max(int(_affordable_pairs(self.point)), _PAIRS_AFTER_SAMPLING)
+            self._restart(refined, enough if self._structure.from_samples else _MAX_PAIRS)
+        return refined is not None
 
     def missed_gain(self) -> float:
         """After the last iterate: a lower bound on how much a Newton step would still lower a convex objective.
@@ -295,11 +333,7 @@ class Minimiser(Resumable):
     def _step(self) -> bool:
         """One iteration. Returns False if no step lowers the value at this floating-point precision."""
         if self._awaits_refining and self._inverse_hessian.count == self._structure.steps_before_refining:
-            self._awaits_refining = False
-            steps, changes = self._inverse_hessian.pairs()
-            if refined := self._structure.refined_preconditioner(self.point, steps, changes, self._preconditioner):
-                enough = max(int(_affordable_pairs(self.point)), _PAIRS_AFTER_SAMPLING)
-                self._restart(refined, enough if self._structure.from_samples else _MAX_PAIRS)
+            self._refine()
         l1, inverse_hessian, preconditioner = self._l1, self._inverse_hessian, self._preconditioner
         uphill = self._pseudo_gradient
         if not uphill.any():

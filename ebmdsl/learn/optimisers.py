@@ -47,6 +47,8 @@ _STEPS_A_CALL = 10
 _MAX_PYTHON_BLOCKS, _MAX_DEFAULT_BLOCK = 1000, 20
 # Where bcfw was only a default, adam takes over if it is far from converged after this many epochs.
 _DUAL_TRIAL_EPOCHS = 60
+# With sparse features, the first steps of L-BFGS mostly fit the frequent ones, which a part of the data shows as well.
+_SUBSET_DIVISOR, _MIN_SUBSET = 8, 500
 _MIN_CHECKING_PASSES = 8  # the least budget of evaluations for `missed_gain`
 
 Record = dict[str, Any]  # one epoch's entry in the history that `fit` returns
@@ -248,6 +250,9 @@ class Optimiser:
             (rough := np.zeros_like(vector))[free] = free_curvatures
             return fisher.fisher_preconditioner(self._data, self._objective, point, frozen, all_coordinates, l2, rough)
 
+        def on_subset(u: Array) -> tuple[float, Array]:
+            return evaluate(u, self._subset)
+
         structure = ParameterStructure.of(self._program.schema, start, self._settings.frozen, bool(coordinates))
         if self._has_features and self._data.count >= fisher.MIN_SAMPLES and start.kernels.name == "c":
             structure = dataclasses.replace(structure, from_samples=from_samples)
@@ -255,7 +260,15 @@ class Optimiser:
         # The full Hessian takes a pass for each entry, which can be many times the work of a run after a warm-up.
         subset = self._earlier_warm_up.subset if self._earlier_warm_up and structure.is_small else None
         estimate = None if subset is None else lambda u: evaluate(u, *subset)
-        return lbfgs.Minimiser(evaluate, first, l1, tolerance, structure, self._objective.threads, estimate), parameters
+        cheaper = estimate, on_subset if structure.from_samples else None
+        return lbfgs.Minimiser(evaluate, first, l1, tolerance, structure, self._objective.threads, *cheaper), parameters
+
+    @functools.cached_property
+    def _subset(self) -> Samples:
+        """The samples for the first steps of L-BFGS. They are the same for every seed, so its result is too."""
+        count = self._data.count
+        chosen = np.random.default_rng(0).permutation(count)[: max(count // _SUBSET_DIVISOR, _MIN_SUBSET)]
+        return self._data.subsets([np.sort(chosen)])[0]
 
     def missed_gain(self, point: ParameterValues, epochs: int) -> float:
         """After a run of this many epochs: by how much a few steps of L-BFGS show that the objective can still fall.
