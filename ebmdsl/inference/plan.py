@@ -41,7 +41,6 @@ class BlockPolicy(NamedTuple):
     thread_scale: float = 1  # of the fewest bytes that are worth a thread
     points: int = 1  # at how many values of the real variables the tables are evaluated at once
     threads_share_a_block: bool = False  # whether several threads work on a block that is the only one
-    threads_share_a_minibatch: bool = True  # whether a minibatch is worth dividing among threads
 
 
 class DeviceWork(NamedTuple):

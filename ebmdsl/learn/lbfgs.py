@@ -43,6 +43,7 @@ _MAX_FIRST_LENGTH = 16.0  # the longest first trial of a run
 _MAX_SCALE_BOOST = 8.0
 # Threads work on chunks of about this length. The chunks do not depend on the number of threads, so no result does.
 _CHUNK_LENGTH = 1 << 17
+_ROWS_A_PRODUCT = 4  # of the history, which BLAS multiplies in one pass over the gradient
 # The run has converged when the objective falls by less than this fraction of itself over this many iterations.
 TOLERANCE, _CONVERGENCE_WINDOW = 1e-5, 10
 
@@ -107,13 +108,17 @@ class _InverseHessian(Resumable):
         slot = self.count % len(self._s_y)
         self._rows = rows = max(self._rows, 2 * slot + 2)
 
-        def products(chunk: slice) -> Array:
-            vectors, new = self._history[:rows, chunk], gradient[chunk]
-            vectors[2 * slot] = step[chunk]
-            change = np.subtract(new, old_gradient[chunk], out=vectors[2 * slot + 1])
-            return np.append(to_host(vectors @ new), [float(vectors[2 * slot] @ change), float(change @ change)])
+        def store(chunk: slice) -> tuple[float, float]:
+            self._history[2 * slot, chunk] = step[chunk]
+            change = np.subtract(gradient[chunk], old_gradient[chunk], out=self._history[2 * slot + 1, chunk])
+            return float(_dot(step[chunk], change)), float(_dot(change, change))
 
-        *dot_gradient, s_y, y_y = np.sum(run_each(products, self._chunks, self._threads), 0).tolist()
+        s_y, y_y = np.sum(run_each(store, self._chunks, self._threads), 0).tolist()
+        # Threads take whole rows, since `np.dot` would copy a chunk of several.
+        count = min(len(self._chunks), math.ceil(rows / _ROWS_A_PRODUCT))
+        groups = [self._history[rows * n // count : rows * (n + 1) // count] for n in range(count)]
+        products = run_each(lambda group: to_host(_dot(group, gradient)), groups, self._threads)
+        dot_gradient: list[float] = np.concatenate(products).tolist()
         before = self._dot_gradient.copy()
         self._dot_gradient[:rows] = dot_gradient
         dot_change = self._dot_gradient - before
@@ -150,6 +155,11 @@ class _InverseHessian(Resumable):
         return as_array(result)
 
 
+def _dot(a: Array, b: Array) -> Array:
+    """`a @ b`. NumPy's operator would keep the GIL, since the result is short."""
+    return as_array(a @ b if is_on_device(a) else np.dot(a, b))
+
+
 def _affordable_pairs(vector: Array) -> float:
     return _HISTORY_FLOATS / (2 * max(len(vector), 1))
 
@@ -165,8 +175,8 @@ class Minimiser(Resumable):
         structure: How the vector's entries group into parameters, features and labels. It makes the preconditioners.
         threads: How many threads share the products with long vectors.
         estimate: A cheaper, smooth function with about the same curvature, on which to measure that.
-        on_subset: The function without most of the samples. The steps before the preconditioner is refined are taken on it,
-            and count as one iteration.
+        on_subset: The function without most of the samples. The steps before the preconditioner is refined are taken
+            on it, and count as one iteration.
     """
 
     CHECKPOINT_KEYS: ClassVar = {

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ebmdsl
-from ebmdsl.learn import checkpoint, fisher
+from ebmdsl.learn import checkpoint, fisher, optimisers
 from ebmdsl.learn.kernels.native import NativePlanes
 from ebmdsl.learn.minibatches import GradientOracle
 from ebmdsl.learn.planes import ReferencePlanes
@@ -108,16 +108,22 @@ def test_planes_in_c_are_those_of_the_reference(seed, length, capacity):
     assert_array_equal(stored.counts, expected.store().counts)
 
 
-@pytest.mark.parametrize("frozen", [(), "W"])
-def test_the_fisher_preconditioner_keeps_the_optimum_and_resumes(frozen, python_steps, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("frozen", "pause"), [((), 1), ("W", 9)])
+def test_the_fisher_preconditioner_keeps_the_optimum_and_resumes(frozen, pause, python_steps, monkeypatch, tmp_path):
     source, data = TAGGER.replace("0.01", "1e-4") + "param first[3]\nfactor start: first[y[0]]", sentences(60)
     _, plain = trained(source, data, freeze=frozen)
     made, make = [], fisher.fisher_preconditioner
     monkeypatch.setattr(fisher, "fisher_preconditioner", lambda *given: made.append(make(*given)) or made[-1])
     monkeypatch.setattr(fisher, "MIN_SAMPLES", 1)
-    _, history = trained(source, data, freeze=frozen)
+    monkeypatch.setattr(fisher, "_SAMPLES_A_THREAD", 10)
+    monkeypatch.setattr(optimisers, "_MIN_SUBSET", 30)
+    model, history = trained(source, data, freeze=frozen)
+    # Without W, the steps on the subset gain nothing for the other samples, and are undone.
+    assert (history[0]["objective"] == plain[0]["objective"]) == bool(frozen)
+    further = model.fit(data, freeze=frozen, epochs=1)  # here those steps would do harm
+    assert all(record["objective"] <= history[-1]["objective"] * (1 + 1e-9) for record in further)
     assert made[0] and history[-1]["objective"] == pytest.approx(plain[-1]["objective"], rel=1e-4)
     path = tmp_path / "run.safetensors"
-    trained(source, data, freeze=frozen, checkpoint=path, callback=lambda record: record["epoch"] == 9)
+    trained(source, data, freeze=frozen, checkpoint=path, callback=lambda record: record["epoch"] == pause)
     _, resumed = trained(source, data, freeze=frozen, checkpoint=path, resume=True)
     assert [record["objective"] for record in resumed] == [record["objective"] for record in history]
