@@ -70,6 +70,8 @@ typedef struct {
   /* NULL, or two for each of `NativeSolver.lists`. A minimum that is not differentiable adds each sample's number of
    * items to the first, and those items to the second, as int32. `find_marginals` adds shapes, and reals. */
   List *lists;
+  /* If an output is a sequence: its given labels end to end, and each sample's number. A missing one is just -1. */
+  const int64_t *sequence, *sequence_lengths;
 } Extras;
 
 typedef struct Problem Problem;

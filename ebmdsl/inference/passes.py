@@ -62,6 +62,7 @@ class Derivations(NamedTuple):
     targets: Array  # [arcs, variables + axes]; an end has its source's coordinates
     sets: Array  # [arcs, the most that a rule sets, 2]: an element's row-major place in its sample, and its value
     # In a lattice that spells a sequence, each arc's label stands in `sets` as its one value, and is negative for none.
+    # In one that spells spans, an arc sets a segment; see generated/spans.py.
 
 
 class Passes(Protocol):

@@ -4,12 +4,22 @@ The recurrence reads *operands*. They are in turn the `extra_tables` of the ener
 `integers`; the prior; and for each of `outputs` its choices, and then for each its mistakes (see inference/passes.py).
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 # The file of each form; compiler/recurrences/layout.py describes them.
 FILES = {"samples": "recurrence_samples.c", "waves": "recurrence_waves.c", "threads": "recurrence_threads.cu"}
+# A lattice that spells a sequence has a recurrence for each set of paths. The last two are its *products* with a given
+# sequence; see compiler/recurrences/product.py.
+SETS = ("all", "truth", "wrong")
+
+
+def file_of(file: str, over: str) -> str:
+    """The name of one of FILES for a set of paths."""
+    return file if over == "all" else file.replace("_", f"_{over}_")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,3 +43,13 @@ class Recurrence:
     has_sample_lanes: bool  # it has that form
     has_formulas: bool  # it computes some energies itself, so no table shows how large they are
     summary: tuple[str, ...]  # lines for `check`
+    label_axis: int | None  # in the products, a few states for each position in the sequence replace this axis
+
+    @functools.cached_property
+    def by_set(self) -> dict[str, "Recurrence"]:
+        """The record for each of SETS. They differ only in their text."""
+
+        def product(over: str) -> Recurrence:
+            return dataclasses.replace(self, read=lambda file: self.read(file_of(file, over)))
+
+        return {over: self if over == "all" else product(over) for over in SETS}

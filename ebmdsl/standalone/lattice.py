@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.compiler.codegen.recurrence import with_labels
 from ebmdsl.compiler.ir import functions
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
 from ebmdsl.compiler.recurrences.set_once import sets_once
+from ebmdsl.compiler.recurrences.spelling import with_labels
 from ebmdsl.compiler.recurrences.system import NotGeneratedError
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Stored

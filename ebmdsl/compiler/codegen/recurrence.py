@@ -14,16 +14,14 @@ from ebmdsl.compiler.recurrences.layout import Layout, forms
 from ebmdsl.compiler.recurrences.recurrence import Recurrence
 from ebmdsl.compiler.recurrences.set_once import sets_once
 from ebmdsl.compiler.recurrences.source import write_recurrence
+from ebmdsl.compiler.recurrences.spelling import spelling_rules
 from ebmdsl.compiler.recurrences.system import NotGeneratedError, System
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
-from ebmdsl.compiler.semantics.lattice.rules import Rules
 from ebmdsl.compiler.semantics.precision import may_overflow
-from ebmdsl.compiler.semantics.values import label_count
-from ebmdsl.program.recurrence import FILES
-from ebmdsl.program.schema import Schema
+from ebmdsl.program.recurrence import FILES, SETS, file_of
 
 
 def recurrence_of(graph: Graph) -> Recurrence | str:
@@ -32,33 +30,22 @@ def recurrence_of(graph: Graph) -> Recurrence | str:
         return "it has no lattice"
     if graph.lattice.machines:
         return f"it is composed with the {graph.lattice.machines[0].kind}"
-    if graph.lattice.output and not graph.schema.field(graph.lattice.output).is_sequence:
-        return f"its arcs spell the spans '{graph.lattice.output}'"
     try:
-        return Recurrence(with_labels(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules)
+        return Recurrence(spelling_rules(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules)
     except NotGeneratedError as reason:
         return str(reason)
 
 
-def with_labels(lattice: Lattice, schema: Schema) -> Rules:
-    """The rules, with the label that each line emits. None emits the spare value of an `auto` domain."""
-    domain = schema.domain(lattice.emits) if isinstance(lattice.emits, str) else None
-    labels, lines = (arcs.label for arcs in lattice.arcs), []
-    for line in lattice.rules.lines:
-        if line.kind != "node" and ((label := next(labels)).op != Op.CONST or label.data >= 0):
-            is_known = [ex.apply(Op.LESS, label, label_count(domain))] if domain and domain.has_spare else []
-            line = dataclasses.replace(line, conditions=(*line.conditions, *is_known), label=label)
-        lines.append(line)
-    return dataclasses.replace(lattice.rules, lines=tuple(lines))
-
-
 def recurrence_sources(graph: Graph, file: str | None = None) -> dict[str, str]:
-    """By file name, each form of the model's recurrence, or just the one in `file`."""
+    """By file name, each form of the model's recurrence and of any products with a sequence; or just that in `file`."""
     if isinstance(recurrence := recurrence_of(graph), str):
         return {}
-    return {
-        FILES[form]: write_recurrence(recurrence, form) for form in forms(recurrence) if file in (None, FILES[form])
-    }
+    sources = {}
+    for over in SETS if recurrence.rules.given else SETS[:1]:
+        if wanted := [form for form in forms(recurrence) if file in (None, file_of(FILES[form], over))]:
+            own = recurrence if over == "all" else recurrence.product(agrees=over == "truth")
+            sources |= {file_of(FILES[form], over): write_recurrence(own, form) for form in wanted}
+    return sources
 
 
 def with_operands(lattice: Lattice, recurrence: Recurrence) -> Lattice:
@@ -80,8 +67,9 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
     work = functions.sample_numbers([_turns(recurrence.unfactored), _turns(recurrence.system)], lattice.span)
     lengths = [_size([axis]) for axis in (*lattice.variables, *lattice.axes)]
     longest = functools.reduce(functools.partial(ex.apply, Op.ADD), lengths[len(lattice.variables) :], ex.ZERO)
-    defaults = {each.variable.name: each.default or ex.const(-1) for each in lattice.assigned}
-    numbers = [longest, *recurrence.measured, *map(_size, shapes), *map(defaults.__getitem__, recurrence.outputs)]
+    defaults = {each.variable.name: each.default for each in lattice.assigned if each.default}
+    numbers = [longest, *recurrence.measured, *map(_size, shapes)]
+    numbers += [defaults.get(name, ex.const(-1)) for name in recurrence.outputs]
     integers = [recurrence.tables[operand] for operand in recurrence.integers]
     measure = functions.fixed_tables(lattice, integers, numbers + lengths)
     rounded = [operand for operand in recurrence.reals if not recurrence.is_data_in_a_formula(operand)]
@@ -100,6 +88,7 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
         "samples" in available,
         any(0 in signs for signs in recurrence.signs.values()),
         summary(Layout(recurrence, available[0])),
+        lattice.axes.index(recurrence.label_axis) if recurrence.label_axis else None,
     )
 
 

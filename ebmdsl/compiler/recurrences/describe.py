@@ -25,9 +25,15 @@ def summary(layout: Layout) -> tuple[str, ...]:
     cost = " + ".join(_written(costs[names], names) for names in largest) or "0"
     rows = "one value" if layout.window == 1 else f"the last {layout.window} values"
     memory = f"{rows} of {layout.row.name}" if layout.window else "every state"
+    products = []
+    if layout.recurrence.rules.given:
+        axis = layout.recurrence.label_axis
+        where = f"takes the place of {axis.name}" if axis else "is one more axis"
+        products.append(f"For a given '{layout.recurrence.rules.given.name}', the position in it {where}.")
     return (
         f"Large work lists no arcs. It runs as a generated recurrence, with {order}.",
         f"That takes at most about {cost} steps, and for energies alone it keeps {memory}.",
+        *products,
     )
 
 

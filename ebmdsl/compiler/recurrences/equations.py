@@ -138,7 +138,7 @@ class Equations:
             energies.append(ex.read(self._choices_of(assignment.output), *indices, value))
             sets.append((row_major(assignment.output.axes, indices), value))
         if line.label:
-            sets.append((ex.ZERO, self.operands.inline(line.label, place)))
+            sets.append((ex.ZERO, self._label(line.label, place)))
         if line.kind == "end":
             energies.append(ex.read(self.prior, *map(ex.index, line.loops[: len(self._rules.variables)])))
         sources, defined = tuple(entries[: len(line.sources)]), entries[-1]
@@ -155,6 +155,16 @@ class Equations:
             yield None, dataclasses.replace(term, entries=own)
         else:
             yield defined.item, term
+
+    def _label(self, label: Expr, place: Place) -> Expr:
+        """The label, cut down. It stays apart from any condition for emitting it, so that product.py can read both."""
+        if label.op != Op.IF or not ex.is_const(label.args[2], -1):
+            return self.operands.inline(label, place)
+        emits, value, none = label.args
+        if not is_linear(emits) or emits.depends_on("check", "input"):  # a table has it, so that no data is rounded
+            emits = ex.node(Op.IF, "int", emits, ex.ONE, ex.ZERO)
+        emits = ex.cast(self.operands.inline(emits, place), "bool")
+        return ex.choose(emits, self.operands.inline(value, place.under(label.args[0])), none)
 
     def _choices_of(self, output: Stored) -> Stored:
         axes = [*output.axes, Index("value", width_of(output.name))]

@@ -1,14 +1,17 @@
 """A lattice's recurrence: its equations, and all that the code for them is given at run time."""
 
+import copy
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.equations import Equations, width_of
 from ebmdsl.compiler.recurrences.factoring import factored
-from ebmdsl.compiler.recurrences.inequalities import is_number
+from ebmdsl.compiler.recurrences.inequalities import is_number, minus
 from ebmdsl.compiler.recurrences.operands import array
 from ebmdsl.compiler.recurrences.order import ordered
+from ebmdsl.compiler.recurrences.product import label_axis, product
 from ebmdsl.compiler.recurrences.system import Term
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -27,6 +30,8 @@ class Recurrence:
         found = Equations(rules)
         self.rules, self.tables, self.outputs = rules, found.operands.tables, tuple(found.choices)
         self.choices = found.choices
+        if rules.outputs is not None and not (rules.given or found.choices):
+            raise NotGeneratedError("no arc covers a token")
         self.unfactored = ordered(found.equations, found.ends, found.axes[len(rules.variables) :])
         self.system = factored(self.unfactored)
         self.mistakes = {c: array(f"{name} mistakes", c.axes, "real", False) for name, c in found.choices.items()}
@@ -43,6 +48,24 @@ class Recurrence:
         self.measured = tuple(number for number in _numbers(self._expressions()) if number not in widths)
         self.numbers = (*self.measured, *widths)
 
+    @functools.cached_property
+    def label_axis(self) -> Index | None:
+        """The axis that the products with a sequence do without, if there is one."""
+        axes = [axis for each in self.unfactored.equations[:1] for axis in each.item.axes if axis in self.rules.axes]
+        return label_axis(self.unfactored, axes) if self.rules.given else None
+
+    def product(self, agrees: bool) -> "Recurrence":
+        """That of the paths which spell a given sequence if `agrees`, and otherwise of the other paths.
+
+        It has one more operand and one more number: the sequence, and its length.
+        """
+        other, given = copy.copy(self), self.rules.given
+        assert given is not None
+        other.unfactored = product(self.unfactored, self.label_axis, given, agrees)
+        other.system = factored(other.unfactored)
+        other.operands, other.numbers = (*self.operands, given), (*self.numbers, minus(given.axes[0].extent, ex.ONE))
+        return other
+
     @property
     def terms(self) -> list[Term]:
         """Those of all equations, and the ends."""
@@ -57,7 +80,7 @@ class Recurrence:
     @property
     def most_sets(self) -> int:
         """The most elements that one arc sets. A label counts as one."""
-        return max((len(line.sets) + bool(line.label) for line in self.rules.lines), default=0)
+        return max((len(line.sets) for line in self.rules.lines), default=0) if self.rules.outputs is None else 1
 
     def is_data_in_a_formula(self, operand: Stored) -> bool:
         """Whether the recurrence computes with these numbers from the data, which must then not be rounded."""

@@ -24,6 +24,8 @@ def write_recurrence(recurrence: Recurrence, form: Form) -> str:
     passes = [forward.forward, sweeps.backward, traceback.state_marginals]
     functions = [_operand_lengths(layout), _item_sizes(layout), *(write(layout, needs) for write in passes)]
     functions.append(f"#if !EBM_WRONG\n{traceback.way_back(layout, needs)}\n#endif")
+    if rules.outputs is not None and form != "threads":
+        functions.append(_search(layout, needs))
     constants = {
         "NUMBERS": len(recurrence.numbers),
         "OPERANDS": len(recurrence.operands),
@@ -46,6 +48,19 @@ def write_recurrence(recurrence: Recurrence, form: Form) -> str:
     table = f"CONSTANT OperandKind operand_kinds[] = {{\n{kinds}}};"
     frame = '#include "frame.cuh"' if form == "threads" else '#include "frame.h"'
     return "\n\n".join([opening, defines, frame, table, *functions]) + "\n"
+
+
+def _search(layout: Layout, needs: Needs) -> str:
+    """The part that searches for the best paths with distinct outputs."""
+    rules = layout.recurrence.rules
+    outputs = "".join(f"{rules.variables.index(axis)}, " for axis in rules.outputs or ())
+    lines = [
+        "#if !EBM_SUMS && !EBM_WRONG",
+        f"#define OUTPUT_VARIABLES {outputs}".strip(),
+        f"#define FIRST_LABEL {0 if rules.given else 1}",  # a segment that is no span has the value 0
+        '#include "search.h"',
+    ]
+    return "\n".join([*lines, "", traceback.expansion(layout, needs), "#endif"])
 
 
 def record_width(recurrence: Recurrence) -> int:

@@ -11,7 +11,7 @@ from ebmdsl.compiler.loops.blocks import source_of
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.recurrences.inequalities import ranges
 from ebmdsl.compiler.recurrences.layout import Layout, of_frame
-from ebmdsl.compiler.recurrences.system import Entry, Term
+from ebmdsl.compiler.recurrences.system import Entry, Equation, Term
 from ebmdsl.compiler.recurrences.terms import Needs, TermRenderer
 from ebmdsl.compiler.recurrences.vectors import Access
 from ebmdsl.compiler.semantics import expr as ex
@@ -24,8 +24,14 @@ def way_back(layout: Layout, needs: Needs) -> str:
     return _Reader(layout, "FUNCTION void follow(Frame *f, int lane, Trace *trace)", needs).way_back()
 
 
+def expansion(layout: Layout, needs: Needs) -> str:
+    """The function that offers each arc into a state, or for no state each end, to `generated/search.h`."""
+    header = "FUNCTION void expand(Frame *f, int lane, const i32 *state, Trace *trace)"
+    return _Reader(layout, header, needs).expansion()
+
+
 def state_marginals(layout: Layout, needs: Needs) -> str:
-    """The function that writes the marginals that are not 0 into a row-major array."""
+    """The function that adds the marginals that are not 0 to a row-major array."""
     return _Reader(layout, "FUNCTION void state_marginals(Frame *f, int lane, real *out)", needs).state_marginals()
 
 
@@ -65,7 +71,7 @@ class _Reader(TermRenderer):
                 text = f"{self.storage(item, 'marginals')}[({offset}) * ENTRY + lane]"
                 marginal = self.variable("const real", "marginal", text)
                 place = self.scalar(row_major((*rules.variables, *rules.axes), list(item.state)))
-                self.emit(f"if ({marginal} != 0) out[{place}] = {marginal};")
+                self.emit(f"if ({marginal} != 0) out[{place}] += {marginal};")
         return source_of(self.function)
 
     def way_back(self) -> str:
@@ -78,16 +84,39 @@ class _Reader(TermRenderer):
                 self._follow(term, term.entries[0])
         with self.opened("for (const i32 *state; (state = pop_state(trace));)", is_branch=False):
             self.emit("POLL(1);")
-            kind = self.variable("const i32", "item", "state[0]")
-            for equation in (each for each in self.recurrence.system.equations if each.item.state):
-                with self.opened(f"if ({kind} == {self.items.index(equation.item)})"):
-                    axes = equation.item.axes
-                    names = [self.variable("const i64", axis.name, f"state[{n}]") for n, axis in enumerate(axes, 1)]
-                    with self._bound(axes, names), self.assuming(equation.item.domain):
-                        self._pay(equation.energies)
-                        for term in self._choose(equation.terms):
-                            self._follow(term, Entry.own(equation.item))
+            for equation in self._each_state(self.recurrence.system.equations):
+                self._pay(equation.energies)
+                for term in self._choose(equation.terms):
+                    self._follow(term, Entry.own(equation.item))
         return source_of(self.function)
+
+    def expansion(self) -> str:
+        self.emit("START_POLLING();")
+        with self.opened("if (!state)"):
+            with self.scan([self.layout.row], ranges([self.layout.row])):
+                self.emit(f"if (!(in_lane(ends_of(f, {self.names[self.layout.row]}).cost, lane) < INF)) continue;")
+                for term, _ in self.layout.ends:
+                    self._offer(term, term.entries[0], ())
+            self.emit("return;")
+        for equation in self._each_state(self.recurrence.unfactored.equations):
+            for term in equation.terms:
+                self._offer(term, Entry.own(equation.item), equation.energies)
+        return source_of(self.function)
+
+    def _offer(self, term: Term, target: Entry, energies: Sequence[Expr]) -> None:
+        with self.each_turn(term, skips=True) as value, self.opened(f"if (offers(trace, {value}, lane))"):
+            self._pay(energies)
+            self._follow(term, target)
+
+    def _each_state(self, equations: Sequence[Equation]) -> Iterator[Equation]:
+        """Yields each equation of states inside the branch in which `state` is one of those, with its axes bound."""
+        kind = self.variable("const i32", "item", "state[0]")
+        for equation in (each for each in equations if each.item.state):
+            with self.opened(f"if ({kind} == {self.items.index(equation.item)})"):
+                axes = equation.item.axes
+                names = [self.variable("const i64", axis.name, f"state[{n}]") for n, axis in enumerate(axes, 1)]
+                with self._bound(axes, names), self.assuming(equation.item.domain):
+                    yield equation
 
     @contextlib.contextmanager
     def _bound(self, indices: Sequence[Index], names: Sequence[str]) -> Iterator[None]:

@@ -38,18 +38,7 @@ def outcomes(space: ChartSpace, found: Derivations, offsets: Array) -> list[Outc
     for rank, of_rank in enumerate(np.split(states, np.cumsum(counts.sum(0))[:-1])):
         results.append(Outcome.exactly(found.energies[:, rank] + offsets, labels[rank]))
         results[-1].lists[lattice.name] = Listed(of_rank, counts[:, rank], lattice.axes)
-        if lattice.output:
-            results[-1].lists[lattice.output] = _spelled(space, found, rank)
     return results
-
-
-def _spelled(space: ChartSpace, found: Derivations, rank: int) -> Listed:
-    """The sequence that each sample's path of this rank emits."""
-    lengths, stops = found.lengths[:, rank], found.lengths.cumsum().reshape(found.lengths.shape)[:, rank]
-    labels = found.sets[:, 0, 1][progressions(stops - 1, lengths, -1)]
-    field, emits = space.batch.vocabulary.schema.field(str(space.lattice.output)), labels >= 0
-    counts = np.bincount(ops.segment_ids(lengths)[emits], minlength=len(lengths))
-    return Listed(labels[emits, None], counts, (str(field.values) if field.kind == "label" else None,))
 
 
 def _labels(space: ChartSpace, found: Derivations) -> Array:
@@ -80,10 +69,12 @@ def no_outcome(space: ChartSpace) -> Outcome:
 
 def picked(space: ChartSpace, candidates: Sequence[Outcome], winners: Sequence[int]) -> Outcome:
     """An outcome that takes each sample's answer from the candidate that `winners` names for it."""
-    chosen, starts, name = [candidates[winner] for winner in winners], space.layout.starts, space.lattice.name
+    chosen, starts = [candidates[winner] for winner in winners], space.layout.starts
     values = np.array([each.values[n] for n, each in enumerate(chosen)])
     labels = np.concatenate([each.labels[starts[n] : starts[n + 1]] for n, each in enumerate(chosen)])
-    lists = {winner: candidates[winner].lists[name].split() for winner in set(winners)}
-    states, outcome = [lists[winner][n] for n, winner in enumerate(winners)], Outcome.exactly(values, labels)
-    outcome.lists[name] = Listed(np.concatenate(states), np.array(list(map(len, states))), space.lattice.axes)
+    outcome = Outcome.exactly(values, labels)
+    for name, listed in chosen[0].lists.items():
+        lists = {winner: candidates[winner].lists[name].split() for winner in set(winners)}
+        items = [lists[winner][n] for n, winner in enumerate(winners)]
+        outcome.lists[name] = Listed(np.concatenate(items), np.array(list(map(len, items))), listed.domains)
     return outcome

@@ -15,6 +15,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.interface import Array
 from ebmdsl.inference.chart.derivations import no_outcome, picked
 from ebmdsl.inference.chart.solver import ChartSolver
 from ebmdsl.inference.chart.space import ChartSpace, Masks
@@ -96,15 +97,22 @@ def summed(solver: ChartSolver, allowed: Masks, count: int, beta: float) -> list
     ranks = list(
         itertools.islice(_likeliest(solver, allowed, beta) if is_exact else minimised(solver, allowed), wanted)
     )
-    for rank in ranks:
-        free_energies = solver.soft_minimum(solver.selector.selections(space.masks_of(rank.labels)), beta).values
-        rank.values = np.where(rank.values < np.inf, free_energies, np.inf)
-    is_cut = (ranks[-1].values < np.inf) & (len(ranks) == wanted and not is_exact)
+    values = [solver.soft_minimum(solver.selector.selections(space.masks_of(r.labels)), beta).values for r in ranks]
+    return rescored(space, ranks, values, len(ranks) == wanted and not is_exact, "derivations")[:count]
+
+
+def rescored(
+    space: ChartSpace, ranks: Sequence[Outcome], free_energies: Sequence[Array], may_be_more: bool, hidden: str
+) -> list[Outcome]:
+    """The ranks, sorted again by their outputs' free energies. `hidden` names what those sum over."""
+    for rank, values in zip(ranks, free_energies, strict=True):
+        rank.values = np.where(rank.values < np.inf, values, np.inf)
+    is_cut = (ranks[-1].values < np.inf) & may_be_more
     order = np.argsort([rank.values for rank in ranks], axis=0, kind="stable")
-    results = [picked(space, ranks, winners) for winners in order[:count].tolist()]
+    results = [picked(space, ranks, winners) for winners in order.tolist()]
     for outcome in results:
         outcome.exact, outcome.bounds = ~is_cut, np.where(is_cut, -np.inf, outcome.values)
-        outcome.credit(is_cut, "rescoring the best derivations")
+        outcome.credit(is_cut, f"rescoring the best {hidden}")
     return results
 
 

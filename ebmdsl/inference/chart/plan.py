@@ -78,10 +78,12 @@ class ChartPlan(RecurrencePlan):
     def listed_problem(self, layout: Layout, cache: Cache, parts: Parts) -> Problem:
         from ebmdsl.inference.chart.problem import ChartProblem
         from ebmdsl.inference.chart.reference import ReferencePasses
+        from ebmdsl.inference.chart.solver import ChartSolver
 
         space, evaluated = self._space(layout, cache), [(part.at(), scale) for part, scale in parts]
         energy, scale = next((pair for pair in evaluated if pair[0].extra_tables), (None, 1.0))
-        return ChartProblem(space, evaluated, ReferencePasses(space, energy.extra_tables if energy else None, scale))
+        passes = ReferencePasses(space, energy.extra_tables if energy else None, scale)
+        return ChartProblem(ChartSolver(space, evaluated, passes))
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         # A pass makes some calls for each level of the chart, whatever the number of samples, so blocks are large.

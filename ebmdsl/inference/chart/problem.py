@@ -7,7 +7,6 @@ is an inverse temperature, and `latent_beta` is that at which derivations and la
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -19,20 +18,17 @@ from ebmdsl.inference.chart import nbest
 from ebmdsl.inference.chart.arcs import arcs_of, assignments
 from ebmdsl.inference.chart.reference import ReferencePasses
 from ebmdsl.inference.chart.solver import ChartSolver
-from ebmdsl.inference.chart.space import ChartSpace
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.passes import Passes
 from ebmdsl.inference.problem import Problem, RandomState
-from ebmdsl.inference.tables import Cotangents, Evaluated
+from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import Query
 
 
 class ChartProblem(Problem):
     """Every query, from the `passes`. For `arcs` those must be the reference, which lists them."""
 
-    def __init__(self, space: ChartSpace, parts: Sequence[tuple[Evaluated, float]], passes: Passes) -> None:
-        self.space, self.layout = space, space.layout
-        self._solver = ChartSolver(space, parts, passes)
+    def __init__(self, solver: ChartSolver) -> None:
+        self.space, self.layout, self._solver = solver.space, solver.space.layout, solver
 
     @property
     def solver(self) -> ChartSolver:

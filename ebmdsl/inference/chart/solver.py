@@ -18,7 +18,7 @@ from ebmdsl.inference.chart.factors import Factors, with_defaults
 from ebmdsl.inference.chart.selection import Selector
 from ebmdsl.inference.chart.space import ChartSpace, Masks
 from ebmdsl.inference.outcome import Outcome
-from ebmdsl.inference.passes import Extras, Inside, Passes
+from ebmdsl.inference.passes import Derivations, Extras, Gradients, Inside, Passes
 from ebmdsl.inference.tables import Cotangents, Evaluated
 
 
@@ -38,9 +38,13 @@ class ChartSolver:
         self._arc_gradients: Sequence[Array] | None = None  # for the energy's `extra_tables`
 
     def selections(self, over: Over) -> list[Extras]:
-        """A set of derivations, in disjoint parts. Only "wrong" may have more or fewer than one."""
+        """A set of derivations, in disjoint parts. Only for "wrong" may several have a derivation of one sample."""
         given = {} if over == "all" else self.space.given
         return self.selector.selections({}, given) if over == "wrong" else self.selector.selections(given)
+
+    def passes_for(self, extras: Extras) -> Passes:
+        """The passes that serve a part of a set."""
+        return self.passes
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False) -> Outcome:
         """The soft minimum of each sample's energy over a set. A differentiable one also serves `marginals`."""
@@ -48,7 +52,7 @@ class ChartSolver:
 
     def soft_minimum(self, selections: Sequence[Extras], beta: float, differentiable: bool = False) -> Outcome:
         """The soft minimum over the derivations of all the selections; the minimum for beta = inf."""
-        passes = [self.passes.inside(extras, beta, differentiable) for extras in selections]
+        passes = [self.passes_for(extras).inside(extras, beta, differentiable) for extras in selections]
         values = np.array([each.values for each in passes] or [np.full(self.space.batch.count, np.inf)])
         least = values[0] if len(values) == 1 else semiring.soft_minimum(values, beta, 0)
         exactly = Outcome.exactly(least + self.factors.offsets, np.zeros(self.space.layout.size, np.int32))
@@ -81,9 +85,22 @@ class ChartSolver:
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
         """Each variable's rows of probabilities; and under the lattice's name, each state's expected count."""
         assert isinstance(outcome, _Reduced)
-        space, exists, (inside,) = self.space, outcome.values < np.inf, outcome.passes
-        found, (samples, values) = inside.backward(exists.astype(np.float64), True), space.settings
+        space, exists = self.space, outcome.values < np.inf
+        found, *others = (each.backward(exists.astype(np.float64), True) for each in outcome.passes)
         assert found.states is not None
+        for other in others:  # which serve other samples
+            found.prior[...] += other.prior
+            found.states[...] += other.states
+        states, measure = to_host(found.states), space.measure
+        if space.lattice.variables:
+            by_sample = np.split(states, np.cumsum(measure.settings * measure.places)[:-1])
+            shapes = zip(by_sample, measure.settings, measure.places, strict=True)
+            states = np.concatenate([each.reshape(settings, places).sum(0) for each, settings, places in shapes])
+        return self.rows_of(found, exists) | {space.lattice.name: states}
+
+    def rows_of(self, found: Gradients, exists: Array) -> dict[str, Array]:
+        """Each variable's marginals, from the gradient of the samples that have a derivation."""
+        space, (samples, values) = self.space, self.space.settings
         rows = {
             name: ops.scatter_add(to_host(found.prior), space.shape(name), samples, value)
             for name, value in values.items()
@@ -91,23 +108,25 @@ class ChartSolver:
         for name in space.chart.assigned:
             counts = to_host(found.choices[name])
             rows[name] = with_defaults(space, name, counts, exists).clip(0, 1, out=counts)
-        states, measure = to_host(found.states), space.measure
-        if values:
-            by_sample = np.split(states, np.cumsum(measure.settings * measure.places)[:-1])
-            shapes = zip(by_sample, measure.settings, measure.places, strict=True)
-            states = np.concatenate([each.reshape(settings, places).sum(0) for each, settings, places in shapes])
-        return rows | {space.lattice.name: states}
+        return rows
+
+    def outcomes(self, found: Derivations) -> list[Outcome]:
+        """An outcome for each rank."""
+        return derivations.outcomes(self.space, found, self.factors.offsets)
+
+    def joined(self, parts: Sequence[Derivations]) -> list[Outcome]:
+        """For each rank, an outcome with each sample's best derivation in any of the parts of a set."""
+        if len(parts) < 2:
+            return self.outcomes(parts[0]) if parts else [derivations.no_outcome(self.space)]
+        ranks = zip(*map(self.outcomes, parts), strict=True)
+        return [derivations.picked(self.space, own, np.argmin([x.values for x in own], 0).tolist()) for own in ranks]
 
     def least(self, allowed: Masks, excluded: Masks | None = None) -> Outcome:
         """Each sample's best derivation among those within `allowed` and not within `excluded`."""
-        space, selections = self.space, self.selector.selections(allowed, excluded)
-        found = [derivations.outcomes(space, self.passes.best(each), self.factors.offsets)[0] for each in selections]
-        if len(found) < 2:
-            return found[0] if found else derivations.no_outcome(space)
-        return derivations.picked(space, found, np.argmin([each.values for each in found], 0).tolist())
+        return self.joined([self.passes.best(each) for each in self.selector.selections(allowed, excluded)])[0]
 
     def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
         """`count` random derivations of each sample, with a stream of random numbers for each sample."""
-        (extras,) = self.selections(over)
+        assert over != "wrong"
         seeds = np.array([stream.integers(2**63, size=count) for stream in streams], np.uint64)
-        return derivations.outcomes(self.space, self.passes.draw(extras, beta, seeds), self.factors.offsets)
+        return self.joined([self.passes_for(each).draw(each, beta, seeds) for each in self.selections(over)])

@@ -1,12 +1,12 @@
 /* A generated recurrence in one native call: the queries of passes.py and of inference/chart/solver.py, for the sets
- * `all` and `truth`. It defines what native_solver.h declares, and charts.h has the structs.
+ * `all` and `truth`, and for a sequence also `wrong`. It defines what native_solver.h declares; charts.h has the structs.
  *
  * Each pass of the recurrence is a library of its own, which is called through its address. What passes.py would run
  * again in float64, or leave to the listed arcs, keeps the value NaN, so that Python takes over. */
 #ifndef EBM_RECURRENCE_ASSEMBLY_H
 #define EBM_RECURRENCE_ASSEMBLY_H
 
-#include "charts.h"
+#include "spelling.h"
 #include "trace_status.h"
 
 enum { INSIDE, OUTSIDE, TRACE, KEPT_SIZE, PASSES };
@@ -18,15 +18,18 @@ typedef int KeptSize(const Job *, int64_t *);
 
 struct Pass {
   Job job;
+  int64_t product; /* the set whose recurrence it runs, which is QUERY_ALL unless sequences are given */
+  int has_sample_lanes;
   uintptr_t outside;
 };
 
 /* The address of a pass for this job, which Python builds on first use; 0 if that failed. What Python raises meanwhile
  * is kept for the caller of the driver. */
-static uintptr_t address_of(const Problem *problem, const Job *job, int pass) {
+static uintptr_t address_of(const Problem *problem, const Pass *query, int pass) {
+  const Job *job = &query->job;
   const int semiring = 2 * (job->beta < INF) + (job->agreed != NULL);
   uint64_t *address = (uint64_t *)(uintptr_t)problem->is.addresses;
-  address += (4 * problem->has_sample_lanes + semiring) * PASSES + pass;
+  address += (8 * query->product + 4 * query->has_sample_lanes + semiring) * PASSES + pass;
   uint64_t found = __atomic_load_n(address, __ATOMIC_ACQUIRE);
   if (found > WANTED) return (uintptr_t)found;
   const int gil = interpreter->acquire_gil();
@@ -104,6 +107,10 @@ static void read_labels(const Problem *problem, int64_t sample, const int32_t *r
   const Layout *layout = problem->layout;
   for (int64_t n = 0; n < is.variables; n++)
     labels[position_of(layout, problem->variables[n], sample)] = records[1 + n];
+  if (is.spells == SPELLS_SPANS) {
+    write_tags(problem, sample, records + 1 + is.variables + is.axes, record_width(is), length, labels);
+    return;
+  }
   for (const Assigned *own = problem->assigned; own < problem->assigned + is.outputs; own++)
     if (own->defaults) fill_rows(layout, own, sample, labels);
   for (; is.outputs && length--; records += record_width(is)) {
@@ -125,9 +132,9 @@ static void list_states(const Problem *problem, const int32_t *records, int64_t 
     const int32_t *state = records + (is.most_sources > 1 ? n : length - n) * record_width(is) + 1 + is.variables;
     for (int64_t axis = 0; axis < is.axes; axis++) *states++ = state[axis];
   }
-  if (!is.spells) return;
+  if (is.spells != SPELLS_SEQUENCE) return;
   int64_t count = 0;
-  for (int64_t n = length - 1; is.most_sets && n >= 0; n--) {
+  for (int64_t n = length - 1; n >= 0; n--) {
     const int32_t label = records[n * record_width(is) + 2 + is.variables + is.axes];
     if (label >= 0) *(int32_t *)extend(problem->scratch, lists + 3, sizeof label) = label, count++;
   }
@@ -145,16 +152,29 @@ static int has_digits(const Problem *problem, const Job *job, const double *valu
   return 1;
 }
 
+/* Sets the pass's job for a set of derivations. Returns 0 if that is left to Python. */
+static int open_pass(const Problem *problem, Pass *pass, int64_t over, double beta) {
+  Job *job = &pass->job;
+  *job = job_for(problem, over, beta), pass->has_sample_lanes = problem->has_sample_lanes;
+  if (over == QUERY_ALL || !problem->is.spells) return 1;
+  if (problem->is.spells == SPELLS_SPANS)
+    return ((void **)job->operands)[problem->is.given + 1] = agreeing_segments(problem), 1;
+  const int64_t given = count_given(problem);
+  if (given < problem->samples) return !given && over == QUERY_TRUTH;
+  pass->product = over, pass->has_sample_lanes = group_product(problem, job);
+  return add_sequences(problem, job);
+}
+
 static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differentiable, double *values,
                     int32_t *labels) {
   Pass *pass = TAKE_ZEROS(problem->scratch, Pass, 1);
   values[0] = NAN;
   if (beta == INF && problem->longest > problem->is.limits.minimum_length) return pass;
-  pass->job = job_for(problem, over, beta);
+  if (!open_pass(problem, pass, over, beta)) return pass;
   Job *job = &pass->job;
   const int is_traced = problem->extras.lists && !is_differentiable;
-  const uintptr_t address = address_of(problem, job, is_traced ? TRACE : INSIDE);
-  if (!address || (is_differentiable && !(pass->outside = address_of(problem, job, OUTSIDE)))) return pass;
+  const uintptr_t address = address_of(problem, pass, is_traced ? TRACE : INSIDE);
+  if (!address || (is_differentiable && !(pass->outside = address_of(problem, pass, OUTSIDE)))) return pass;
   if (is_traced) {
     Slots slots = {.values = values};
     if (trace_best(problem, job, (Trace *)address, &slots)) return NULL;
@@ -167,7 +187,7 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
     }
   } else {
     if (is_differentiable) {
-      const uintptr_t measure = address_of(problem, job, KEPT_SIZE);
+      const uintptr_t measure = address_of(problem, pass, KEPT_SIZE);
       if (!measure) return pass;
       if (((KeptSize *)measure)(job, &job->kept_size)) return NULL;
       job->kept = TAKE(problem->scratch, real, job->kept_size);
@@ -192,7 +212,7 @@ static void accumulate(real **total, real *values, int64_t count, real scale) {
 static int reduce_backward(Problem *problem, const Pass *pass, const double *weights) {
   Scratch *scratch = problem->scratch;
   const int64_t given = problem->is.given, *totals = problem->totals;
-  void **gradients = TAKE_ZEROS(scratch, void *, problem->operand_count);
+  void **gradients = TAKE_ZEROS(scratch, void *, problem->operand_count + 1); /* a product has one more */
   for (int64_t n = 0; n < problem->is.reals; n++) {
     if (!problem->is_differentiated[n]) continue;
     if (problem->is_shared[n]) gradients[n] = TAKE_ZEROS(scratch, double, totals[n]);
@@ -267,9 +287,9 @@ static int find_marginals(Problem *problem, const Pass *pass, real *rows) {
   Scratch *scratch = problem->scratch;
   const Settings is = problem->is;
   const Layout *layout = problem->layout;
-  const int is_in_place = is.outputs && !layout->positions && problem->assigned->width == layout->widest;
+  const int is_in_place = is.outputs && !is.spells && !layout->positions && problem->assigned->width == layout->widest;
   if (!is_in_place) memset(rows, 0, layout->size * layout->widest * sizeof *rows);
-  void **gradients = TAKE_ZEROS(scratch, void *, problem->operand_count);
+  void **gradients = TAKE_ZEROS(scratch, void *, problem->operand_count + 1);
   for (int64_t n = is.given + !is.variables; n <= is.given + is.outputs; n++)
     gradients[n] = is_in_place ? rows : TAKE(scratch, real, problem->totals[n]);
   double *ones = TAKE(scratch, double, problem->samples);
@@ -284,7 +304,8 @@ static int find_marginals(Problem *problem, const Pass *pass, real *rows) {
   memset(states, 0, bytes);
   if (((Outside *)pass->outside)(&pass->job, ones, gradients, states, firsts)) return 0;
   if (is.variables) sum_over_settings(problem, gradients[is.given], states, rows);
-  for (int64_t n = 0; n < is.outputs; n++)
+  if (is.spells == SPELLS_SPANS) add_tag_marginals(problem, gradients[is.given + 1], rows);
+  for (int64_t n = 0; n < is.outputs && !is.spells; n++)
     finish_marginals(problem, problem->assigned + n, gradients[is.given + 1 + n], rows);
   return 1;
 }

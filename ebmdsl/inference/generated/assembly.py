@@ -14,11 +14,12 @@ from ebmdsl.inference.generated.native import pass_address
 from ebmdsl.inference.plan import NativeSolver
 from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.program import Program, Tables
-from ebmdsl.program.recurrence import Recurrence
+from ebmdsl.program.recurrence import SETS, Recurrence
 
 # The samples that share vectors are picked from a whole group, so a large one leaves fewer lanes idle.
 _GROUP_SCALE = 32
 _FORMS, _WANTED = ("waves", "samples"), 1  # mirror assembly.h
+_NOTHING, _SEQUENCE, _SPANS = range(3)  # what a lattice spells; mirrors charts.h
 
 
 class _Builds:
@@ -29,14 +30,15 @@ class _Builds:
 
     def __init__(self, recurrence: Recurrence, dtype: np.dtype[Any]) -> None:
         self._recurrence, self.dtype = recurrence, dtype
-        self.addresses = np.zeros((len(_FORMS), 2, 2, 4), np.uint64)  # by form, sums, counts and pass
+        self.addresses = np.zeros((len(SETS), len(_FORMS), 2, 2, 4), np.uint64)  # by set, form, sums, counts and pass
 
     def __call__(self) -> None:
-        for form, sums, counts, number in np.argwhere(self.addresses == _WANTED).tolist():
+        for over, form, sums, counts, number in np.argwhere(self.addresses == _WANTED).tolist():
             with contextlib.suppress(UnservedError):
                 semiring = semiring_of(sums == 1, counts == 1, False)
-                address = pass_address(self._recurrence, _FORMS[form], semiring, self.dtype, number)
-                self.addresses[form, sums, counts, number] = address
+                recurrence = self._recurrence.by_set[SETS[over]]
+                address = pass_address(recurrence, _FORMS[form], semiring, self.dtype, number)
+                self.addresses[over, form, sums, counts, number] = address
 
 
 def native_solver(
@@ -50,12 +52,11 @@ def native_solver(
         return None
     if any(source.counts_tags or any(term.sums for term in source.terms) for source in sources):
         return None
-    lists = [(lattice.name, lattice.axes)]
-    if lattice.output:
-        field = program.schema.field(lattice.output)
+    lists, sets = [(lattice.name, lattice.axes)], SETS[:2]
+    if lattice.output and (field := program.schema.field(lattice.output)).is_sequence:
+        sets = SETS[:2] if lattice.variables else SETS  # a path may also be wrong in its variables
         lists.append((field.name, (str(field.values) if field.kind == "label" else None,)))
     settings = functools.partial(_settings, lattice, order, sources[0], _Builds(lattice.recurrence, dtype))
-    sets = ("all",) if lattice.output else ("all", "truth")  # the product with a given sequence is listed
     header = "inference/generated/assembly.h"
     return NativeSolver(header, settings, sets, takes, lattice.recurrence.measure, tuple(lists), _GROUP_SCALE)
 
@@ -73,7 +74,9 @@ def _settings(lattice: Lattice, order: Sequence[str], energy: Tables, builds: _B
         *(recurrence.numbers, len(energy.differentiated), len(recurrence.shared)),
         *(len(lattice.variables), len(lattice.axes), len(recurrence.outputs), recurrence.most_sets),
         max((rule.sources for rule in rules), default=1),
-        *(recurrence.has_sample_lanes, lattice.output is not None),
+        recurrence.has_sample_lanes,
+        _NOTHING if lattice.output is None else _SPANS if recurrence.outputs else _SEQUENCE,
+        len(lattice.axes) if recurrence.label_axis is None else recurrence.label_axis,
         *recurrence.shared,
         *energy.differentiated,
         *map(order.index, [*lattice.variables, *recurrence.outputs]),

@@ -16,6 +16,8 @@ typedef struct {
   int64_t number, integer, minimum_length, free_energy, free_energy_a_step, spare_arcs, growth, traced_arcs;
 } Limits;
 
+enum { SPELLS_NOTHING, SPELLS_SEQUENCE, SPELLS_SPANS };
+
 /* From `_settings` in assembly.py. The arrays that `Problem` points to follow it. */
 typedef struct {
   uint64_t builder, addresses;
@@ -23,6 +25,7 @@ typedef struct {
   int64_t numbers, reals, given; /* `given` counts the real operands and those of integers */
   int64_t variables, axes, outputs, most_sets, most_sources;
   int64_t has_sample_lanes, spells;
+  int64_t label_axis; /* see program/recurrence.py; `axes` for none */
 } Settings;
 
 /* An output or latent that arcs set. It has a row for each element of each sample. */
@@ -145,6 +148,13 @@ static int take_operands(Problem *problem, int64_t measure) {
   return 1;
 }
 
+/* The elements of spans are segments, which have a value for O and one for each kind; see spelling.h. */
+static void take_segments(Problem *problem, const int64_t *elements) {
+  int64_t *starts = TAKE_ZEROS(problem->scratch, int64_t, problem->samples + 1);
+  for (int64_t sample = 0; sample < problem->samples; sample++) starts[sample + 1] = starts[sample] + elements[sample];
+  problem->assigned->starts = starts, problem->assigned->width = (problem->assigned->width + 1) / 2;
+}
+
 /* Reads the results of `Recurrence.measure`. Returns 0 if the samples are left to Python. */
 static int take_sizes(Problem *problem) {
   const Settings is = problem->is;
@@ -159,7 +169,8 @@ static int take_sizes(Problem *problem) {
         .variable = variable, .width = layout->variables[variable].width,
         .starts = layout->positions ? layout->first_elements[variable] : layout->starts,
         .defaults = defaults[n][0] >= 0 ? defaults[n] : NULL};
-    for (int64_t sample = 0; sample < problem->samples; sample++)
+    if (is.spells == SPELLS_SPANS) take_segments(problem, elements[n]);
+    for (int64_t sample = 0; sample < problem->samples && !is.spells; sample++)
       if (elements[n][sample] != own.starts[sample + 1] - own.starts[sample] ||
           (own.defaults && (uint64_t)own.defaults[sample] >= (uint64_t)own.width))
         return 0;
@@ -337,7 +348,7 @@ static Job job_for(const Problem *problem, int64_t over, double beta) {
   job.operands = memcpy(operands, job.operands, problem->operand_count * sizeof *operands);
   job.beta = beta * problem->extras.scale;
   if (problem->is.variables) operands[given] = prior_within(problem, over);
-  for (int64_t n = 0; n < outputs; n++) {
+  for (int64_t n = 0; n < outputs && !problem->is.spells; n++) {
     const real *choices = operands[given + 1 + n] = choices_within(problem, problem->assigned + n, over);
     if ((operands[given + 1 + outputs + n] = required_elements(problem, problem->assigned + n, choices, agreed)))
       job.agreed = agreed;

@@ -96,3 +96,8 @@ def trace(job: Job, seeds: Array, starts: Array) -> Traced:
     slots = np.int64(seeds.shape[1]), device.put(seeds, np.uint64), device.put(starts, np.int64)
     solved.run("trace", solved.values, *slots, records, lengths, energies)
     return Traced(*map(to_host, (solved.values, energies, lengths, records)))
+
+
+def search(job: Job, seeds: Array, starts: Array) -> Traced:
+    """The search is serial, so the host runs it on the listed arcs."""
+    raise UnservedError

@@ -303,3 +303,22 @@ static void traced(Run *run, i64 first, void *const *arguments) {
 
 int ebm_trace(const Job *job, const Slots *slots) { return each_group(job, traced, (void *[]){(void *)slots}); }
 #endif
+
+#ifdef EBM_HAS_SEARCH
+static void searched(Run *run, i64 first, void *const *arguments) {
+  const Slots *slots = arguments[0];
+  run->kept_used = 0;
+  open_group(run, first, FOR_TRACE);
+  solve_group(run);
+  Search search = {.scratch = &run->scratch};
+  for (int lane = 0; lane < run->count; lane++) {
+    const i64 slot = run->samples[lane] * slots->ranks;
+    if (!isfinite(slots->values[run->samples[lane]] = value_in(run, lane))) continue;
+    search_paths(&search, &run->frame, lane, slots->ranks, slots->starts + slot, slots->records, slots->lengths + slot,
+                 slots->energies + slot);
+    if (should_stop(0)) longjmp(run->failure, 1);
+  }
+}
+
+int ebm_search(const Job *job, const Slots *slots) { return each_group(job, searched, (void *[]){(void *)slots}); }
+#endif

@@ -65,3 +65,6 @@ class RecurrenceKernels(Protocol):
 
     def trace(self, job: Job, seeds: Array, starts: Array) -> Traced:
         """A derivation for each of the `seeds` [samples, ranks], in the slots between these `starts`."""
+
+    def search(self, job: Job, seeds: Array, starts: Array) -> Traced:
+        """Likewise the best paths with distinct outputs. The `seeds` only give their number."""

@@ -53,6 +53,7 @@ _OUTSIDE = Function(
     state_firsts=In(np.int64, optional=True),
 )
 _TRACE = Function("ebm_trace", job=_JOB, slots=_SLOTS)
+_SEARCH = Function("ebm_search", job=_JOB, slots=_SLOTS)
 _KEPT_SIZE = Function("ebm_kept_size", job=_JOB, size=Out(np.int64))
 _GROUP_LANES = Function(
     "ebm_group_lanes",
@@ -81,7 +82,7 @@ def _build(source: str) -> ctypes.CDLL:
 @functools.lru_cache(256)
 def _library(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[Any]) -> Library:
     source = functools.cache(lambda: recurrence_source(recurrence.read(FILES[form]), semiring, dtype))
-    return Library(source, dtype, _build, [[_TRACE], [_OUTSIDE]])
+    return Library(source, dtype, _build, [[_TRACE], [_OUTSIDE], [_SEARCH]])
 
 
 def pass_address(recurrence: Recurrence, form: str, semiring: str, dtype: np.dtype[Any], number: int) -> int:
@@ -102,16 +103,17 @@ _GROUPING = Library(lambda: specialised(FLOAT64, "inference/generated/lane_group
 
 def _grouping(sizes: Sizes) -> tuple[str, list[Array]]:
     """The form of the recurrence to run, and the *run* of samples that each thread takes."""
-    if _grouping not in (space := sizes.space).cache:
+    space = sizes.space
+    if _grouping not in sizes.cache:
         count, order, together = space.batch.count, np.arange(space.batch.count), np.ones(1, np.int64)
         if sizes.recurrence.has_sample_lanes and count > 1:
-            axes, states = np.array(space.measure.axes, np.int64), sizes.states.astype(np.int64)
+            axes, states = np.array(sizes.held_axes, np.int64), sizes.held_states.astype(np.int64)
             _GROUPING.call(_GROUP_LANES, count, len(axes), axes, states, order, together)
         groups = np.arange(count) // together
         threads = useful_threads(sizes.recurrence, space.batch, int(groups[-1]) + 1)
         runs = [order[groups % threads == thread] for thread in range(threads)]
-        space.cache[_grouping] = "samples" if together[0] > 1 else "waves", runs
-    return space.cache[_grouping]  # type: ignore[no-any-return]
+        sizes.cache[_grouping] = "samples" if together[0] > 1 else "waves", runs
+    return sizes.cache[_grouping]  # type: ignore[no-any-return]
 
 
 class _Call:
@@ -191,6 +193,15 @@ def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
 
 def trace(job: Job, seeds: Array, starts: Array) -> Traced:
     """The way back."""
+    return _traced(_TRACE, job, seeds, starts)
+
+
+def search(job: Job, seeds: Array, starts: Array) -> Traced:
+    """The search of search.h."""
+    return _traced(_SEARCH, job, seeds, starts)
+
+
+def _traced(function: Function, job: Job, seeds: Array, starts: Array) -> Traced:
     # NumPy asks for huge pages, which for a long sample saves more time than the pass takes. Waves leave gaps.
     call, states = _Call(job), int(job.sizes.states.max())
     if call.form == "waves" and states > _MANY_STATES and job.beta == np.inf:
@@ -198,5 +209,5 @@ def trace(job: Job, seeds: Array, starts: Array) -> Traced:
     records = np.empty((starts[-1], job.record_width), np.int32)
     found = Traced(np.empty(len(seeds)), np.full(seeds.shape, np.inf), np.zeros(seeds.shape, np.int64), records)
     slots = call.library.pack(_SLOTS, ranks=seeds.shape[1], seeds=seeds, starts=starts, **found._asdict())
-    call.run(_TRACE, [[slots]] * len(call.runs))
+    call.run(function, [[slots]] * len(call.runs))
     return found

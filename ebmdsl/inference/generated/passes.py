@@ -11,7 +11,14 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.inference.chart.derivations import progressions
-from ebmdsl.inference.generated.interface import TRACE_IS_FULL, TRACE_IS_LOST, Job, RecurrenceKernels, UnservedError
+from ebmdsl.inference.generated.interface import (
+    TRACE_IS_FULL,
+    TRACE_IS_LOST,
+    Job,
+    RecurrenceKernels,
+    Traced,
+    UnservedError,
+)
 from ebmdsl.inference.generated.limits import limits_of
 from ebmdsl.inference.generated.operands import Sizes
 from ebmdsl.inference.passes import Derivations, Extras, Gradients, Inside
@@ -48,6 +55,7 @@ class GeneratedPasses:
         added = added if self._scale == 1 else [None if table is None else table / self._scale for table in added]
         mistakes = [self._batch.place(counts[name]) if name in counts else None for name in names]
         tables = [*self._energy.extra_tables, *sizes.integers(dtype), *added, *mistakes]
+        tables += [] if sizes.sequences is None else [sizes.as_reals(sizes.sequences, dtype)]
         as_flat = self._batch.kernels.arrays.ascontiguousarray
         operands = [None if table is None else as_flat(table, dtype).reshape(-1) for table in tables]
         for operand, size in zip(operands, sizes.totals, strict=True):
@@ -89,9 +97,9 @@ class GeneratedPasses:
             cut = len(wanted)
             wanted += [
                 extras.prior is not None,
-                *(wants_states or name in extras.choices for name in names),
-                *[False] * len(names),
+                *(wants_states or (name in extras.choices and name in sizes.space.chart.assigned) for name in names),
             ]
+            wanted += [False] * (len(sizes.totals) - len(wanted))
             found, states = outside(np.asarray(weights, np.float64), wanted, wants_states)
             of_tables = [
                 zeros(table.shape, batch.dtype)
@@ -104,8 +112,8 @@ class GeneratedPasses:
                 of_tables,
                 zeros(sizes.totals[cut], batch.dtype) if prior is None else prior,
                 {
-                    n: flat.reshape(sizes.space.shape(n))
-                    for n, flat in zip(names, choices, strict=False)
+                    name: flat.reshape(int(elements.sum()), width)
+                    for name, flat, elements, width in zip(names, choices, sizes.elements, sizes.widths, strict=False)
                     if flat is not None
                 },
                 None if states is None else batch.real(states),
@@ -132,6 +140,17 @@ class GeneratedPasses:
 
     def draw(self, extras: Extras, beta: float, seeds: Array) -> Derivations:
         """A random derivation for each of the uint64 `seeds` [samples, ranks]."""
+        return self._traced(extras, beta, seeds, self._kernels.trace)
+
+    def search(self, extras: Extras, count: int) -> Derivations:
+        """The `count` best paths with distinct outputs, in a lattice that spells one."""
+        if count * self._batch.count > limits_of(self._sizes.recurrence, self._batch.dtype).traced_arcs:
+            raise UnservedError
+        return self._traced(extras, math.inf, np.zeros((self._batch.count, count), np.uint64), self._kernels.search)
+
+    def _traced(
+        self, extras: Extras, beta: float, seeds: Array, trace: Callable[[Job, Array, Array], Traced]
+    ) -> Derivations:
         assert extras.over != "wrong"
         space, limits = self._sizes.space, limits_of(self._sizes.recurrence, self._batch.dtype)
         room = np.repeat(space.most_sources * sum(space.measure.axes) + limits.spare_arcs, seeds.shape[1])
@@ -139,7 +158,7 @@ class GeneratedPasses:
             starts = ops.starts(room)
 
             def run(job: Job, starts: Array = starts) -> Any:
-                return (found := self._kernels.trace(job, seeds, starts)).values, found
+                return (found := trace(job, seeds, starts)).values, found
 
             _, found = self._run(extras, beta, run)
             lengths = found.lengths.reshape(-1)

@@ -61,25 +61,17 @@ class RecurrencePlan(Plan):
         """Lines for `check` on what is generated."""
         if self.lattice.recurrence is None or self.options.beam:
             return [f"  It has no generated recurrence, because {self.lattice.why_no_recurrence or 'it has a beam'}."]
-        lines = [f"  {line}" for line in self.lattice.recurrence.summary]
-        if spelled := self.lattice.output:
-            lines.append(f"  The arcs are still listed for data that gives '{spelled}', and to search among sequences.")
-        return lines
+        return [f"  {line}" for line in self.lattice.recurrence.summary]
 
-    def _has_recurrence(self, batch: Batch) -> bool:
-        """False for given sequences: the product with one keeps only the few states that can spell it, if listed."""
-        if self.lattice.recurrence is None or self.options.beam:
-            return False
-        if self.lattice.output is None:
-            return True
-        field = self.program.schema.field(self.lattice.output)  # a sequence that is not given has a negative label
-        return bool((batch.column(field.name) < 0).all() and batch.data.counts(field.shape).all())
+    @property
+    def _has_recurrence(self) -> bool:
+        return self.lattice.recurrence is not None and not self.options.beam
 
     def runs_recurrence(self, batch: Batch) -> bool:
-        return batch.is_fused and batch.count > 0 and self._has_recurrence(batch)
+        return batch.is_fused and batch.count > 0 and self._has_recurrence
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
-        if self.lattice.recurrence is None or self.options.beam:
+        if not self._has_recurrence:
             return None
         from ebmdsl.inference.generated.assembly import native_solver
 
@@ -93,7 +85,7 @@ class RecurrencePlan(Plan):
         return useful_threads(self.lattice.recurrence, batch, batch.count) == 1
 
     def inference_work(self, batch: Batch) -> int:
-        if self.lattice.recurrence is None or not self._has_recurrence(batch):
+        if self.lattice.recurrence is None or not self._has_recurrence:
             return 0
         with np.errstate(all="ignore"):
             arcs = float(self.lattice.recurrence.arcs(batch)[0][0].sum())
@@ -144,10 +136,7 @@ class RecurrencePlan(Plan):
         energy, scale = next(((part, scale) for part, scale in parts if part.stands_for), (None, 0))
         if energy is None or not scale > 0 or (sizes := self._sizes(layout, cache)) is None:
             return listed()
-        from ebmdsl.inference.chart.problem import ChartProblem
-        from ebmdsl.inference.generated.passes import GeneratedPasses
-        from ebmdsl.inference.generated.problem import GeneratedProblem
+        from ebmdsl.inference.generated.problem import GeneratedProblem, problem_of
 
-        evaluated = [(part.at(), multiple) for part, multiple in parts]
-        generated = ChartProblem(sizes.space, evaluated, GeneratedPasses(sizes, energy.at(), scale))
+        generated = problem_of(sizes, [(part.at(), multiple) for part, multiple in parts], energy.at(), scale)
         return GeneratedProblem(generated, listed, self.lattice)

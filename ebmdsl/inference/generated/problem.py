@@ -1,6 +1,6 @@
 """Queries on a block by its generated recurrence, with the plan's other algorithms for what that does not serve.
 
-Those list the arcs, so they answer `arcs` and search among sequences, and they report faulty energies.
+Those list the arcs, so they answer `arcs`, and they report faulty energies.
 """
 
 import functools
@@ -13,7 +13,13 @@ import numpy as np
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import ImpossibleError
 from ebmdsl.inference.arcs import Arcs, Step
+from ebmdsl.inference.chart.problem import ChartProblem
+from ebmdsl.inference.chart.solver import ChartSolver
 from ebmdsl.inference.generated.interface import UnservedError
+from ebmdsl.inference.generated.operands import Sizes
+from ebmdsl.inference.generated.passes import GeneratedPasses
+from ebmdsl.inference.generated.spans import SpanSolver
+from ebmdsl.inference.generated.spelling import SequenceSolver, SpellingProblem
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem, RandomState
 from ebmdsl.inference.tables import Evaluated
@@ -21,6 +27,15 @@ from ebmdsl.program.lattice import Lattice
 from ebmdsl.program.program import Query
 
 Result = TypeVar("Result")
+
+
+def problem_of(sizes: Sizes, parts: Sequence[tuple[Evaluated, float]], energy: Evaluated, scale: float) -> Problem:
+    """The problem that the recurrence alone answers. `energy` is among the `parts`, with the multiple `scale`."""
+    space = sizes.space
+    if space.lattice.output is None:
+        return ChartProblem(ChartSolver(space, parts, GeneratedPasses(sizes, energy, scale)))
+    solver = SpanSolver if space.lattice.output in space.layout.fields else SequenceSolver
+    return SpellingProblem(solver(sizes, parts, energy, scale))
 
 
 class GeneratedProblem(Problem):
@@ -31,7 +46,7 @@ class GeneratedProblem(Problem):
 
     def __init__(self, generated: Problem, listed: Callable[[], Problem], lattice: Lattice) -> None:
         self.layout, self._generated, self._is_path = generated.layout, generated, lattice.chart is None
-        self._spells = lattice.output is not None
+        self._spans = [name for name in [lattice.output] if name in self.layout.fields]
         self._listed = functools.cache(listed)
         self._listed_outcomes: list[Outcome] = []
 
@@ -60,7 +75,7 @@ class GeneratedProblem(Problem):
 
     @property
     def tiltable(self) -> Sequence[str]:
-        return list(self.further_shapes) if self._is_path else ()
+        return [*self.further_shapes, *map(str, self._spans)] if self._is_path else ()
 
     def tilted(self, energies: Mapping[str, Array]) -> Problem:
         return self._listed().tilted(energies)
@@ -91,8 +106,6 @@ class GeneratedProblem(Problem):
         return list(totals.items())
 
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
-        if self._spells and (count > 1 or latent_beta < math.inf):
-            return self._listed().best(over, count, latent_beta)
         return self._answer(lambda problem: problem.best(over, count, latent_beta))
 
     def predict(self, over: Over, latent_beta: float) -> Outcome:

@@ -27,6 +27,7 @@ from ebmdsl.inference.lattice.machines import selectors
 from ebmdsl.inference.lattice.structure import Structure, composed, structure_of
 from ebmdsl.inference.layout import Layout
 from ebmdsl.inference.measure import Measure
+from ebmdsl.inference.segments import wrong_tags
 from ebmdsl.program.lattice import AGREES, DIFFERS, MISTAKES, Lattice
 
 # A composition with more arcs than this for each sample is made again when needed, rather than kept for all the data.
@@ -143,12 +144,8 @@ class Assembly:
         """
 
         def count() -> Array:
-            assert self.output is not None
-            labels, name = self.given.positions.copy(), self.output.name
-            labels[self.layout.positions[name]] = spans.well_formed(
-                self._tags, self.batch.data.counts(self.output.shape)
-            )
-            mistakes = self.segments.sums((~self._agreeing(name, labels)).astype(np.int32)).reshape(-1).clip(0)
+            by_tag = wrong_tags(self.layout, str(self.lattice.output), self.given.positions)
+            mistakes = self.segments.sums(by_tag).reshape(-1).clip(0)
             return self.batch.place(mistakes.astype(np.min_scalar_type(ops.longest(mistakes))))
 
         mistakes, real = self.keep("spans", count), self.batch.dtype.type

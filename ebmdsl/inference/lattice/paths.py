@@ -9,6 +9,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference import segments
 from ebmdsl.inference.lattice import spans
 from ebmdsl.inference.lattice.assembly import Assembly
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, Paths
@@ -73,7 +74,7 @@ def _fill(
     if assembly.output and assembly.has_spans:
         first, lengths = spans.covers(measure, structure, samples, arcs, steps)
         first = first + assembly.batch.data.starts(assembly.output.shape)[samples]
-        tokens, tags, _ = spans.tags_along(first, np.maximum(lengths, 0), labels)
+        tokens, tags, _ = segments.tags_along(first, np.maximum(lengths, 0), labels)
         outcome.labels[layout.positions[assembly.output.name][tokens]] = tags
     elif assembly.output:
         emits, domain = labels != EMPTY, str(assembly.output.values) if assembly.output.kind == "label" else None

@@ -1,4 +1,4 @@
-"""Lattices whose output is spans. These are stored as BIO tags: 0 is O, and kind k has B at 1 + 2k and I at 2 + 2k.
+"""Lattices whose output is spans; inference/segments.py says how those are stored as BIO tags.
 
 An arc covers the tokens between the first coordinates of its two states, and its label is their kind, or EMPTY for O.
 Whether it agrees with the given tags is then a matter of that arc alone. So tables that the arcs read can select the
@@ -14,25 +14,11 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError
+from ebmdsl.inference import segments
 from ebmdsl.inference.lattice.kernels.interface import EMPTY, FINAL, NO_READ, OTHER
 from ebmdsl.inference.lattice.machines import SAME, Transducers, read_of
 from ebmdsl.inference.lattice.structure import Structure
 from ebmdsl.inference.measure import Measure
-
-
-def well_formed(tags: Array, lengths: Array) -> Array:
-    """The tags, with B for each I that continues nothing, as in the CoNLL scorer. After a missing tag, an I stays."""
-    before = np.roll(tags, 1)
-    before[ops.firsts(lengths)[lengths > 0]] = 0
-    return np.asarray(tags - ((tags > 0) & (tags % 2 == 0) & (before >= 0) & (before != tags) & (before != tags - 1)))
-
-
-def _first_tags(kinds: Array) -> Array:
-    return np.where(kinds == EMPTY, 0, 1 + 2 * kinds)
-
-
-def _later_tags(kinds: Array) -> Array:
-    return np.where(kinds == EMPTY, 0, 2 + 2 * kinds)
 
 
 def covers(measure: Measure, structure: Structure, samples: Array, arcs: Array, steps: Array) -> tuple[Array, Array]:
@@ -42,12 +28,6 @@ def covers(measure: Measure, structure: Structure, samples: Array, arcs: Array, 
     stop = measure.coordinates(samples, targets, steps)[:, 0]
     # States 0 and 1 are the start and the end, whose arcs cover nothing.
     return first, np.where((sources < 2) | (targets < 2), 0, stop - first)
-
-
-def tags_along(firsts: Array, lengths: Array, kinds: Array) -> tuple[Array, Array, Array]:
-    """For each token that some arcs cover: its number, its tag, and its arc."""
-    arcs, offsets = ops.segment_ids(lengths), ops.ordinals(lengths)
-    return firsts[arcs] + offsets, np.where(offsets == 0, _first_tags(kinds[arcs]), _later_tags(kinds[arcs])), arcs
 
 
 class Segments:
@@ -77,27 +57,22 @@ class Segments:
         """For each arc, the read of its segment's entry in this table."""
         return np.where(self.of_arcs == EMPTY, NO_READ, read_of(table, self.of_arcs))
 
-    def _tokens(self) -> Array:
-        """[rows, segments]: the first token. It is out of range only where no arc is."""
-        rows = np.repeat(self._starts[:-1], self._steps) + ops.ordinals(self._steps)
-        return np.asarray(rows[:, None] + self._segments[:, 0])
+    def _rows(self) -> Array:
+        """The token at each step of each sample."""
+        return np.asarray(np.repeat(self._starts[:-1], self._steps) + ops.ordinals(self._steps))
 
     def sums(self, by_tag: Array) -> Array:
         """[rows, segments]: the sum over each one's tokens of its tag's entry in `by_tag`, [tokens, tags]."""
-        _, lengths, kinds = self._segments.T
-        before = np.zeros((len(by_tag) + 1, by_tag.shape[1]), by_tag.dtype)
-        np.cumsum(by_tag, 0, out=before[1:])
-        tokens, first, later = self._tokens(), _first_tags(kinds), _later_tags(kinds)
-        at_first = ops.gather(before, tokens + 1, first) - ops.gather(before, tokens, first)
-        return np.asarray(
-            at_first + ops.gather(before, tokens + lengths, later) - ops.gather(before, tokens + 1, later)
-        )
+        runs, numbers = np.unique(self._segments[:, :2], axis=0, return_inverse=True)
+        sums = segments.sums_of_all_kinds(by_tag, self._rows()[:, None] + runs[:, 0], runs[:, 1])
+        return np.asarray(sums[:, numbers.reshape(-1), self._segments[:, 2] + 1])
 
     def tag_marginals(self, probabilities: Array, tags: int) -> Array:
         """[tokens, tags], from the probability of each segment at each step."""
-        rows, segments = np.nonzero(probabilities := probabilities.reshape(self._steps.sum(), self.count))
-        tokens, token_tags, segment_ids = tags_along(self._tokens()[rows, segments], *self._segments[segments, 1:].T)
-        return ops.scatter_add(probabilities[rows, segments][segment_ids], (self._starts[-1], tags), tokens, token_tags)
+        rows, numbers = np.nonzero(probabilities := probabilities.reshape(self._steps.sum(), self.count))
+        offsets, lengths, kinds = self._segments[numbers].T
+        firsts, shape = self._rows()[rows] + offsets, (self._starts[-1], tags)
+        return segments.tag_marginals(probabilities[rows, numbers], firsts, lengths, kinds, shape)
 
     def pairs(self, agrees: int, differs: int) -> Transducers:
         """An acceptor of the sequences of segments that differ from the given tags.

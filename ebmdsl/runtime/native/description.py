@@ -64,10 +64,11 @@ class Description:
         self.functions = functions = functions_of(program, loss, solver) or []
         self.products = [product for function in functions for product in function.products]
         self.layers = [name for function in functions for name in function.layers]
-        self.sizes = (*program.schema.sizes, *program.schema.size_formulas)
+        self._sequences = [field for field in program.schema.fields if field.is_sequence]
+        self.sizes = (*program.schema.sizes, *program.schema.size_formulas, *(str(f.shape[0]) for f in self._sequences))
         read = {name for function in functions for name in function.columns}
         read |= {product.features for product in self.products}
-        read |= {field.name for field in program.schema.discrete if field.role == "output"}
+        read |= {field.name for field in (*program.schema.discrete, *self._sequences) if field.role == "output"}
         self.columns = [field for field in program.schema.fields if field.name in read]
         self.inputs = [field for field in self.columns if any(field.name in each.inputs for each in functions)]
         dense = {name for function in functions for name in function.parameters}
@@ -136,6 +137,7 @@ class Description:
             product_count=len(self.products),
             function_count=len(functions),
             measure=len(sources) if self._solver.measure else NO_SLOT,
+            sequence=next(map(self._program.schema.fields.index, self._sequences), NO_SLOT),
             term_count=len(terms),
             part_count=len(parts),
             problem_count=len(problems),
@@ -174,7 +176,7 @@ class Description:
             is_variable, width = field in self._program.schema.discrete, math.prod(field.inner)
             row_bytes = {"features": 0, "real": dtype.itemsize * width}.get(field.kind, 8 * (is_variable or width))
             gradient = 1 + len(self.products) + self.inputs.index(field) if field in self.inputs else NO_SLOT
-            shape = self._shape(field.shape if is_variable else () if field.is_sequence else field.outer)
+            shape = self._shape(field.shape if is_variable else field.outer)
             rows.append(
                 (
                     slot if field in self.columns else NO_SLOT,

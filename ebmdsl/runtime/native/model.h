@@ -74,6 +74,7 @@ typedef struct {
   int64_t size_count, field_count, variable_count, parameter_count, product_count;
   int64_t function_count; /* the energy's comes first, and a loss's formula last */
   int64_t measure;        /* the number of the solver's own function, or NO_SLOT */
+  int64_t sequence;       /* the field of an output that is a sequence, or NO_SLOT */
   int64_t term_count, part_count, problem_count, query_count;
   int64_t group_rows; /* how many rows of samples fill the cache */
   int64_t labels;     /* the most values that a variable has; a session adds those that sizes give */

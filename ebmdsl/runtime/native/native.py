@@ -52,6 +52,7 @@ MODEL = Struct(
     product_count=INT64,
     function_count=INT64,
     measure=INT64,
+    sequence=INT64,
     term_count=INT64,
     part_count=INT64,
     problem_count=INT64,

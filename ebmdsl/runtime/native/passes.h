@@ -228,6 +228,10 @@ static Problem *problem_of(Session *session, int64_t number) {
   int64_t count = 0;
   Summand *summands = TAKE(session->scratch, Summand, model->term_count);
   Extras extras = {.routing = &session->routing, .lists = session->lists};
+  if (model->sequence != NO_SLOT) {
+    extras.sequence = session->group.columns[model->sequence];
+    extras.sequence_lengths = session->group.sizes[~model->extents[model->fields[model->sequence].first_extent]];
+  }
   if (model->measure != NO_SLOT)
     extras.measures = session->frames[model->measure].indices, extras.lengths = session->frames[model->measure].lengths;
   for (const Part *part = model->parts; part < model->parts + model->part_count; part++) {

@@ -42,3 +42,7 @@ class Rules:
     axes: tuple[Index, ...]
     exists: tuple[Expr, ...]  # the conditions on a state
     lines: tuple[Line, ...]
+    # Only where the lines spell an output: the variables that are outputs too; and for a sequence, an array that stands
+    # for a given one, with an unused first entry.
+    outputs: tuple[Index, ...] | None = None
+    given: Stored | None = None
