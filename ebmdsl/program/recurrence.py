@@ -14,7 +14,7 @@ from typing import Any
 FILES = {"samples": "recurrence_samples.c", "waves": "recurrence_waves.c", "threads": "recurrence_threads.cu"}
 # A lattice that spells a sequence has a recurrence for each set of paths. The last two are its *products* with a given
 # sequence; see compiler/recurrences/product.py.
-SETS = ("all", "truth", "wrong")
+SETS: tuple[str, ...] = ("all", "truth", "wrong")
 
 
 def file_of(file: str, over: str) -> str:

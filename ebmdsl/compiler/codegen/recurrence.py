@@ -40,7 +40,7 @@ def recurrence_sources(graph: Graph, file: str | None = None) -> dict[str, str]:
     """By file name, each form of the model's recurrence and of any products with a sequence; or just that in `file`."""
     if isinstance(recurrence := recurrence_of(graph), str):
         return {}
-    sources = {}
+    sources: dict[str, str] = {}
     for over in SETS if recurrence.rules.given else SETS[:1]:
         if wanted := [form for form in forms(recurrence) if file in (None, file_of(FILES[form], over))]:
             own = recurrence if over == "all" else recurrence.product(agrees=over == "truth")

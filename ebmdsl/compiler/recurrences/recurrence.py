@@ -12,7 +12,7 @@ from ebmdsl.compiler.recurrences.inequalities import is_number, minus
 from ebmdsl.compiler.recurrences.operands import array
 from ebmdsl.compiler.recurrences.order import ordered
 from ebmdsl.compiler.recurrences.product import label_axis, product
-from ebmdsl.compiler.recurrences.system import Term
+from ebmdsl.compiler.recurrences.system import NotGeneratedError, Term
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.lattice.rules import Rules

@@ -76,7 +76,7 @@ class Sequences(NamedTuple):
 class _InProduct(Extras):
     """Keeps only the paths of the product that has these `sizes`."""
 
-    sizes: Sizes | None = None
+    sizes: Sizes = dataclasses.field(kw_only=True)
 
 
 class SequenceSolver(SpellingSolver):

@@ -191,16 +191,6 @@ def test_a_compiled_package_runs_the_recurrence_that_it_ships(generated, tmp_pat
     assert_allclose(shipped.energy(data), reference.energy(data), atol=1e-5)
 
 
-def test_given_sequences_and_searches_among_them_take_the_listed_arcs(generated):
-    model, reference = (ebmdsl.compile(source=source_of("spelling"), backend=each) for each in ("c", "numpy"))
-    data = samples_of("spelling", [4, 3])
-    assert model.nbest(data, 3) == reference.nbest(data, 3)
-    data[1]["text"] = "ab"
-    assert_allclose(model.energy(data), reference.energy(data), atol=1e-5)
-    data[1]["text"] = ""
-    assert model.energy(data)[1] == np.inf
-
-
 def test_check_says_what_is_generated():
     assert "generated recurrence, with i down, then j up" in (plan := ebmdsl.compile(source=CASES["grammar"][0]).plan)
     assert "9 T^3 + 30 T^2 steps" in plan

@@ -61,10 +61,13 @@ def compare(model, reference, data):
 
 def partly(data):
     """The samples, with some sequences and some tags missing."""
-    data = [{key: value for key, value in sample.items() if key != "text" or n % 2} for n, sample in enumerate(data)]
-    return [
-        x | {"chunk": [None if n % 3 else tag for n, tag in enumerate(x["chunk"])]} if "chunk" in x else x for x in data
-    ]
+    data = [sample.copy() for sample in data]
+    for number, sample in enumerate(data):
+        if "chunk" in sample:
+            sample["chunk"] = [None if n % 3 else tag for n, tag in enumerate(sample["chunk"])]
+        elif number % 2:
+            del sample["text"]
+    return data
 
 
 @cases
