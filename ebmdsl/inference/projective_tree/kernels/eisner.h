@@ -29,29 +29,41 @@ INLINE vec arc(int semiring, const Group *group, int64_t head, int64_t dependent
 /* The end of the range of k for which complete spans from i to k and from k + 1 to j may lie beneath an arc. */
 INLINE int64_t splits_end(const Group *group, int64_t i, int64_t j) { return i || group->all->is_multiroot ? j : 1; }
 
-/* The inside pass. Under SCALED, a `floor` that is not 0 is added wherever an underflow could have taken as much. */
-INLINE void fill_inside(int semiring, Arena *arena, const Group *group, Chart chart, double floor) {
+/* Both passes take this many right ends together, so that a long sentence's rows are fetched once for all of them. */
+#define ENDS_AT_ONCE 8
+
+/* Fills the spans between i and j. Under SCALED, a `floor` that is not 0 is added wherever an underflow could have
+ * taken as much. */
+INLINE void join_spans(int semiring, const Group *group, Chart chart, double floor, int64_t i, int64_t j) {
   const int64_t s = group->stride;
   vec *complete = chart.complete, *by_end = chart.by_end, *incomplete = chart.incomplete;
-  for (int64_t j = 0; j <= group->words; j++) {
-    leave_if_stopped(arena, (semiring == LOG_SPACE ? 75 : 2) * j * j);
-    complete[j * s + j] = by_end[j * s + j] = one(semiring), incomplete[j * s + j] = zero(semiring);
-    for (int64_t i = j - 1; i >= 0; i--) {
-      vec beneath = complete[j * s + i + 1], first = beneath, rightward = zero(semiring), leftward = zero(semiring);
-      for (int64_t k = i + 1; k < j; k++) {
-        beneath = plus_product(semiring, beneath, complete[i * s + k], complete[j * s + k + 1]);
-        rightward = plus_product(semiring, rightward, incomplete[i * s + k], by_end[j * s + k]);
-        leftward = plus_product(semiring, leftward, incomplete[j * s + k], by_end[i * s + k]);
-      }
-      if (splits_end(group, i, j) < j) beneath = first;
-      vec to_j = arc(semiring, group, i, j), to_i = arc(semiring, group, j, i);
-      if (floor) beneath += floor, to_j += floor, to_i += floor;
-      to_j = times(semiring, beneath, to_j), to_i = times(semiring, beneath, to_i);
-      if (floor) to_j += floor, to_i += floor;
-      incomplete[i * s + j] = to_j, incomplete[j * s + i] = to_i;
-      complete[i * s + j] = by_end[j * s + i] = plus(semiring, rightward, to_j);
-      complete[j * s + i] = by_end[i * s + j] = plus(semiring, leftward, to_i);
-    }
+  vec beneath = complete[j * s + i + 1], first = beneath, rightward = zero(semiring), leftward = zero(semiring);
+  for (int64_t k = i + 1; k < j; k++) {
+    beneath = plus_product(semiring, beneath, complete[i * s + k], complete[j * s + k + 1]);
+    rightward = plus_product(semiring, rightward, incomplete[i * s + k], by_end[j * s + k]);
+    leftward = plus_product(semiring, leftward, incomplete[j * s + k], by_end[i * s + k]);
+  }
+  if (splits_end(group, i, j) < j) beneath = first;
+  vec to_j = arc(semiring, group, i, j), to_i = arc(semiring, group, j, i);
+  if (floor) beneath += floor, to_j += floor, to_i += floor;
+  to_j = times(semiring, beneath, to_j), to_i = times(semiring, beneath, to_i);
+  if (floor) to_j += floor, to_i += floor;
+  incomplete[i * s + j] = to_j, incomplete[j * s + i] = to_i;
+  complete[i * s + j] = by_end[j * s + i] = plus(semiring, rightward, to_j);
+  complete[j * s + i] = by_end[i * s + j] = plus(semiring, leftward, to_i);
+}
+
+INLINE void fill_inside(int semiring, Arena *arena, const Group *group, Chart chart, double floor) {
+  const int64_t s = group->stride, words = group->words;
+  for (int64_t j = 0; j <= words; j++) {
+    chart.complete[j * s + j] = chart.by_end[j * s + j] = one(semiring);
+    chart.incomplete[j * s + j] = zero(semiring);
+  }
+  for (int64_t first = 1; first <= words; first += ENDS_AT_ONCE) {
+    const int64_t last = first + ENDS_AT_ONCE <= words ? first + ENDS_AT_ONCE - 1 : words;
+    leave_if_stopped(arena, (semiring == LOG_SPACE ? 75 : 2) * ENDS_AT_ONCE * last * last);
+    for (int64_t i = last - 1; i >= 0; i--)
+      for (int64_t j = i < first ? first : i + 1; j <= last; j++) join_spans(semiring, group, chart, floor, i, j);
   }
 }
 
@@ -93,6 +105,20 @@ INLINE void split_complete(int semiring, int64_t s, Chart inside, Chart outside,
   }
 }
 
+/* Passes the outside weights of the spans between i and j on to their parts. */
+INLINE void split_spans(int semiring, const Group *group, Chart inside, Chart outside, int64_t i, int64_t j) {
+  const int64_t s = group->stride;
+  split_complete(semiring, s, inside, outside, i, j);
+  split_complete(semiring, s, inside, outside, j, i);
+  vec weight = times(semiring, outside.incomplete[i * s + j], arc(semiring, group, i, j));
+  weight = plus_product(semiring, weight, outside.incomplete[j * s + i], arc(semiring, group, j, i));
+  for (int64_t k = i, end = splits_end(group, i, j); k < end; k++) {
+    int64_t left = i * s + k, right = j * s + k + 1;
+    outside.complete[left] = plus_product(semiring, outside.complete[left], weight, inside.complete[right]);
+    outside.complete[right] = plus_product(semiring, outside.complete[right], weight, inside.complete[left]);
+  }
+}
+
 /* Runs the outside pass, and replaces the group's weights by the marginals. The outside weight of a complete span is
  * the sum of its two entries. Returns the lanes in which each word's marginals add up to 1. */
 INLINE mask find_marginals(int semiring, Arena *arena, Group *group, Chart inside, Chart outside) {
@@ -104,19 +130,10 @@ INLINE mask find_marginals(int semiring, Arena *arena, Group *group, Chart insid
     outside.complete[group->lanes[lane].words][lane] = scale[lane];
     lengths[lane] = group->lanes[lane].words;
   }
-  for (int64_t j = words; j >= 1; j--) {
-    leave_if_stopped(arena, (semiring == LOG_SPACE ? 150 : 4) * j * j);
-    for (int64_t i = 0; i < j; i++) {
-      split_complete(semiring, s, inside, outside, i, j);
-      split_complete(semiring, s, inside, outside, j, i);
-      vec weight = times(semiring, outside.incomplete[i * s + j], arc(semiring, group, i, j));
-      weight = plus_product(semiring, weight, outside.incomplete[j * s + i], arc(semiring, group, j, i));
-      for (int64_t k = i, end = splits_end(group, i, j); k < end; k++) {
-        int64_t left = i * s + k, right = j * s + k + 1;
-        outside.complete[left] = plus_product(semiring, outside.complete[left], weight, inside.complete[right]);
-        outside.complete[right] = plus_product(semiring, outside.complete[right], weight, inside.complete[left]);
-      }
-    }
+  for (int64_t last = words; last >= 1; last -= ENDS_AT_ONCE) {
+    leave_if_stopped(arena, (semiring == LOG_SPACE ? 150 : 4) * ENDS_AT_ONCE * last * last);
+    for (int64_t i = 0; i < last; i++)
+      for (int64_t j = last; j > i && j > last - ENDS_AT_ONCE; j--) split_spans(semiring, group, inside, outside, i, j);
   }
   mask are_whole = (mask)(lengths > 0);
   for (int64_t m = 1; m <= words; m++) {
