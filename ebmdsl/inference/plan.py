@@ -41,6 +41,7 @@ class BlockPolicy(NamedTuple):
     thread_scale: float = 1  # of the fewest bytes that are worth a thread
     points: int = 1  # at how many values of the real variables the tables are evaluated at once
     threads_share_a_block: bool = False  # whether several threads work on a block that is the only one
+    lanes: int = 1  # how many samples the kernels take at once, so that a block with fewer is no quicker
 
 
 class DeviceWork(NamedTuple):

@@ -25,7 +25,8 @@ from ebmdsl.runtime.block import Block
 # A plan's `BlockPolicy` scales these two sizes.
 # Large enough that Python's share of the time is small, and small enough for a core's cache.
 _BLOCK_BYTES = 1 << 21
-# A block makes passes over the parameters and their gradients, so it may be as large as they are, up to this.
+# A block makes passes over the parameters and their gradients, so it may be as large as they are, up to this. The
+# same bounds a block that is enlarged to fill the SIMD lanes.
 _LARGEST_BLOCK_BYTES = 1 << 26
 # A native call keeps to the cache by itself, and sums each bundle of features once a block; see native/bundles.py.
 _BUNDLED_BLOCK_BYTES = 1 << 25
@@ -116,7 +117,8 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
         ends = ends + np.cumsum(workspace)
     shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
     block_bytes = residency.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES * policy.block_scale
-    block_bytes = max(block_bytes, min(_parameter_bytes(plan.program, batch), _LARGEST_BLOCK_BYTES))
+    full_lanes = policy.lanes * ends[-1] // batch.count
+    block_bytes = max(block_bytes, min(max(_parameter_bytes(plan.program, batch), full_lanes), _LARGEST_BLOCK_BYTES))
     if ends[-1] > block_bytes * shares and _shares_bundles(plan, batch):
         block_bytes = max(block_bytes, _BUNDLED_BLOCK_BYTES)
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))

@@ -94,6 +94,9 @@ class TreeBasePlan(ArcPlan):
     def algorithms(self, backend: str) -> TreeAlgorithms:
         """Those for the back end "c" or "numpy"."""
 
+    def block_policy(self, widths: Widths) -> BlockPolicy:
+        return BlockPolicy(lanes=8)
+
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
         names = [name for name, _ in self.program.order]
         labels = [widths.get(name, math.inf) for name in names if name != self.output.name]
