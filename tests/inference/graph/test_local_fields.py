@@ -77,3 +77,15 @@ def test_cuda_tracks_the_energy(cuda, labels):
     _, changes, total = cooled(task_of([random_pairs(seed, labels, 9, 12) for seed in range(2)], "cuda"), range(2, 6))
     assert_allclose(changes.sum(0), total)
     assert (changes != 0).sum() > 4
+
+
+@pytest.mark.parametrize("barrier", [1e3, 1e30])
+def test_cuda_draws_the_same_labels_with_and_without_fields(cuda, monkeypatch, barrier):
+    sample = random_pairs(0, 3, 14, 30)
+    sample["table"][:8, 1, 2] += barrier
+    task = task_of([sample], "cuda")
+    labels, changes, _ = cooled(task, range(12))
+    monkeypatch.setattr("ebmdsl.inference.graph.cuda.sweeper._FEWEST_SWEEPS_WITH_FIELDS", 99)
+    wanted, expected, _ = cooled(task, range(12))
+    assert_array_equal(labels, wanted)
+    assert_allclose(changes, expected, atol=1e-7)

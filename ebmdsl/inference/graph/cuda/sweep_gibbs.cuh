@@ -9,6 +9,7 @@
 #define EBM_SWEEP_GIBBS_CUH
 
 #include "../../../backends/random.h"
+#include "sweep_fields.cuh"
 #include "sweep_loopy.cuh"
 
 /* Inverse transform sampling: the last possible label such that those before it have at most the probability
@@ -31,14 +32,27 @@ INLINE i32 random_label(Row &energies, real beta, double quantile) {
   return -group_min(-label);
 }
 
+/* Makes the `Fields` of the labels. `largest_betas` is [samples]. */
+SWEEP_KERNEL start_fields(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, const double *largest_betas,
+                          const double *penalties, const i32 *labels, i64 *sums, double *scales) {
+  const Work work = DRAW_TASK(false);
+  if (states[work.sample] == IDLE) return;
+  const Graph graph = THE_GRAPH;
+  each_variable(work, [&](i32 v) {
+    start_field(graph, {sums, scales}, v, labels, penalties[work.sample], largest_betas[work.sample]);
+  });
+}
+
 /* A variable's random number depends on the sweep and on its rank alone, whichever thread draws it. A factor's inf
  * counts as the penalty above its worst finite entry. */
 SWEEP_KERNEL gibbs(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, const i64 *starts, const i32 *ranks,
                    const double *betas, i64 beta_step, const double *penalties, const u64 *seeds, i64 samples,
-                   i64 origin, i64 first_sweep, i64 sweeps, i32 *labels, double *changes) {
+                   i64 origin, i64 first_sweep, i64 sweeps, i32 *labels, i64 *sums, double *scales,
+                   double *changes) {
   const Work work = DRAW_TASK(false);
   if (states[work.sample] == IDLE) return;
   const Graph graph = THE_GRAPH;
+  const Fields fields = {sums, scales};
   const i64 first = starts[work.sample], count = starts[work.sample + 1] - first;
   const double penalty = penalties[work.sample];
   const u64 seed = seeds[work.sample];
@@ -47,17 +61,13 @@ SWEEP_KERNEL gibbs(GRAPH_PARAMETERS, SCHEDULE_PARAMETERS, const i8 *states, cons
     double change = 0;
     each_variable(work, [&](i32 v) {
       const i32 old = labels[v];
-      Row conditional = load(graph.unary, v), row;
-      each_edge(graph, v, [&](const Edge &edge) {
-        const Table &table = graph.tables[edge.table];
-        const real ceiling = table.has_inf ? (real)(table.worst + penalty) : INF;
-        conditional_row(graph, edge, counts[v], labels, row);
-        EACH_CHUNK(c) conditional.at[c] += min_of(row.at[c], ceiling);
-      });
-      row = conditional;
+      Row conditional = load(graph.unary, v);
+      add_field(graph, fields, v, labels, penalty, conditional);
+      Row row = conditional;
       i32 label = random_label(row, beta, uniform_by_byte(seed, sweep * count + ranks[v] - first));
       if (label < 0 || label == old) return;
       EACH_CHUNK(c) change += LABEL(c) == label ? conditional.at[c] : LABEL(c) == old ? -conditional.at[c] : 0;
+      if (scales) update_neighbours(graph, fields, v, labels, penalty, old, label);
       if (!LANE) labels[v] = label;
     });
     if (changes && change != 0) atomicAdd(changes + (sweep - origin) * samples + work.sample, change);

@@ -30,6 +30,7 @@ ON_HOST = ("cuts", "local", "mean_field")
 # if its messages are only to be copied to the spare arrays. The others are the orders of a sweep.
 _CARRIED = 2
 _FORWARD, _BACKWARD, _AT_ONCE = map(np.int32, range(3))
+_FEWEST_SWEEPS_WITH_FIELDS = 3  # making the local fields costs as much as a sweep without them
 
 
 class CudaSweeper(Sweeper):
@@ -162,13 +163,20 @@ class CudaSweeper(Sweeper):
         changes: Array | None = None,
     ) -> None:
         swept, placed = self._swept, self._swept.put_labels(labels)
+        states, placed_penalties = self._states(active), swept.per_sample("penalties", penalties, np.float64)
+        fields: tuple[Any, Any] = None, None  # the arrays of `Fields` in sweep_fields.cuh
+        if len(sweeps) >= _FEWEST_SWEEPS_WITH_FIELDS:
+            empty = swept.device.cupy.empty
+            fields = empty(swept.variables * swept.layout.width, np.int64), empty(swept.variables, np.float64)
+            largest = swept.per_sample("largest betas", np.atleast_2d(betas).max(0), np.float64)
+            swept.sweep("start_fields", swept.layout.at_once, states, largest, placed_penalties, placed, *fields)
         arguments = (
-            self._states(active),
+            states,
             swept.device.fixed(swept.structure.starts, np.int64),
             swept.device.fixed(swept.layout.ranks, np.int32),
             swept.device.put(betas, np.float64),
             np.int64(len(active) * (betas.ndim - 1)),
-            swept.per_sample("penalties", penalties, np.float64),
+            placed_penalties,
             swept.per_sample("seeds", seeds, np.uint64),
         )
         # A launch holds all sweeps, unless blocks have to wait for each other.
@@ -177,7 +185,7 @@ class CudaSweeper(Sweeper):
         sums = None if changes is None else self._zeros(changes.shape)
         for first in sweeps[::step]:
             numbers = map(np.int64, (len(active), sweeps.start, first, step))
-            swept.sweep("gibbs", schedule, *arguments, *numbers, placed, sums)
+            swept.sweep("gibbs", schedule, *arguments, *numbers, placed, *fields, sums)
         swept.get_labels(placed, labels)
         if changes is not None:
             np.copyto(changes, to_host(sums), where=active & self._chosen)
