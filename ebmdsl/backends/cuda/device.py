@@ -18,6 +18,11 @@ NVRTC_OPTIONS = ("--std=c++17",)
 _THREADS, _BLOCKS_A_PROCESSOR = 256, 32  # for `launch_each`: threads a block, and most blocks a multiprocessor
 
 
+def block_size(items: float, most: int) -> int:
+    """The threads of a block that shares so many items: whole warps, at least one, and up to `most` threads."""
+    return min(max(math.ceil(items / WARP), 1) * WARP, most)
+
+
 class Device:
     """CuPy's current device. Making one starts CUDA, after which a forked process cannot use it."""
 
@@ -25,7 +30,6 @@ class Device:
         self.cupy = start_cupy()
         attributes = self.cupy.cuda.Device().attributes
         self.processors: int = attributes["MultiProcessorCount"]
-        self.most_shared_bytes: int = attributes["MaxSharedMemoryPerBlockOptin"]
         self._kernel = functools.cache(self._compiled)
 
     @property

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.device import WARP, block_size, the_device
 from ebmdsl.backends.cuda.products import products_source
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import Extremes
@@ -18,7 +18,7 @@ def extremes_on_device(arrays: Sequence[Array]) -> list[Extremes]:
     """The `Extremes` of each of some real arrays on the device. There must be at least one."""
     device, order = the_device(), sorted(range(len(arrays)), key=lambda n: arrays[n].itemsize)
     shares = -(-max(1, *(array.size for array in arrays)) // _ENTRIES_A_THREAD)
-    threads = min(-(-shares // WARP) * WARP, _THREADS)
+    threads = block_size(shares, _THREADS)
     blocks = min(-(-shares // threads), _BLOCKS_A_PROCESSOR * device.processors)
     found = device.cupy.empty((len(arrays), blocks * threads // WARP, 4), np.float64)
     first = 0

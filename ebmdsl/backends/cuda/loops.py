@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.device import WARP, block_size, the_device
 from ebmdsl.backends.interface import Array
 
 # A product is rounded before it is added; loops.cuh says why.
@@ -45,7 +45,7 @@ def sharing(turns: int, terms: int, may_split: bool, scattered_entries: int | No
     if may_split and depth >= FEWEST_TERMS_IN_PARTS and wanted > _MOST_THREADS:
         return Sharing(math.ceil(turns * wanted / _MOST_THREADS), _MOST_THREADS, WARP, wanted // WARP, 0)
     team = min(wanted, _MOST_THREADS)
-    threads = team if team > WARP else min(math.ceil(turns * team / WARP) * WARP, _MOST_THREADS)
+    threads = team if team > WARP else block_size(turns * team, _MOST_THREADS)
     blocks, copies = min(math.ceil(turns * team / threads), _BLOCKS_A_PROCESSOR * processors), 0
     if scattered_entries and scattered_entries <= min(_SHARED_ENTRIES, turns // _TURNS_AN_ENTRY):
         blocks = min(blocks, _SCATTERING_BLOCKS_A_PROCESSOR * processors, turns // _TURNS_AN_ENTRY // scattered_entries)

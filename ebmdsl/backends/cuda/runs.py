@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 
 _Structure = TypeVar("_Structure")
@@ -35,14 +36,18 @@ class Runs(NamedTuple):
     terms: Array
 
 
+def stable_order(keys: Array) -> Array:
+    """A stable argsort of non-negative integers. NumPy sorts narrow types by radix, several times as fast."""
+    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
+
+
 def runs_by_target(targets: Array, longest: int) -> Runs:
     """A target with more than `longest` terms gets several runs, so that no thread has much more to do than another."""
-    is_short = targets.max(initial=0) < 1 << 16  # NumPy then sorts by radix, several times faster
-    terms = np.argsort(targets.astype(np.uint16) if is_short else targets, kind="stable").astype(np.int64, copy=False)
+    terms = stable_order(targets).astype(np.int64, copy=False)
     in_order = targets.take(terms)
     firsts = np.flatnonzero(np.append(len(terms) > 0, in_order[1:] != in_order[:-1]))
     pieces = -(-np.diff(firsts, append=len(terms)) // longest)
-    starts = np.repeat(firsts - longest * (np.cumsum(pieces) - pieces), pieces) + longest * np.arange(pieces.sum())
+    starts = firsts.repeat(pieces) + longest * ops.ordinals(pieces)
     return Runs(np.append(starts, len(terms)).astype(np.int64), in_order.take(starts).astype(np.int64), terms)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.c_source import specialised
-from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.device import WARP, block_size, the_device
 from ebmdsl.backends.cuda.runs import once_for_each, runs_by_target, segment_ids
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.chain.kernels.interface import NO_LINK, Chains
@@ -51,10 +51,6 @@ def _runs_by_table(link_at: Array) -> tuple[Array, Array, Array | None]:
     linked = np.flatnonzero(link_at != NO_LINK)
     runs = runs_by_target(link_at.take(linked), _PAIR_RUN)
     return runs.starts, runs.targets, linked.take(runs.terms)
-
-
-def _threads_for(count: float) -> int:
-    return min(max(1, math.ceil(count / WARP)) * WARP, MOST_THREADS)
 
 
 class DevicePass:
@@ -96,7 +92,7 @@ class DevicePass:
         `normalisers` turn the energies of independent positions into their soft minima.
         """
         energies = self._empty(draws * self._samples, np.float64)
-        threads = _threads_for(self._positions / max(self._samples, 1))
+        threads = block_size(self._positions / max(self._samples, 1), MOST_THREADS)
         arguments = (np.int32(self._samples), paths, values, normalisers, self._beta, energies)
         self._launch("path_energies", len(energies), threads, *arguments)
         return energies
@@ -170,7 +166,7 @@ class _Recursion(DevicePass):
         return values
 
     def _launch_samples(self, name: str, *arguments: Any) -> None:
-        links, threads = self._chains.links, _threads_for(self._labels)
+        links, threads = self._chains.links, block_size(self._labels, MOST_THREADS)
         staged = links.size if self._shares_tables and links.nbytes <= _MOST_STAGED_BYTES else 0
         shared = (_SHARED_ROWS * threads + staged) * self._dtype.itemsize
         self._launch(name, self._samples, threads, self._beta, np.int32(staged), *arguments, shared=shared)
@@ -199,7 +195,9 @@ class SoftPass(_Recursion):
         self._minima = self._empty(len(links))
         self._potentials, self._transposes = self._empty(links.shape), self._empty(links.shape)
         arguments = (np.int32(self._labels), links, self._beta, self._minima, self._potentials, self._transposes)
-        self._device.launch(self._source, "make_potentials", len(links), _threads_for(self._labels**2 / 4), *arguments)
+        self._device.launch(
+            self._source, "make_potentials", len(links), block_size(self._labels**2 / 4, MOST_THREADS), *arguments
+        )
 
     def _add_gradients(self, weights: Array, unary: Array, links: Array | None, sums: Array | None) -> None:
         assert self._leaving is not None

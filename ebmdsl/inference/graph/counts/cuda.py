@@ -8,11 +8,10 @@ import numpy as np
 
 from ebmdsl.backends.arrays import device_copy, to_host
 from ebmdsl.backends.c_source import specialised
-from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.cuda.device import block_size, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.counts.count_graph import CountGraph
 from ebmdsl.inference.graph.counts.interface import Propagated, Settings, graph_fields
-from ebmdsl.inference.graph.cuda.sweep_source import threads_for
 
 _MOST_THREADS, _BLOCKS_A_PROCESSOR = 256, 8
 _MOST_BYTES = 1 << 29  # of the workspace of all blocks, unless one needs more
@@ -39,7 +38,7 @@ def propagate(
         source(dtype),
         "propagate",
         int(blocks),
-        threads_for(max(map(len, graph.layers), default=1), _MOST_THREADS),
+        block_size(max(map(len, graph.layers), default=1), _MOST_THREADS),
         *fields,
         np.int64(len(graph.outward_layers)),
         device.put(np.array(dataclasses.astuple(settings)), np.float64),

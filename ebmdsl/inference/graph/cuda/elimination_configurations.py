@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.cuda.device import WARP, the_device
 from ebmdsl.backends.cuda.runs import once_for_each
@@ -20,8 +21,7 @@ _ITEMS_A_SPAN = 16 * WARP
 
 def ragged(lengths: Array) -> tuple[Array, Array]:
     """For lists of these lengths, joined end to end: each item's list, and its position in that list."""
-    segment_ids = np.repeat(np.arange(len(lengths), dtype=np.int64), lengths)
-    return segment_ids, np.arange(len(segment_ids)) - (lengths.cumsum() - lengths)[segment_ids]
+    return ops.segment_ids(lengths), ops.ordinals(lengths)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.cuda.device import WARP
 from ebmdsl.backends.interface import Array
 
@@ -80,7 +81,7 @@ def arrange(depths: Array, samples: Array, threads: Array, chunks: Array) -> Lev
     steps = _starts_of(new_track | new_level)
     tracks = _starts_of(new_track[steps[:-1]])
     first_tracks = _starts_of(new_stage[steps[tracks[:-1]]])
-    first_threads = np.concatenate([[0], threads[order].cumsum()])
+    first_threads = ops.starts(threads[order])
 
     step_counts, first_buckets = np.diff(tracks[first_tracks]), steps[tracks[first_tracks]]
     means = (-(-np.diff(totals) // step_counts) for totals in (first_threads[first_buckets], first_buckets))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.device import block_size, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda.elimination_configurations import gradient_arguments, graph_arguments
 from ebmdsl.inference.graph.cuda.elimination_levels import MOST_THREADS, Stage
@@ -122,7 +122,7 @@ class Messages:
 
     def _launch(self, name: str, stage: Stage, threads: int, copies: int, *arguments: Any) -> None:
         """Launches a stage with about `threads` threads a track, and all its blocks repeated `copies` times."""
-        block = min(math.ceil(threads / WARP) * WARP, _WIDE_THREADS if stage.is_wide else MOST_THREADS)
+        block = block_size(threads, _WIDE_THREADS if stage.is_wide else MOST_THREADS)
         most_parts = _BLOCKS_A_PROCESSOR * self._device.processors if stage.is_wide else 1
         parts = min(math.ceil(threads / block), most_parts)  # the blocks that share a track
         arguments = (*map(np.int64, (stage.first_track, stage.tracks, parts)), *self._forest, *arguments)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda import elimination_plans as layout
 from ebmdsl.inference.graph.cuda.elimination_configurations import Spans, ragged
@@ -59,7 +60,7 @@ class _Forest:
         trees: list[layout.LevelledPlan] = [plan.buckets for plan in plans if plan]
         self._structure, self._words = structure, np.concatenate([tree.words for tree in trees])
         self._depths = np.concatenate([tree.depths for tree in trees])
-        plan_starts = _offsets(np.array([len(tree.words) for tree in trees]))[:-1]
+        plan_starts = ops.starts(np.array([len(tree.words) for tree in trees]))[:-1]
         # For each bucket: its tree, its number in that tree, and the offset of its fields in `_words`.
         segment_ids, self._numbers = ragged(self._words[plan_starts])
         self._starts = (
@@ -70,7 +71,7 @@ class _Forest:
         self._is_root = self._field(layout.VARIABLE) < 0
         self._variables = np.where(self._is_root, -1, first_variables + self._field(layout.VARIABLE))
         self._sizes, self._widths = self._field(layout.SIZE), self._field(layout.WIDTH)
-        self._message_starts, self._axis_starts = _offsets(self._sizes), _offsets(self._widths)
+        self._message_starts, self._axis_starts = ops.starts(self._sizes), ops.starts(self._widths)
         # For each axis of each message: its bucket, its variable (`_separators`) and its stride.
         self._axis_buckets, axes = ragged(self._widths)
         separators = self._words[self._starts[self._axis_buckets] + layout.BUCKET_WORDS + axes]
@@ -97,7 +98,7 @@ class _Forest:
         factors = np.where(is_root, 0, self._field(layout.FACTOR_COUNT))
         children = np.where(is_root & (layers == 1), 0, self._field(layout.CHILD_COUNT))
         inputs, runs = self._inputs(factors, children, places)
-        input_starts = _offsets(factors + children)
+        input_starts = ops.starts(factors + children)
         is_top = is_root if layers == 2 else self._widths == 0  # no bucket has it as an input
         is_later_piece = ~is_root & (variables == np.roll(variables, 1))
         next_pieces = np.roll(np.where(is_later_piece, places, -1), -1)
@@ -147,7 +148,7 @@ class _Forest:
         np.multiply.at(read_entries, run_inputs, moduli)
         # A run of the message's first axes needs no modulus, which 0 marks.
         moduli[divisors * moduli == self._sizes[segment_ids[run_inputs]]] = 0
-        run_starts = _offsets(np.bincount(run_inputs, minlength=len(segment_ids)))
+        run_starts = ops.starts(np.bincount(run_inputs, minlength=len(segment_ids)))
         inputs = _rows(  # the fields of `Input`, in order
             *(either(factor, places[child]), either(0, self._message_starts[child]), either(0, self._sizes[child])),
             *(
@@ -190,10 +191,6 @@ def _strides(counts: Array, lengths: Array) -> Array:
         lasts, lengths = lasts[lengths > back], lengths[lengths > back]
         strides[lasts - back] = strides[lasts - back + 1] * counts[lasts - back + 1]
     return strides
-
-
-def _offsets(lengths: Array) -> Array:
-    return np.concatenate([[0], lengths.cumsum()])
 
 
 def _rows(*columns: Array) -> Array:

@@ -13,8 +13,8 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, kept_on_device
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.cuda.runs import stable_order
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.graph.cuda.sweep_stages import stable_order, starts_of
 from ebmdsl.inference.graph.kernels.interface import Structure
 
 
@@ -55,7 +55,7 @@ def _list_stencils(structure: Structure) -> FactorLists:
     places = np.column_stack([structure.factor_starts[:-1], ops.firsts(structure.slot_counts)])
     for each in structure.stencils:
         stencil, (samples, arity, loops) = each.scopes, each.scopes.steps.shape
-        arrays = (starts_of(stencil.counts), stencil.extents, stencil.firsts, stencil.steps, places)
+        arrays = (ops.starts(stencil.counts), stencil.extents, stencil.firsts, stencil.steps, places)
         arguments = (np.int64(samples), np.int32(loops), np.int32(arity), *(device.put(a, np.int64) for a in arrays))
         tables = np.int64(each.first_table), np.int64(each.table_step)
         device.launch_each(source(), "list_stencil", stencil.count, *arguments, *tables, *lists)
@@ -73,11 +73,11 @@ def _find_incidence(structure: Structure) -> Incidence:
     if not structure.stencils:  # a variable may have any number of factors, so a thread could not sort them
         degrees, arities = np.bincount(structure.scopes, minlength=variables), np.diff(structure.slot_starts)
         by_variable = np.repeat(np.arange(factors, dtype=np.int32), arities)[stable_order(structure.scopes)]
-        return Incidence(degrees, device.put(starts_of(degrees), np.int64), device.put(by_variable, np.int32))
+        return Incidence(degrees, device.put(ops.starts(degrees), np.int64), device.put(by_variable, np.int32))
     (slot_starts, scopes, _), counters = factor_lists(structure), device.cupy.zeros(variables, np.int32)
     device.launch_each(source(), "count_degrees", len(scopes), np.int64(len(scopes)), scopes, counters)
     degrees, listed = counters.get(), device.cupy.empty(len(scopes), np.int32)
-    starts = device.put(starts_of(degrees), np.int64)
+    starts = device.put(ops.starts(degrees), np.int64)
     arguments = (np.int64(factors), slot_starts, scopes, starts, counters, listed)
     device.launch_each(source(), "enter_factors", factors, *arguments)
     device.launch_each(source(), "sort_factors", variables, np.int64(variables), starts, listed)

@@ -13,11 +13,11 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import as_array, kept_on_device
 from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.cuda.runs import stable_order
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda.factor_lists import factor_lists, incidence
 from ebmdsl.inference.graph.cuda.sweep_layout import layout_of
 from ebmdsl.inference.graph.cuda.sweep_source import setup_source
-from ebmdsl.inference.graph.cuda.sweep_stages import stable_order, starts_of
 from ebmdsl.inference.graph.kernels.interface import Structure
 
 _EDGE_WORDS = 8  # the fields of `Edge` in sweep_graph.cuh
@@ -48,7 +48,7 @@ class Edges:
         self.lists, (degrees, *by_variable) = factor_lists(structure), incidence(structure)
         originals, degrees = device.put(layout.originals, np.int32), degrees[layout.originals]
         self._graph = (np.int64(len(degrees)), originals, *by_variable, self.lists.slot_starts, self.lists.scopes)
-        self.starts = device.put(starts_of(degrees), np.int32)  # [variables + 1]: each one's edges
+        self.starts = device.put(ops.starts(degrees), np.int32)  # [variables + 1]: each one's edges
 
         # On the host, for each distinct table: a factor that has it, and its entries.
         _, firsts, self._run_tables = np.unique(runs.table_at, return_index=True, return_inverse=True)
@@ -59,7 +59,7 @@ class Edges:
         # neighbouring threads. Variables of higher degree come first, so that no row is idle.
         row_places = np.empty(len(degrees), np.int32)
         row_places[stable_order(degrees.max(initial=0) - degrees)] = np.arange(len(degrees))
-        row_starts = starts_of(len(degrees) - np.bincount(degrees).cumsum())
+        row_starts = ops.starts(len(degrees) - np.bincount(degrees).cumsum())
         self.slot_variables, self.slot_rows = (device.cupy.empty(len(self.lists.scopes), np.int32) for _ in range(2))
         rows = (device.put(array, np.int32) for array in (row_starts, row_places))
         self._launch("number_slots", *self._graph, *rows, self.slot_variables, self.slot_rows)
@@ -92,12 +92,12 @@ class Edges:
     def bundles(self) -> Bundles:
         """The factors grouped by table, for adding up the tables' gradients."""
         device, lengths, order = the_device(), np.diff(self._runs.starts), stable_order(self._run_tables)
-        places = starts_of(lengths[order])
+        places = ops.starts(lengths[order])
         factors = _repeated(self._runs.starts[order] - places[:-1], places) + device.cupy.arange(int(places[-1]))
         uses = np.bincount(self._run_tables, lengths).astype(np.int64)
         counts = -(-uses // _FACTORS_A_BUNDLE)
         starts = np.append(ops.firsts(uses).repeat(counts) + _FACTORS_A_BUNDLE * ops.ordinals(counts), places[-1])
-        item_starts = starts_of(self.table_sizes.repeat(counts))
+        item_starts = ops.starts(self.table_sizes.repeat(counts))
         return Bundles(int(item_starts[-1]), device.put(starts, np.int64), device.put(item_starts, np.int64), factors)
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends.cuda.device import WARP, block_size, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda.sweep_edges import edges_of
 from ebmdsl.inference.graph.cuda.sweep_layout import layout_of
-from ebmdsl.inference.graph.cuda.sweep_source import TABLE_WORDS, setup_source, sweep_source, threads_for
+from ebmdsl.inference.graph.cuda.sweep_source import MOST_THREADS, TABLE_WORDS, setup_source, sweep_source
 from ebmdsl.inference.graph.cuda.sweep_stages import Schedule
 from ebmdsl.inference.graph.kernels.interface import Facts, Graphs
 
@@ -61,7 +61,7 @@ class SweptGraphs:
         graphs = (*self.edges.lists, fixed(self.structure.counts, np.int32), energies)
         arguments = (np.int64(len(factors)), fixed(factors, np.int64), *graphs, tables)
         # A block takes a table, with a thread for every 8 entries of one of average size.
-        threads = threads_for(int(self.edges.table_sizes.sum()) // max(len(factors), 1) // 8)
+        threads = block_size(int(self.edges.table_sizes.sum()) // max(len(factors), 1) // 8, MOST_THREADS)
         blocks = min(len(factors), _MOST_TABLE_BLOCKS)
         self.device.launch(setup_source(self.dtype), "describe_tables", blocks, threads, *arguments)
         return tables
@@ -85,7 +85,9 @@ class SweptGraphs:
         blocks = min(-(-longest // _TERMS_A_BLOCK), _MOST_SUMMING_BLOCKS)
         sums = self.device.cupy.empty((samples, blocks, columns), np.float64)
         arguments = (self.device.fixed(starts, np.int64), np.int32(blocks), *arguments, sums)
-        self.device.launch(setup_source(self.dtype), name, samples * blocks, threads_for(longest), *arguments)
+        self.device.launch(
+            setup_source(self.dtype), name, samples * blocks, block_size(longest, MOST_THREADS), *arguments
+        )
         return np.asarray(sums.get().sum(1))
 
     def sweep(self, name: str, schedule: Schedule, *arguments: Any, edges: Array | None = None) -> None:

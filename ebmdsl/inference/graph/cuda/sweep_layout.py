@@ -16,10 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.cuda.device import the_device
+from ebmdsl.backends.cuda.device import block_size, the_device
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.cuda.factor_lists import factor_lists, incidence
-from ebmdsl.inference.graph.cuda.sweep_source import row_width, setup_source, team_size, threads_for
+from ebmdsl.inference.graph.cuda.sweep_source import MOST_THREADS, row_width, setup_source, team_size
 from ebmdsl.inference.graph.cuda.sweep_stages import Schedule, Stages
 from ebmdsl.inference.graph.kernels.interface import Structure
 
@@ -97,7 +97,7 @@ def _order(structure: Structure, dtype: np.dtype[Any]) -> tuple[Array, ...]:
         setup_source(dtype),
         "order_variables",
         structure.samples,
-        threads_for(int(np.diff(structure.starts).max(initial=0))),
+        block_size(int(np.diff(structure.starts).max(initial=0)), MOST_THREADS),
         device.fixed(structure.starts, np.int64),
         *incidence(structure)[1:],
         *factor_lists(structure)[:2],

@@ -30,11 +30,6 @@ def team_size(width: int) -> int:
     return 1 if width <= _MOST_LABELS_A_THREAD else min(max(width // _LABELS_A_LANE, WARP), _LARGEST_BLOCK)
 
 
-def threads_for(items: int, most: int = MOST_THREADS) -> int:
-    """The size of a block that shares `items` items: whole warps, up to `most` threads."""
-    return min(max(-(-items // WARP), 1) * WARP, most)
-
-
 @functools.cache
 def setup_source(dtype: np.dtype[Any]) -> str:
     """The CUDA that orders the variables and classifies the tables."""

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.backends.cuda.device import WARP, the_device
+from ebmdsl.backends import ops
+from ebmdsl.backends.cuda.device import WARP, block_size, the_device
+from ebmdsl.backends.cuda.runs import stable_order
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.graph.cuda.sweep_source import MOST_THREADS, threads_for
+from ebmdsl.inference.graph.cuda.sweep_source import MOST_THREADS
 
 # Up to this many threads' work in a stage, one block with barriers is as quick as several that wait for each other.
 WIDEST_STAGE = 2 * MOST_THREADS
@@ -32,23 +34,13 @@ class Schedule:
     has_waits: bool  # whether any sample has more than one phase
 
 
-def stable_order(keys: Array) -> Array:
-    """A stable argsort of non-negative integers. NumPy sorts narrow types by radix, several times as fast."""
-    return np.argsort(keys.astype(np.min_scalar_type(keys.max(initial=0))), kind="stable")
-
-
-def starts_of(lengths: Array) -> Array:
-    """Where each of some lists that lie end to end starts, and then where the last ends."""
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
-
-
 class Stages:
     """The stages of a batch. `segment_ids` has each variable's sample, and `stages` its stage, from 0 in a sample."""
 
     def __init__(self, samples: int, segment_ids: Array, stages: Array) -> None:
         self.depths = np.zeros(samples, np.int64)  # each sample's number of stages
         np.maximum.at(self.depths, segment_ids, stages.astype(np.int64) + 1)
-        self._numbers = starts_of(self.depths)[segment_ids] + stages  # each variable's stage, across the batch
+        self._numbers = ops.starts(self.depths)[segment_ids] + stages  # each variable's stage, across the batch
 
     @functools.cached_property
     def order(self) -> Array:
@@ -64,15 +56,15 @@ class Stages:
         processors, work = the_device().processors, sizes * team
         widest, depth = int(work.max(initial=0)), int(self.depths.max(initial=1))
         if widest <= WIDEST_STAGE or (samples >= processors and depth > 1):  # a block for each sample
-            threads, most_parts = threads_for(widest), 1
+            threads, most_parts = block_size(widest, MOST_THREADS), 1
         else:
-            threads = threads_for(int(work.sum()) // (depth * processors), _MOST_TASK_THREADS)
+            threads = block_size(int(work.sum()) // (depth * processors), _MOST_TASK_THREADS)
             most_parts = -(-_MOST_TASKS_A_PROCESSOR * processors // samples)
         threads = team if team > WARP else threads
         parts = np.clip(-(-work // threads), 1, most_parts)
         tasks = _tasks(np.repeat(np.arange(samples), self.depths), parts)
         order = None if is_renumbered else self.order
-        return Schedule(threads, tasks, starts_of(sizes).astype(np.int32), order, bool(tasks[:, 5].any()))
+        return Schedule(threads, tasks, ops.starts(sizes).astype(np.int32), order, bool(tasks[:, 5].any()))
 
 
 def _tasks(stage_samples: Array, stage_parts: Array) -> Array:
@@ -82,7 +74,7 @@ def _tasks(stage_samples: Array, stage_parts: Array) -> Array:
     starts_phase[1:] = ~(is_narrow[1:] & is_narrow[:-1] & (stage_samples[1:] == stage_samples[:-1]))
     firsts = np.flatnonzero(starts_phase)
     samples, parts = stage_samples[firsts], stage_parts[firsts]
-    task_starts = starts_of(parts)
+    task_starts = ops.starts(parts)
     first_phases, end_phases = (np.searchsorted(samples, samples, side) for side in ("left", "right"))
     phases = np.repeat(np.arange(len(firsts)), parts)  # of each task
     columns = [
