@@ -32,6 +32,7 @@ def sources():
     found["recurrence_driver.c"] = driver_source(FLOAT32, "inference/generated/assembly.h")
     found["graph_driver.c"] = driver_source(FLOAT32, "inference/graph/kernels/assembly.h")
     found |= optimiser_sources(FLOAT32) | {"counts.c": counts_in_c.source(FLOAT32)}
+    found["counts_sequential.c"] = counts_in_c.sequential_source()
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
         found |= module.kernel_sources("c", FLOAT32, 3)
     generated = ebmdsl.compile(ROOT / "models/warp.ebm").compilation.fused_sources("recurrence")

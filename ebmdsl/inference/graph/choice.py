@@ -21,11 +21,11 @@ class Choice:
 
 
 def for_reduction(
-    options: Inference, beta: float, over: Over = "all", side: Side | None = None, is_code: bool = False
+    options: Inference, beta: float, over: Over = "all", side: Side | None = None, has_counts: bool = False
 ) -> Choice:
     """For a minimum or a soft minimum. `side` asks for a bound in place of an estimate, unless a method is named.
 
-    `is_code` says that the factors are hard parity checks, or otherwise of no use to TRW-S.
+    `has_counts` says that the factors are parity checks or functions of long sums, which counts/ serves.
     """
     method, is_minimum = options.method_for(beta), beta == math.inf
     eliminates, cuts = method in EXACT_FIRST, is_minimum and over != "wrong" and method in (*EXACT_FIRST, "cuts")
@@ -34,7 +34,7 @@ def for_reduction(
     if method != "auto":
         return Choice(eliminates, cuts, method)
     if is_minimum:
-        return Choice(eliminates, cuts, "loopy" if is_code and over != "wrong" else "trws", is_automatic=True)
+        return Choice(eliminates, cuts, "loopy" if has_counts else "trws", is_automatic=True)
     if options.method == "ais":
         return Choice(eliminates, cuts, "ais")
     return Choice(eliminates, cuts, BOUNDING[side] if side else "loopy", is_automatic=True)

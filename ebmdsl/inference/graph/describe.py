@@ -13,7 +13,7 @@ import math
 
 from ebmdsl.errors import EbmError
 from ebmdsl.inference.graph import choice
-from ebmdsl.inference.graph.counts import may_have_counts
+from ebmdsl.inference.graph.counts import may_have_counts, sampling
 from ebmdsl.inference.graph.counts.solver import describe_counts
 from ebmdsl.inference.graph.feasibility import WidthAnalysis
 from ebmdsl.inference.graph.table_forms import form_of
@@ -41,7 +41,7 @@ class GraphReport(Report):
         rules = (term.rule for term in probes.graph.terms if probes.is_synthetic and not term.is_structural)
         self._deciding_rule = next(rules, None)
         batches = (lambda: iter(())) if self._deciding_rule else probes.batches
-        self._analysis = WidthAnalysis(batches, self._sizes, plan.options, lambda: self._counts == "code")
+        self._analysis = WidthAnalysis(batches, self._sizes, plan.options, lambda: bool(self._counts))
 
     @property
     def _has_long_sums(self) -> bool:
@@ -102,8 +102,8 @@ class GraphReport(Report):
         found, is_forced = analysis.feasibility((energy,)), not options.tries_exact
         draws = choice.for_draws(options)
         fallback = "Gibbs sampling, in several chains; approximate" if draws.approximation else "refused"
-        if draws.approximation and self._has_long_sums:
-            fallback = _BLOCKED_GIBBS
+        if draws.approximation and (self._has_long_sums or (draws.eliminates and self._counts)):
+            fallback = f"{sampling.NAME}; approximate, unless the graph is a tree"
         drawing = found.either("sum-product, and a walk back for each draw", fallback)
         lines = [
             f"Plan: '{options.method}' was asked for. Elimination on a junction tree would be {found.text}"
@@ -120,8 +120,13 @@ class GraphReport(Report):
             kind = "parity check" if self._counts == "code" else "function of a sum"
             lines.append(f"  In loopy messages each {kind} is one factor, and samples that share a graph run together.")
             lines += ["  Decoding stops once every check holds."] if self._counts == "code" else []
+            if self._counts == "sums" and options.tries_exact:
+                lines.append(
+                    "  After min-sum, dual ascent gives a lower bound, and guides a search for better answers."
+                )
         if options.method in ("gibbs", "anneal", "local") and self._has_long_sums:
-            lines.append(f"  But '{options.method}' will be refused: running totals block its moves of one variable.")
+            but = ", except by sample" if options.method == "gibbs" else ""
+            lines.append(f"  But '{options.method}' will be refused{but}: long sums block its moves of one variable.")
         if is_forced or not (found.always or options.method == "exact"):
             lines.append(
                 "  An iteration reads each entry of each table, but a table with a named form takes about K steps."

@@ -67,10 +67,10 @@ class WidthAnalysis:
         probe_batches: Callable[[], Iterator[ProbeBatch]],
         sizes: Sequence[str],
         inference: Inference,
-        is_code: Callable[[], bool],
+        has_counts: Callable[[], bool],
     ) -> None:
-        """`is_code` says whether the energy's factors are hard parity checks."""
-        self._is_code = is_code
+        """`has_counts` says whether the energy's factors are parity checks or functions of long sums."""
+        self._has_counts = has_counts
         self._probe_batches, self._sizes, self._inference = probe_batches, sizes, inference
         self._limit = f"{inference.megabytes:g} MB"
         self.feasibility = functools.cache(self._feasibility)
@@ -114,8 +114,8 @@ class WidthAnalysis:
 
     def algorithm(self, found: Feasibility, beta: float, over: Over = "all", side: Side | None = None) -> str:
         """The algorithm of a query. `side` is that of the bound which a loss takes."""
-        is_code = beta == math.inf and not found.always and self._is_code()
-        methods = choice.for_reduction(self._inference, beta, over, side, is_code)
+        has_counts = beta == math.inf and not found.always and self._has_counts()
+        methods = choice.for_reduction(self._inference, beta, over, side, has_counts)
         other = "refused" if methods.approximation is None else self._approximation(methods.approximation, beta, over)
         if not methods.eliminates:
             return other

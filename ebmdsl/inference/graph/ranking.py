@@ -5,7 +5,9 @@ outputs, which has not. The least runner-up is listed next. An output in which i
 splits that part in two.
 """
 
+import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +16,10 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph import mixed
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.outcome import Outcome
+
+# Takes the forbidden entries of the unary energies, the marks of the samples to solve, and a label for each variable.
+# Gives each such sample's best configuration in which some output differs from its label.
+RunnersUp = Callable[[Array, Array, Array], Outcome]
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,22 @@ def best_distinct(task: Task, is_output: Array, count: int, latent_beta: float =
 
     The variables that are no outputs are summed out at `latent_beta`; for inf, they are minimised.
     """
-    structure, ranks = task.structure, [mixed.minimise_some(task, is_output, latent_beta)]
+
+    def runners_up(forbidden: Array, chosen: Array, avoided: Array) -> Outcome:
+        return mixed.minimise_some_wrong(task.forbidding(forbidden), chosen, is_output, latent_beta, avoided)
+
+    first, structure = mixed.minimise_some(task, is_output, latent_beta), task.structure
+    return ranks_after(first, runners_up, structure.starts, structure.value_starts, is_output, count)
+
+
+def ranks_after(
+    first: Outcome, runners_up: RunnersUp, starts: Array, value_starts: Array, is_output: Array, count: int
+) -> list[Outcome]:
+    """Up to `count` ranks from `first` on. `starts` has each sample's variables, and `value_starts` their values."""
     if count == 1:
-        return ranks
-    spans = [slice(*structure.starts[n : n + 2]) for n in range(structure.samples)]
+        return [first]
+    ranks, spans = [first], [slice(*ends) for ends in itertools.pairwise(starts)]
     parts: list[list[_Part]] = [[] for _ in spans]
-    first = ranks[0]
     # The new parts, whose runners-up are not known yet. Each dict is solved as one batch, and maps a sample to
     # (forbidden, best).
     fresh = [
@@ -50,8 +66,8 @@ def best_distinct(task: Task, is_output: Array, count: int, latent_beta: float =
             chosen, avoided = np.zeros(len(spans), bool), np.full(len(is_output), -1)
             for n, (_, best) in batch.items():
                 chosen[n], avoided[spans[n]] = True, best
-            narrowed = task.forbidding(np.concatenate([np.zeros(0, np.int64), *(part[0] for part in batch.values())]))
-            found = mixed.minimise_some_wrong(narrowed, chosen, is_output, latent_beta, avoided)
+            entries = np.concatenate([np.zeros(0, np.int64), *(part[0] for part in batch.values())])
+            found = runners_up(entries, chosen, avoided)
             rank.exact, rank.converged = (
                 rank.exact & (found.exact | ~chosen),
                 rank.converged & (found.converged | ~chosen),
@@ -68,7 +84,7 @@ def best_distinct(task: Task, is_output: Array, count: int, latent_beta: float =
                 part = candidates.pop(int(np.argmin([part.energy for part in candidates])))
                 rank.values[n], rank.labels[spans[n]] = part.energy, part.runner_up
                 place = np.argmax(is_output[spans[n]] & (part.best != part.runner_up))
-                values = np.arange(*structure.value_starts[spans[n].start + place :][:2])
+                values = np.arange(*value_starts[spans[n].start + place :][:2])
                 is_new = values == values[part.runner_up[place]]
                 fresh[0][n] = np.append(part.forbidden, values[is_new]), part.best
                 fresh[1][n] = np.append(part.forbidden, values[~is_new]), part.runner_up

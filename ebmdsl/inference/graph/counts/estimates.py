@@ -5,9 +5,9 @@ for a row of energies: each entry's probability. A *cavity* is a variable's mess
 """
 
 import collections
+import functools
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from ebmdsl.inference.graph.counts.count_graph import Alike, CountGraph
 from ebmdsl.inference.graph.counts.reference import by_variable, forward, summed_beliefs, without
 
 _ENTRIES_AT_ONCE = 1 << 21
+# Chooses along the middle axis of some energies, for each of so many columns, which may all share the last axis.
+_Pick = Callable[[Array, int], Array]
 
 
 def _entries_read(graph: CountGraph, labels: Array) -> Array:
@@ -45,7 +47,7 @@ def completed(graph: CountGraph, labels: Array) -> Array:
 
 
 def energies_of(graph: CountGraph, energies: Array, labels: Array) -> Array:
-    """The energy of each sample's labels."""
+    """The energy of each sample's labels. One row of energies may serve many rows of labels."""
     return np.asarray(np.take_along_axis(energies, _entries_read(graph, labels), 1).sum(1, np.float64))
 
 
@@ -63,17 +65,17 @@ class Beliefs:
         # The kernel's own beliefs may lack a constant. They show what is impossible, which a code's messages do not.
         self._beliefs = np.where(np.inf > beliefs.T, summed_beliefs(graph, self._energies, self._messages), np.inf)
 
-    def _runs(self) -> Iterator[slice]:
+    def _runs(self, samples: int) -> Iterator[slice]:
         """Runs of samples whose factors' totals take little memory."""
         step = max(1, _ENTRIES_AT_ONCE // max(1, int(self._graph.workspace_starts[-1])))
-        return (slice(first, first + step) for first in range(0, self._beliefs.shape[1], step))
+        return (slice(first, first + step) for first in range(0, samples, step))
 
     def _cavities(self, alike: Alike, run: slice) -> list[Array]:
         return [without(self._beliefs[slot.values, run], self._messages[slot.messages, run]) for slot in alike.slots]
 
     def _factor_beliefs(self) -> Iterator[tuple[Alike, slice, Array]]:
         """For some factors and samples at a time, the energy of each total: [factors, totals, samples]."""
-        for run in self._runs():
+        for run in self._runs(self._beliefs.shape[1]):
             for alike in self._graph.all_alike:
                 (totals,) = collections.deque(forward(alike, self._cavities(alike, run), self._beta), 1)
                 yield alike, run, totals + self._energies[alike.entries, run]
@@ -97,7 +99,7 @@ class Beliefs:
         """The factors' share in a code, from the probabilities of an even and an odd sum. An underflow gives inf."""
         assert self._graph.parities is not None
         beta, sums = self._beta, np.zeros(self._beliefs.shape[1])
-        for run, alike in itertools.product(self._runs(), self._graph.all_alike):
+        for run, alike in itertools.product(self._runs(self._beliefs.shape[1]), self._graph.all_alike):
             even, odd = np.ones(1), np.zeros(1)
             for cavity in self._cavities(alike, run):
                 least = np.nan_to_num(np.minimum(cavity[:, 0], cavity[:, 1]), posinf=0)
@@ -126,22 +128,44 @@ class Beliefs:
     def decoded(self) -> Array:
         """Labels after min-sum, chosen a factor at a time given those before. A forest's are best despite ties."""
         labels = np.full((len(self._graph.counts), self._beliefs.shape[1]), -1, np.int32)
-        layers = [alike for factors in self._graph.outward_layers for alike in self._graph.alike(factors)]
-        for run in self._runs():
-            for alike in layers:
-                self._choose(alike, run, labels[:, run])
-        return completed(self._graph, np.where(labels < 0, by_variable(self._graph, self._beliefs).argmin(1), labels).T)
+        for run in self._runs(labels.shape[1]):
+            self._choose_all(run, labels[:, run], lambda energies, samples: energies.argmin(1, keepdims=True))
+        return completed(self._graph, labels.T)
 
-    def _choose(self, alike: Alike, run: slice, labels: Array) -> None:
-        cavities = self._cavities(alike, run)
-        for slot, cavity in zip(alike.slots, cavities, strict=True):
-            known = labels[slot.variables][:, None]
-            np.copyto(cavity, np.where(np.arange(cavity.shape[1])[:, None] == known, 0, np.inf), where=known >= 0)
-        *rows, last = forward(alike, cavities, math.inf)
-        totals = (last + self._energies[alike.entries, run]).argmin(1, keepdims=True)
+    def drawn(self, count: int, random: np.random.Generator) -> Array:
+        """Random labels of the only sample, [count, variables], after sum-product. A forest's are exact draws."""
+
+        def pick(energies: Array, draws: int) -> Array:
+            noise = random.gumbel(0, 1 / self._beta, (*energies.shape[:2], draws))
+            return np.asarray((energies - noise).argmin(1, keepdims=True))
+
+        labels = np.full((len(self._graph.counts), count), -1, np.int32)
+        for run in self._runs(count):
+            self._choose_all(slice(None), labels[:, run], pick)
+        return completed(self._graph, labels.T)
+
+    @functools.cached_property
+    def _outward(self) -> list[Alike]:
+        return [alike for factors in self._graph.outward_layers for alike in self._graph.alike(factors)]
+
+    def _choose_all(self, run: slice, labels: Array, pick: _Pick) -> None:
+        for alike in self._outward:
+            self._choose(alike, run, labels, pick)
+        alone = pick(by_variable(self._graph, self._beliefs[:, run]), labels.shape[1])[:, 0]
+        np.copyto(labels, alone, where=labels < 0)
+
+    def _choose(self, alike: Alike, run: slice, labels: Array, pick: _Pick) -> None:
+        cavities, count = self._cavities(alike, run), labels.shape[1]
+        if any((labels[slot.variables] >= 0).any() for slot in alike.slots):  # otherwise all draws share one pass
+            for place, (slot, cavity) in enumerate(zip(alike.slots, cavities, strict=True)):
+                known = labels[slot.variables][:, None]
+                held = np.where(np.arange(cavity.shape[1])[:, None] == known, 0, np.inf)
+                cavities[place] = np.where(known >= 0, held, cavity)
+        *rows, last = forward(alike, cavities, self._beta)
+        totals = pick(last + self._energies[alike.entries, run], count)
         for slot, cavity, row in list(zip(alike.slots, cavities, rows, strict=True))[::-1]:
             before = (totals - slot.increments[..., None]) % slot.span  # [factors, labels, samples]
             through = np.take_along_axis(row, np.minimum(before, row.shape[1] - 1), 1) + cavity
-            best = np.where(before < row.shape[1], through, np.inf).argmin(1, keepdims=True)
+            best = pick(np.where(before < row.shape[1], through, np.inf), count)
             totals = np.take_along_axis(before, best, 1)
             labels[slot.variables] = np.where(labels[slot.variables] < 0, best[:, 0], labels[slot.variables])

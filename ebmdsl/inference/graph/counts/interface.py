@@ -1,19 +1,23 @@
-"""What the kernels of belief propagation on a `CountGraph` take and give.
+"""What the kernels on a `CountGraph` take and give.
 
-All samples of a call share the graph, and each has a row of energies. A *belief* is a variable's unary energies plus
-the messages of its factors. A *code* is a graph of binary variables whose factors are all functions of a parity.
+In belief propagation all samples of a call share the graph, and each has a row of energies. The other kernels take one
+sample, in float64. A *belief* is a variable's unary energies plus the messages of its factors. A *code* is a graph of
+binary variables whose factors are all functions of a parity. diagrams.py explains layers and nodes.
 """
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.counts.count_graph import CountGraph
+from ebmdsl.inference.graph.counts.diagrams import Diagrams, Layers
+from ebmdsl.inference.graph.kernels.interface import Search
 
 # Around cycles of hard constraints finite messages may grow without end, and must not overflow into "impossible".
 LARGEST_MESSAGE = 1e290
+SEARCH_EFFORT = 10**8  # the edges that one search may cut, which takes a second or so
 
 
 @dataclass(frozen=True)
@@ -81,3 +85,45 @@ class Propagate(Protocol):
         self, graph: CountGraph, energies: Array, is_code: bool, settings: Settings, units: Array, keeps_messages: bool
     ) -> Propagated:
         """Updates the factors layer by layer, until each sample stops. `units` is float64 [samples]."""
+
+
+class Dual(NamedTuple):
+    """The state of dual ascent, which bounds.py explains. Mirrors the struct in bounds.h."""
+
+    shares: Array  # for each label of each layer: its factor's share of the unary energy
+    weights: Array  # for each layer: its share of the temperature
+    entropies: Array  # for each layer: that of its variable in its factor, given the layers before
+    before: Array  # for each node: minus the logarithm of its probability, or for a minimum its min-marginal
+    after: Array  # for each node: the soft minimum of the paths from it
+    beliefs: Array  # for each value of each variable that is in a factor: the sum of its marginals, as energies
+
+
+class Chain(NamedTuple):
+    """The state of a Markov chain. Mirrors the struct in metropolis.h."""
+
+    beta: float
+    longest: int  # the most proposals in one step
+    penalty: Array  # float64 [1]
+    labels: Array  # int32, of finite energy
+
+
+class SequentialKernels(Protocol):
+    """The methods that visit one variable at a time, and so run on the host. They change their arrays in place."""
+
+    def ascend(
+        self, layers: Layers, diagrams: Diagrams, dual: Dual, temperature: float, is_backward: bool, matches: bool
+    ) -> None:
+        """A sweep that renews `after` going backward, or else `before`. If it `matches` marginals, it moves shares."""
+
+    def mean_field(
+        self, layers: Layers, diagrams: Diagrams, energies: Array, beta: float, probabilities: Array, after: Array
+    ) -> None:
+        """Updates each value's probability, unless beta is 0; and then `after`, each node's expected energy."""
+
+    def search(
+        self, layers: Layers, diagrams: Diagrams, energies: Array, costs: Array, dual: Dual | None, labels: Array
+    ) -> Search:
+        """Backtracking for labels of finite energy. It first tries the values that `costs` and `dual` favour."""
+
+    def metropolis(self, layers: Layers, energies: Array, chain: Chain, seed: int, steps: int, is_tuning: bool) -> None:
+        """Steps of the Markov chain that sampling.py describes. While it `is_tuning`, they change the penalty."""

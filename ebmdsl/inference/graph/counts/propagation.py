@@ -32,6 +32,9 @@ class Solved:
 
     outcome: Outcome
     masses: Callable[[bool], Array]
+    beliefs: Array | None = (
+        None  # where messages were passed: for each value of each variable, as `Propagated` has them
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,12 @@ class Samples:
 
     def __getitem__(self, chosen: Array) -> "Samples":
         return self if chosen.all() else Samples(self.graph, self.energies[chosen])
+
+    def keeping(self, is_kept: Array) -> "Samples":
+        """With inf for the values that are not marked, which are [samples, the first values of a row]."""
+        energies = self.energies.copy()
+        energies[:, : is_kept.shape[1]][~is_kept] = np.inf
+        return Samples(self.graph, energies)
 
     @functools.cached_property
     def _parities(self) -> Parities | None:
@@ -61,13 +70,21 @@ class Samples:
         """Whether every factor forbids one parity of its bits."""
         return self._parities is not None and bool((self._of_parities(self._parities).max(1) == np.inf).all())
 
+    def floor(self, sample: int) -> float:
+        """The sum of the least entry of each table, and of each variable's least unary energy."""
+        graph, energies = self.graph, np.append(self.energies[sample], np.inf)
+        starts = np.concatenate([graph.value_starts[:-1], graph.table_at, graph.constants])
+        lengths = np.concatenate([graph.counts, graph.spans[graph.slot_starts[1:] - 1], np.ones_like(graph.constants)])
+        return float(np.minimum.reduceat(energies, np.column_stack([starts, starts + lengths]).reshape(-1))[::2].sum())
+
     def scored(self, labels: Array) -> Solved:
         """The exact energies of these labels of the declared variables."""
         labels = estimates.completed(self.graph, labels)
-        return self._with_labels(Outcome.exactly(estimates.energies_of(self.graph, self.energies, labels), labels))
+        return self.with_labels(Outcome.exactly(estimates.energies_of(self.graph, self.energies, labels), labels))
 
-    def _with_labels(self, outcome: Outcome) -> Solved:
-        return Solved(outcome, lambda has_tables: estimates.masses_of(self.graph, outcome.labels))
+    def with_labels(self, outcome: Outcome, beliefs: Array | None = None) -> Solved:
+        """An outcome whose values are the energies of its labels, with their gradient."""
+        return Solved(outcome, lambda has_tables: estimates.masses_of(self.graph, outcome.labels), beliefs)
 
     def _settings(self, options: Inference, beta: float) -> Settings:
         if self.graph.is_forest:
@@ -107,14 +124,26 @@ class Samples:
         outcome.converged = run.converged
         if is_decoding:
             self._finish_decoding(outcome, run, options.polish)
-            return self._with_labels(outcome)
+            return self.with_labels(outcome, run.beliefs)
         if beta == math.inf:
             self._finish_min_sum(outcome, run)
-            return self._with_labels(outcome)
+            return self.with_labels(outcome, run.beliefs)
         beliefs = self._beliefs(run, slice(None), beta)
         outcome.values = beliefs.free_energies(self._parities is not None)
         outcome.settle((outcome.values == np.inf) | self.graph.is_forest)
-        return Solved(outcome, beliefs.masses)
+        return Solved(outcome, beliefs.masses, run.beliefs)
+
+    def exact_beliefs(self, kernel: Propagate, beta: float) -> estimates.Beliefs:
+        """Those of a forest, after sum-product."""
+        run = kernel(self.graph, self.energies, False, Settings(beta, 1), self._units(beta), True)
+        return self._beliefs(run, slice(None), beta)
+
+    def codeword_near(self, sample: int, beliefs: Array) -> Array | None:
+        """For a hard code: labels that keep the most reliable of these beliefs, or None if there is no codeword."""
+        assert self._parities is not None
+        (zeros, ones), even = beliefs.reshape(-1, 2).T, self.energies[sample, self._parities.entries[:, 0]]
+        labels = (ones < zeros).astype(np.int32)
+        return ordered_statistics.nearby_codeword(self.graph, even == np.inf, labels, abs(ones - zeros))
 
     def _beliefs(self, run: Propagated, rows: Array | slice, beta: float) -> estimates.Beliefs:
         assert run.messages is not None
@@ -134,14 +163,9 @@ class Samples:
         assert parities is not None
         if graph.definitions:  # only auxiliary labels may have been wrong
             is_codeword |= estimates.energies_of(graph, self.energies, labels) < np.inf
-        for sample in np.flatnonzero(
-            ~is_codeword & (repairs and len(graph.table_at) <= ordered_statistics.MOST_CHECKS)
-        ):
-            (zeros, ones), must_be_odd = (
-                run.beliefs[sample].reshape(-1, 2).T,
-                self.energies[sample, parities.entries[:, 0]],
-            )
-            found = ordered_statistics.nearby_codeword(graph, must_be_odd == np.inf, labels[sample], abs(ones - zeros))
+        repairs = repairs and len(graph.table_at) <= ordered_statistics.MOST_CHECKS
+        for sample in np.flatnonzero(~is_codeword & repairs).tolist():
+            found = self.codeword_near(sample, run.beliefs[sample])
             is_codeword[sample], outcome.exact[sample] = found is not None, found is None
             labels[sample] = labels[sample] if found is None else found
         # All codewords read the same energies from the checks, so the bound takes those and each bit's least.

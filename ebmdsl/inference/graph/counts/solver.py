@@ -1,15 +1,16 @@
-"""The solver for graphs with parity checks or counts. It decides which samples get messages from whole factors.
+"""The solver for graphs with parity checks or counts. It decides which samples are served by their whole factors.
 
-The others, and every query that belief propagation does not serve, go to `GraphSolver`. That turns each sum into a
-chain of hidden variables, its *running totals*, and builds them only when it is first asked. A *group* is some samples
-that share their graph. A *hard code* has only binary variables, and factors that each forbid one parity.
+The others go to `GraphSolver`: those that elimination can take, and those for which the user named a method of its own.
+That turns each sum into a chain of hidden variables, its *running totals*, and builds them only when it is first asked.
+A *group* is some samples that share their graph. A *hard code* has only binary variables, and factors that each forbid
+one parity.
 """
 
-import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,14 +19,18 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import LINE_BYTES, Array, Over
 from ebmdsl.errors import PlanError
-from ebmdsl.inference.graph import choice, exact, minimum, queries
+from ebmdsl.inference.graph import choice, exact, queries
+from ebmdsl.inference.graph.counts import sampling
 from ebmdsl.inference.graph.counts.assembly import CountAssembly, Group
-from ebmdsl.inference.graph.counts.kernels import propagation_kernel
 from ebmdsl.inference.graph.counts.propagation import Samples, Solved
+from ebmdsl.inference.graph.counts.queries import Queries, copy_outcome
 from ebmdsl.inference.graph.solver import GraphAssembly, GraphSolver
 from ebmdsl.inference.layout import FactorTables, Table
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, Side
+from ebmdsl.inference.options import FOR_SOFT_MINIMA, Side
 from ebmdsl.inference.outcome import Outcome
+
+# Takes a group, the marks of some of its samples, and those samples. Gives outcomes with a row for each of them.
+_SolveGroup = Callable[[Group, Array, Samples], list[Outcome]]
 
 
 @dataclass
@@ -72,7 +77,7 @@ class CountSolver(GraphSolver):
         super().__init__(factors, assemble)
         self._counts, self._options = counts, factors.layout.batch.inference
         self._has_sums = any(instances.term.sums for instances in factors.terms)
-        self._used_totals = False
+        self._queries, self._used_totals = Queries(self._options, factors.layout.batch.kernels), False
 
     @functools.cached_property
     def _groups(self) -> list[tuple[Group, Samples]]:
@@ -85,14 +90,22 @@ class CountSolver(GraphSolver):
     def _positions(self, group: Group) -> Array:
         return np.add.outer(self._layout.starts[group.samples], np.arange(group.graph.declared))
 
-    def _clamped(self, group: Group, samples: Samples) -> Samples:
-        """The samples with inf for the values that their labels rule out."""
-        counts, energies = group.graph.counts[: group.graph.declared], samples.energies.copy()
+    def _agreeing_values(self, group: Group) -> Array:
+        """[samples, declared values]: marks those that the samples' labels allow."""
+        counts = group.graph.counts[: group.graph.declared]
         labels = np.arange(counts.max(initial=1))
         agrees = self._layout.agreeing(self._positions(group).reshape(-1), len(labels))
-        agrees = agrees.reshape(len(energies), len(counts), len(labels))[:, labels < counts[:, None]]
-        energies[:, : agrees.shape[1]][~agrees] = np.inf
-        return Samples(group.graph, energies)
+        return np.asarray(agrees.reshape(len(group.samples), len(counts), len(labels))[:, labels < counts[:, None]])
+
+    def _marked(self, over: Over, marks: Array) -> Iterator[tuple[Group, Array, Samples]]:
+        """Each group that has marked samples, with its part of the marks and those samples, clamped for "truth"."""
+        for group, samples in self._groups if marks.any() else ():
+            if (chosen := marks[group.samples]).any():
+                yield (
+                    group,
+                    chosen,
+                    (samples.keeping(self._agreeing_values(group)) if over == "truth" else samples)[chosen],
+                )
 
     def _too_wide(self, over: Over, chosen: Array) -> Array | None:
         """Marks the chosen samples that elimination cannot take. None if even their running totals are too large."""
@@ -109,83 +122,146 @@ class CountSolver(GraphSolver):
             notes[key] = _without_plans(first, "all", np.ones(1, bool))
         return None if notes[key] is None else chosen & notes[key]
 
-    def _to_propagate(self, over: Over, chosen: Array, beta: float, side: Side | None) -> Array:
-        """Marks the chosen samples that get belief propagation, if their graphs allow it."""
+    def _in_groups(self, chosen: Array, only_forests: bool = False) -> Array:
+        """Marks the chosen samples that have a group."""
+        marks = np.zeros_like(chosen)
+        for group, _ in self._groups if chosen.any() and self._counts.is_ordered else ():
+            marks[group.samples] = not only_forests or group.graph.is_forest
+        return np.asarray(marks & chosen)
+
+    def _not_eliminated(self, over: Over, chosen: Array) -> Array:
+        """Marks the chosen samples with a group that are too wide; or that messages solve, if the user named those."""
+        forests = self._in_groups(chosen & (self._options.method == "loopy"), only_forests=True)
+        if not (self._counts.is_ordered and (chosen := chosen & ~forests).any()):
+            return forests
+        too_wide = self._too_wide(over, chosen)
+        return np.asarray(forests | self._in_groups(chosen if too_wide is None else too_wide))
+
+    def _to_propagate(self, over: Over, chosen: Array, beta: float, side: Side | None = None) -> Array:
+        """Marks the chosen samples that get belief propagation."""
         method = self._options.method_for(beta)
-        if method != "auto" or not chosen.any():
-            return chosen & (method == "loopy")
-        too_wide, marks = self._too_wide(over, chosen), np.zeros_like(chosen)
-        for group, samples in self._groups if too_wide is None or too_wide.any() else ():
-            # A loss wants a bound. For minima TRW-S gives one, but it fails on codes and needs running totals.
-            methods = choice.for_reduction(self._options, beta, over, side, too_wide is None or samples.is_hard_code)
-            marks[group.samples] = methods.approximation == "loopy" or group.graph.is_forest
-        return marks & (chosen if too_wide is None else too_wide)
+        if method != "auto" or not chosen.any() or not self._counts.is_ordered:
+            return self._in_groups(chosen & (method == "loopy"))
+        too_wide = self._too_wide(over, chosen)
+        if too_wide is None:
+            return self._in_groups(chosen)
+        # A loss may want a bound with its gradient, which needs running totals.
+        is_loopy = choice.for_reduction(self._options, beta, over, side, has_counts=True).approximation == "loopy"
+        return self._in_groups(too_wide, only_forests=not is_loopy)
+
+    def _new_outcome(self) -> Outcome:
+        return Outcome.unknown(self._layout.batch.count, np.zeros(self._layout.size, np.int32))
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
-        layout = self._layout
-        if over == "wrong" or not self._counts.is_ordered:
+        layout, is_labelled = self._layout, np.zeros(self._layout.batch.count, bool)
+        if over == "wrong" and beta < math.inf:
             return super().reduce(over, beta, differentiable, side)
-        is_labelled = np.zeros(layout.batch.count, bool)
         if over == "truth" and (self._options.method == "loopy" or len(self._counts.samples_by_graph) == 1):
             is_labelled = ops.segment_sum((layout.given < 0).astype(np.int64), np.diff(layout.starts)) == 0
+            is_labelled = self._in_groups(is_labelled)
         propagated = self._to_propagate(over, ~is_labelled, beta, side)
-        if not (is_labelled | propagated).any():
+        if (left := ~(is_labelled | propagated)).all():
             return super().reduce(over, beta, differentiable, side)
-        outcome = _Joined(**vars(Outcome.unknown(len(propagated), np.zeros(layout.size, np.int32))))
-        left = np.ones_like(propagated)
-        for group, samples in self._groups:
-            if (chosen := is_labelled[group.samples]).any():
-                outcome.parts.append(
-                    (group, chosen, samples[chosen].scored(layout.given[self._positions(group)[chosen]]))
-                )
-            if (chosen := propagated[group.samples]).any():
-                outcome.parts.append((group, chosen, self._propagate(group, samples, chosen, over, beta)))
-            left[group.samples] = ~(is_labelled | propagated)[group.samples]
+        outcome = _Joined(**vars(self._new_outcome()))
+        for group, chosen, samples in self._marked("all", is_labelled):
+            outcome.parts.append((group, chosen, samples.scored(layout.given[self._positions(group)[chosen]])))
+        for group, chosen, samples in self._marked(over, propagated):
+            if over == "wrong":
+                solved = self._queries.wrong(samples, self._agreeing_values(group)[chosen])
+            else:
+                solved = self._queries.minimum(samples) if beta == math.inf else self._queries.propagate(samples, beta)
+            outcome.parts.append((group, chosen, solved))
         if left.any():
-            rest = self._by_position(queries.reduce(self._task(over), left, beta, differentiable, side))
-            rest.values = np.where(left, rest.values, np.inf)
-            outcome.rest, outcome.approximations = rest, set(rest.approximations)
-            _copy(rest, outcome, slice(None), slice(None))
+            task = self._task(over)
+            if over == "wrong":
+                rest = self._by_position(queries.reduce_wrong(task, left, beta, self._agreeing, differentiable))
+            else:
+                rest = self._by_position(queries.reduce(task, left, beta, differentiable, side))
+            rest.values, outcome.rest = np.where(left, rest.values, np.inf), rest
+            copy_outcome(rest, outcome, slice(None), slice(None))
         for group, chosen, solved in outcome.parts:
-            is_whole = len(chosen) == len(left) and chosen.all()
-            _copy(
-                dataclasses.replace(solved.outcome, labels=solved.outcome.labels[:, : group.graph.declared]),
-                outcome,
-                group.samples[chosen],
-                slice(None) if is_whole else self._positions(group)[chosen],
-            )
-        outcome.credit(~left, (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA)["loopy"])
+            self._place(solved.outcome, group, chosen, outcome)
+        outcome.credit(~left & (beta < math.inf), FOR_SOFT_MINIMA["loopy"])
         return outcome
 
-    def _propagate(self, group: Group, samples: Samples, chosen: Array, over: Over, beta: float) -> Solved:
-        samples = (self._clamped(group, samples) if over == "truth" else samples)[chosen]
-        solved = samples.propagate(propagation_kernel(self._layout.batch.kernels), self._options, beta)
-        outcome = solved.outcome
-        if (is_lost := (outcome.values == np.inf) & ~outcome.exact).any() and not samples.is_hard_code:
-            with contextlib.suppress(PlanError):  # the running totals are too large
-                positions = self._positions(group)[chosen][is_lost]
-                near = outcome.labels[is_lost, : group.graph.declared]
-                found = self._search(over, group.samples[chosen][is_lost], positions, near)
-                scored = samples[is_lost].scored(found.labels[positions]).outcome
-                outcome.labels[is_lost], outcome.values[is_lost] = scored.labels, scored.values
-                outcome.exact[is_lost] = found.exact[group.samples[chosen][is_lost]]
-                outcome.settle(outcome.exact)
-        return solved
+    def _place(self, part: Outcome, group: Group, chosen: Array, outcome: Outcome) -> None:
+        """Copies the outcome of a group's chosen samples into that of the batch."""
+        samples = group.samples[chosen]
+        positions = slice(None) if len(samples) == len(outcome.values) else self._positions(group)[chosen]
+        labels = part.labels.reshape(len(samples), -1)[:, : group.graph.declared]
+        copy_outcome(dataclasses.replace(part, labels=labels), outcome, samples, positions)
 
-    def _search(self, over: Over, samples: Array, positions: Array, labels: Array) -> Outcome:
-        """Backtracking for some samples, near their labels, for a configuration that breaks no hard constraint."""
-        task = self._task(over)
-        found = task.new_outcome()
-        found.labels[self.variables[positions]] = labels
-        minimum.find_possible(minimum.MapSearch(task, found, np.isin(np.arange(len(found.values)), samples)))
-        return self._by_position(found)
+    def _gathered(
+        self, over: Over, marks: Array, solve: _SolveGroup, solve_other: Callable[[GraphSolver, int], list[Outcome]]
+    ) -> list[Outcome]:
+        """Outcomes with no gradient: by `solve` for the marked samples, and by `solve_other` for each of the rest."""
+        outcomes: list[Outcome] = []
+
+        def padded(parts: list[Outcome]) -> Iterator[tuple[Outcome, Outcome]]:
+            outcomes.extend(self._new_outcome() for _ in range(len(parts) - len(outcomes)))
+            return zip(parts, outcomes, strict=False)
+
+        for group, chosen, samples in self._marked(over, marks):
+            for part, outcome in padded(solve(group, chosen, samples)):
+                self._place(part, group, chosen, outcome)
+        for sample in np.flatnonzero(~marks).tolist():
+            alone, positions = self._counts.factors_of(sample, self._tables), self._layout.starts[sample : sample + 2]
+            for part, outcome in padded(solve_other(GraphSolver.of(alone), sample)):
+                copy_outcome(part, outcome, slice(sample, sample + 1), slice(*positions))
+        return outcomes
+
+    def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
+        marks = self._to_propagate(over, np.ones(self._layout.batch.count, bool), math.inf)
+        if not marks.any():
+            return super().best(over, count, latent_beta)
+
+        def solve(group: Group, chosen: Array, samples: Samples) -> list[Outcome]:
+            return self._queries.best(samples, self._layout.is_output[self._positions(group)[0]], count, latent_beta)
+
+        return self._gathered(over, marks, solve, lambda solver, _: solver.best(over, count, latent_beta))
+
+    def draw(self, over: Over, beta: float, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+        methods, everyone = choice.for_draws(self._options), np.ones(self._layout.batch.count, bool)
+        if methods.eliminates:
+            marks = self._not_eliminated(over, everyone & (methods.approximation is not None))
+        else:
+            marks = self._in_groups(everyone & self._has_sums)
+        if not marks.any():
+            return super().draw(over, beta, count, streams)
+
+        def solve(group: Group, chosen: Array, samples: Samples) -> list[Outcome]:
+            drawn = [
+                sampling.draw(self._queries, Samples(group.graph, energies[None]), beta, count, streams[sample])
+                for sample, energies in zip(group.samples[chosen], samples.energies, strict=True)
+            ]
+            names = "values", "labels", "bounds", "exact", "converged"
+            columns = (np.stack([getattr(each, name) for each in drawn], 1) for name in names)
+            outcomes = list(itertools.starmap(Outcome, zip(*columns, strict=True)))
+            for outcome in outcomes:
+                outcome.credit(~outcome.exact, sampling.NAME)
+            return outcomes
+
+        return self._gathered(over, marks, solve, lambda solver, n: solver.draw(over, beta, count, streams[n : n + 1]))
+
+    def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
+        marks = self._not_eliminated(over, np.full(self._layout.batch.count, self._has_sums))
+        if not marks.any():
+            return super().free_energy_bounds(over, beta)
+
+        def solve(group: Group, chosen: Array, samples: Samples) -> list[Outcome]:
+            return [self._queries.bounds(samples, beta)]
+
+        return self._gathered(over, marks, solve, lambda solver, _: [solver.free_energy_bounds(over, beta)])[0]
 
     def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:
-        try:
-            _ = self.task
-        except PlanError:  # the bounds need running totals
-            return Outcome.unknown(len(chosen), np.zeros(0, np.int32))
-        return super().estimate_limits(over, beta, chosen)
+        if not self._has_sums:
+            return super().estimate_limits(over, beta, chosen)
+        outcome, chosen = self._new_outcome(), chosen & choice.is_estimate(self._options, beta)
+        if not (self._in_groups(chosen) == chosen).all():
+            return super().estimate_limits(over, beta, chosen)
+        for group, marks, samples in self._marked(over, self._not_eliminated(over, chosen)):
+            self._place(self._queries.bounds(samples, beta), group, marks, outcome)
+        return outcome
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
         if not isinstance(outcome, _Joined):
@@ -235,9 +311,3 @@ def _without_plans(solver: GraphSolver, over: Over, chosen: Array) -> Array | No
     except PlanError:
         return None
     return np.asarray(chosen & np.array([plan is None for plan in exact.fitting_plans(task, chosen)], bool))
-
-
-def _copy(source: Outcome, target: Outcome, samples: Array | slice, positions: Array | slice) -> None:
-    for name in ("values", "bounds", "exact", "converged"):
-        getattr(target, name)[samples] = getattr(source, name)
-    target.labels[positions] = source.labels.reshape(-1) if isinstance(positions, slice) else source.labels

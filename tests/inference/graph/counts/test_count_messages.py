@@ -66,6 +66,8 @@ def results(model, samples, losses):
     for clamp in (False, True):
         found += [[answer.energy for answer in model.predict(samples, clamp)], model.free_energy(samples, 0.7, clamp)]
         found += [rows for each in model.marginals(samples, 0.7, clamp) for rows in each.values()]
+        found += [[answer.energy for answer in answers] for answers in model.nbest(samples, 3, clamp)]
+        found.append(model.free_energy_bounds(samples, 0.7, clamp))
     for value, gradients in (model.loss_and_grad(samples, loss) for loss in losses):
         found += [value, *gradients.values()]
     return np.concatenate(found, None)
@@ -77,7 +79,7 @@ def assert_exact_on_a_forest(rule, backend, forbid_totals):
         for name, method in (("c", "exact"), (backend, "loopy"))
     )
     randomise(exact), randomise(loopy)
-    expected = results(exact, SAMPLES, losses := ["nll(0.7)", "perceptron()"])
+    expected = results(exact, SAMPLES, losses := ["nll(0.7)", "perceptron()", "log_loss()"])
     forbid_totals()
     assert_allclose(results(loopy, SAMPLES, losses), expected, atol=1e-9)
     assert all(answer.exact for answer in loopy.predict(SAMPLES))

@@ -80,6 +80,15 @@ def test_min_sum_decodes_evidence_of_any_scale(scale, backend):
     assert_array_equal(found["bit"], WORDS[:3])
 
 
+def test_the_runners_up_of_a_code_are_other_codewords(monkeypatch):
+    monkeypatch.setattr(CountSolver, "task", None)
+    data = received(0.65, WORDS[:2])
+    for word, syndrome, answers in zip(WORDS, data["syndrome"], decoder().nbest(data, 3), strict=False):
+        words = np.array([answer["bit"] for answer in answers])
+        assert (words[0] == word).all() and len(np.unique(words, axis=0)) == 3
+        assert (words @ CHECKS.T % 2 == syndrome).all() and not any(answer.exact for answer in answers)
+
+
 def test_a_word_that_needs_no_correction_is_proven_best():
     assert all(answer.exact for answer in decoder().predict(received(0.1)))
 
@@ -123,13 +132,13 @@ def test_hard_counts_fall_back_on_a_search():
         assert np.sum(answer["y"], axis)[line] == line % 3 + 5
 
 
-def test_check_says_that_a_wide_code_cannot_be_sampled():
+def test_a_wide_code_is_sampled_but_refuses_contrastive_divergence():
     source = "const H\noutput bit[120] : 2\nforbid odd for m in 60: dot({}, bit) % 2 == 1"
     checks = (np.random.default_rng(0).random((60, 120)) < 0.1) * 1.0
     with pytest.raises(ebmdsl.PlanError, match=r"write int\(w\[t\]\)"):
         ebmdsl.compile(source=source.format("H[m]"), consts={"H": checks})
     model = ebmdsl.compile(source=source.format("int(H[m])"), consts={"H": checks})
-    assert "sample: refused, because a long sum" in model.plan
+    assert "sample: Markov chains that keep" in model.plan
     assert "samples): refused" in model.plan_for(loss="contrastive_divergence()")
-    with pytest.raises(ebmdsl.PlanError, match="make no draws"):
-        model.sample([{}], 1)
+    words = np.array([draw["bit"] for draw in model.sample([{}], 4)[0] if not draw.exact])
+    assert len(np.unique(words, axis=0)) == 4 and not (words @ checks.T % 2).any()
