@@ -174,6 +174,6 @@ class Samples:
         zeros, ones = (self.energies[:, label : 2 * len(graph.counts) : 2] for label in (0, 1))
         outcome.bounds = np.minimum(zeros, ones).sum(1, np.float64) + checks
         outcome.values = np.where(is_codeword, np.where(labels, ones, zeros).sum(1, np.float64) + checks, np.inf)
-        for sample in np.flatnonzero(outcome.values == np.inf):
+        for sample in np.flatnonzero(outcome.values == np.inf).tolist():
             outcome.exact[sample] |= (run.beliefs[sample].reshape(-1, 2) == np.inf).all(1).any()
         outcome.settle(outcome.exact | (outcome.values <= outcome.bounds))
