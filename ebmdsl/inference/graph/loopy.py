@@ -1,6 +1,7 @@
 """The iterations of loopy belief propagation: min-sum for beta = inf, and sum-product otherwise.
 
 This file decides the damping and when to stop. The `Sweeper` holds the messages, and has the kernel for one iteration.
+The C back end has whole runs by the same rules, in kernels/sweep_methods.h.
 A `Task` is a batch of factor graphs, one for each sample, and `chosen` is a bool mask of the samples to work on.
 """
 
@@ -21,8 +22,23 @@ UNDAMPED_ITERATIONS, LATER_DAMPING = 30, 0.5
 _LEAST_FALL, _WATCHED_ITERATIONS, _REWEIGHTED_DAMPING = 0.9, 5, 0.25
 
 
+def converge(
+    task: Task, sweeper: Sweeper, chosen: Array, beta: float, is_reweighted: bool = False
+) -> tuple[Array, Array]:
+    """Iterates until each chosen sample has converged or reached the limit. Returns which converged, and which are
+    exact."""
+    if is_reweighted:
+        sweeper.reweight()
+    if task.kernels.runs:
+        return task.kernels.runs.loopy(sweeper, chosen, beta, task.effort)
+    propagation = Propagation(task, sweeper, chosen, beta, is_reweighted)
+    for _ in propagation.iterations():
+        pass
+    return propagation.converged, propagation.exact
+
+
 class Propagation:
-    """A run of loopy belief propagation, plain or tree-reweighted, on the chosen samples.
+    """A run of loopy belief propagation, plain or tree-reweighted, on the chosen samples, a step at a time.
 
     `running`, `converged` and `exact` mark the samples as it goes. The messages stay in the sweeper.
     """
@@ -30,8 +46,6 @@ class Propagation:
     def __init__(self, task: Task, sweeper: Sweeper, chosen: Array, beta: float, is_reweighted: bool = False) -> None:
         self._task, self._sweeper, self._beta = task, sweeper, beta
         self._is_reweighted, self.running = is_reweighted, chosen.copy()
-        if is_reweighted:
-            sweeper.reweight()
         self.converged, self.exact = np.zeros_like(chosen), np.zeros_like(chosen)
 
     def iterations(self) -> Iterator[tuple[int, Array]]:
@@ -65,9 +79,3 @@ class Propagation:
             if options.damping is None and self._is_reweighted and number % _WATCHED_ITERATIONS == 0:
                 dampings[changes > _LEAST_FALL * earlier_changes] = _REWEIGHTED_DAMPING
                 earlier_changes = changes.copy()
-
-    def run(self) -> "Propagation":
-        """Iterates until every sample has converged or reached the limit."""
-        for _ in self.iterations():
-            pass
-        return self

@@ -5,6 +5,8 @@ The *incumbent* is the best configuration so far. An `Outcome` holds it, its ene
 `settle` marks it as proven. The *sweeper* has the kernels, and `facts` about each graph: `scale` is a table's typical
 range, and `floor` the sum of the tables' minima. An energy's *height* is its excess over the floor, and the *gap* is
 the incumbent's energy less the bound.
+
+The loops here drive the kernels a step at a time. The C back end has whole `runs` by the same rules instead.
 """
 
 import functools
@@ -16,7 +18,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph import centring, exact
 from ebmdsl.inference.graph.choice import Choice
-from ebmdsl.inference.graph.kernels.interface import Search, Structure, Sweeper
+from ebmdsl.inference.graph.kernels.interface import Incumbents, Search, Structure, Sweeper
 from ebmdsl.inference.graph.loopy import Propagation
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.inference.options import FOR_MINIMA, Inference
@@ -63,6 +65,11 @@ class MapSearch:
     def open(self) -> Array:
         """Marks the chosen samples whose incumbent is not yet proven to be the minimum."""
         return np.asarray(self.chosen & ~self.outcome.exact)
+
+    @property
+    def incumbents(self) -> Incumbents:
+        """The state, for a whole run of a method."""
+        return Incumbents(self.outcome, self.task.fixed, self.unbeatable)
 
     def update_incumbent(self, active: Array, labels: Array, may_polish: bool = True) -> Array:
         """Keeps the labels where they are better, and returns where that is.
@@ -140,8 +147,16 @@ def cuts(search: MapSearch) -> None:
     task = search.task
     problem = "graph cuts need every factor to read at most two variables"
     task.refuse(search.chosen & ~task.structure.has_only_pairs, problem, "use trws or loopy")
+    if task.kernels.runs:
+        task.kernels.runs.expansion(task.graphs, search.open, task.effort, search.incumbents)
+    else:
+        _expand_by_steps(search)
+    search.update_incumbent(search.open, search.outcome.labels)
+
+
+def _expand_by_steps(search: MapSearch) -> None:
+    task, running = search.task, search.open
     search.start_from_unary()
-    running = search.open
     for _ in range(task.options.iterations or EXPANSION_CYCLES):
         if not running.any() or task.seconds_left < 0:
             break
@@ -150,7 +165,6 @@ def cuts(search: MapSearch) -> None:
         has_gained = search.update_incumbent(running, search.labels, may_polish=False)
         search.outcome.converged |= running & ~has_gained
         running = has_gained
-    search.update_incumbent(search.open, search.outcome.labels)
 
 
 def trws(search: MapSearch) -> None:
@@ -158,6 +172,14 @@ def trws(search: MapSearch) -> None:
 
     The decoded answer can go on falling long after the bound has stalled, so only a small gap is convergence.
     """
+    if not (runs := search.task.kernels.runs):
+        _trws_by_steps(search)
+    elif search.open.any():
+        runs.trws(search.sweeper, search.open, search.task.effort, search.incumbents)
+    search.close_gaps()
+
+
+def _trws_by_steps(search: MapSearch) -> None:
     task, outcome, running = search.task, search.outcome, search.open
     limit = task.options.iterations or TRWS_ITERATIONS
     tolerance = TRWS_TOLERANCE if task.options.tolerance is None else task.options.tolerance
@@ -176,7 +198,6 @@ def trws(search: MapSearch) -> None:
         outcome.converged |= running & (gaps <= _CONVERGED_GAP * heights)
         may_stop = (gaps <= _FINAL_GAP * heights) | _has_wide_gap(search) | (task.options.tolerance is not None)
         running = running & ~((has_stalled & may_stop) | outcome.exact | is_last)
-    search.close_gaps()
 
 
 def _has_wide_gap(search: MapSearch) -> Array:
@@ -186,6 +207,9 @@ def _has_wide_gap(search: MapSearch) -> Array:
 def loopy(search: MapSearch) -> None:
     """Loopy min-sum, which is exact on a tree."""
     chosen = search.open
+    if runs := search.task.kernels.runs:
+        runs.min_sum(search.sweeper, chosen, search.task.effort, search.incumbents)
+        return
     propagation = Propagation(search.task, search.sweeper, chosen, math.inf)
     for number, ending in propagation.iterations():
         search.try_decoded(ending | (propagation.running & (number % _DECODING_GAP == 0)))
@@ -203,6 +227,9 @@ def melting_beta(structure: Structure) -> Array:
 def anneal(search: MapSearch) -> None:
     """Simulated annealing by Gibbs sweeps. Beta rises geometrically, and much faster at the end."""
     task, scale, active = search.task, search.sweeper.facts.scale, search.open
+    if task.kernels.runs:
+        task.kernels.runs.anneal(search.sweeper, active, task.effort, search.incumbents)
+        return
     sweeps = task.options.iterations or ANNEALING_SWEEPS
     seeds = np.full(len(active), task.options.seed, np.uint64)
     search.start_from_unary()
@@ -291,7 +318,9 @@ def automatic(search: MapSearch) -> None:
         for chosen, sweeps in ((is_frustrated & are_spins, None), (is_frustrated & ~are_spins, _BRIEF_SWEEPS)):
             if chosen.any():
                 options = Inference(iterations=sweeps, polish=task.options.polish, seed=task.options.seed)
-                anneal(MapSearch(task.using(options), outcome, chosen))
+                annealing = MapSearch(task.using(options), outcome, chosen)
+                annealing.sweeper = search.sweeper  # Gibbs sweeps leave its messages alone
+                anneal(annealing)
         outcome.credit(is_frustrated, FOR_MINIMA["anneal"])
     # Where the relaxation is loose around hard constraints, as in a code, plain messages often still decode.
     lost = search.open & (search.outcome.values == np.inf)

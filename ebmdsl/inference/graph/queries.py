@@ -15,7 +15,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph import centring, choice, exact, gibbs, minimum, soft
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Question
-from ebmdsl.inference.graph.loopy import Propagation
+from ebmdsl.inference.graph.loopy import converge
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.options import FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.inference.outcome import Outcome
@@ -108,7 +108,7 @@ def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Arr
     if not left.any():
         return
     sweeper = centring.centre(task).task.sweeper(left)
-    propagation = Propagation(task, sweeper, left, math.inf).run()
+    converged, is_exact = converge(task, sweeper, left, math.inf)
     beliefs = sweeper.beliefs(left)
     least = task.min_by_variable(beliefs)[0]
     beliefs[np.flatnonzero(avoided)] = np.inf
@@ -122,8 +122,8 @@ def _approximate_wrong(task: Task, outcome: Outcome, chosen: Array, avoided: Arr
     second = reduce(task.forbidding(np.flatnonzero(avoided & is_weakest)), has_choice, math.inf)
     task.adopt(outcome, has_choice, second.values, second.labels)
     np.copyto(outcome.bounds, best.bounds, where=has_choice)
-    outcome.converged |= has_choice & propagation.converged & second.converged
-    outcome.settle(has_choice & propagation.exact & second.exact)
+    outcome.converged |= has_choice & converged & second.converged
+    outcome.settle(has_choice & is_exact & second.exact)
     outcome.credit(has_choice, _MIN_MARGINALS)
 
 

@@ -14,7 +14,7 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph import ais, choice, exact, minimum
 from ebmdsl.inference.graph.gibbs import MARGINAL_CHAINS, SWEEPS, Chains
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Sweeper
-from ebmdsl.inference.graph.loopy import ITERATIONS, TOLERANCE, Propagation
+from ebmdsl.inference.graph.loopy import ITERATIONS, TOLERANCE, converge
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.options import FOR_SOFT_MINIMA, Inference
 from ebmdsl.inference.outcome import Outcome
@@ -23,7 +23,7 @@ from ebmdsl.inference.outcome import Outcome
 def loopy(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
     """Loopy sum-product, with Bethe's estimate of the free energy. It is exact on a tree."""
     sweeper = task.sweeper(chosen)
-    _adopt_beliefs(outcome, sweeper, Propagation(task, sweeper, chosen, beta).run(), chosen, beta)
+    _adopt_beliefs(outcome, sweeper, converge(task, sweeper, chosen, beta), chosen, beta)
 
 
 def tree_reweighted(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
@@ -32,22 +32,23 @@ def tree_reweighted(task: Task, outcome: Outcome, chosen: Array, beta: float) ->
     At convergence the bound is concave in the energies, as the true value is.
     """
     sweeper = task.sweeper(chosen)
-    propagation = Propagation(task, sweeper, chosen, beta, is_reweighted=True).run()
+    ending = converge(task, sweeper, chosen, beta, is_reweighted=True)
     sweeper.collect(chosen, beta)
-    _adopt_beliefs(outcome, sweeper, propagation, chosen, beta)
+    _adopt_beliefs(outcome, sweeper, ending, chosen, beta)
     np.copyto(outcome.bounds, outcome.values, where=chosen)
 
 
-def _adopt_beliefs(outcome: Outcome, sweeper: Sweeper, propagation: Propagation, chosen: Array, beta: float) -> None:
+def _adopt_beliefs(outcome: Outcome, sweeper: Sweeper, ending: tuple[Array, Array], chosen: Array, beta: float) -> None:
+    converged, is_exact = ending
     np.copyto(outcome.values, sweeper.bethe(chosen, beta), where=chosen)
-    outcome.converged |= propagation.converged
-    outcome.settle(propagation.exact | (chosen & (outcome.values == np.inf)))
+    outcome.converged |= converged
+    outcome.settle(is_exact | (chosen & (outcome.values == np.inf)))
     outcome.pullbacks.append(lambda weights, to: sweeper.add_beliefs(chosen & (weights != 0), beta, weights, to))
 
 
 def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float, labels: Array | None = None) -> None:
     """Naive mean field, an upper bound. It starts from `labels` if they are given, or else from uniform beliefs."""
-    sweeper, options = task.sweeper(chosen), task.options
+    sweeper = task.sweeper(chosen)
     sweeper.start_mean_field(chosen, labels)
     constrained = chosen & sweeper.facts.has_inf
     if labels is None and constrained.any():  # uniform beliefs would break a rule, at infinite cost
@@ -56,15 +57,22 @@ def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float, labels:
         minimum.minimise(task.using(Inference()), start, constrained, choice.for_reduction(Inference(), np.inf))
         sweeper.start_mean_field(constrained, start.labels)
         outcome.settle(start.exact & (start.values == np.inf))
-    running = chosen.copy()
+    outcome.converged |= _sweep_mean_field(task, sweeper, chosen, beta)
+    np.copyto(outcome.values, sweeper.mean_field_value(chosen, beta), where=chosen)
+    outcome.pullbacks.append(lambda weights, to: sweeper.add_mean_field(chosen & (weights != 0), weights, to))
+
+
+def _sweep_mean_field(task: Task, sweeper: Sweeper, chosen: Array, beta: float) -> Array:
+    """Sweeps until no probability changes. Returns the marks of the samples that got so far."""
+    if task.kernels.runs:
+        return task.kernels.runs.mean_field(sweeper, chosen, beta, task.effort)
+    running, options = chosen.copy(), task.options
     for _ in range(options.iterations or ITERATIONS):
         changes = sweeper.mean_field(running, beta, options.damping or 0)
         running &= changes > (TOLERANCE if options.tolerance is None else options.tolerance)
         if not running.any() or task.seconds_left < 0:
             break
-    np.copyto(outcome.values, sweeper.mean_field_value(chosen, beta), where=chosen)
-    outcome.converged |= chosen & ~running
-    outcome.pullbacks.append(lambda weights, to: sweeper.add_mean_field(chosen & (weights != 0), weights, to))
+    return np.asarray(chosen & ~running)
 
 
 def gibbs(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:

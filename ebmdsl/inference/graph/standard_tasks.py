@@ -7,7 +7,6 @@ by sample have one entry. `is_asked` marks the variables that MMAP minimises, an
 
 import dataclasses
 import math
-import threading
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def solve(name: str, task: Task, is_asked: Array | None) -> Result:
 
 def _eliminate_while_searching(task: Task, quick: Task, result: Result) -> Result:
     """MAP by elimination on one thread, while the others search in case that does not end in time."""
-    has_ended = threading.Event()
+    has_ended = np.zeros(1, bool)
     search = dataclasses.replace(quick, threads=task.threads - 1, cancelled=has_ended)
 
     def work(is_search: bool) -> Result | None:
@@ -56,7 +55,7 @@ def _eliminate_while_searching(task: Task, quick: Task, result: Result) -> Resul
         try:
             return _eliminate("MAP", task, None)
         finally:
-            has_ended.set()
+            has_ended[0] = True
 
     proven, found = run_each(work, [False, True], 2)
     return proven or found or result

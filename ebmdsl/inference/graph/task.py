@@ -7,7 +7,6 @@ total* is an auxiliary variable that holds a partial sum of other variables, to 
 
 import dataclasses
 import math
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from ebmdsl.backends.arrays import sent_to, to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.graph.elimination_plans import Planner
-from ebmdsl.inference.graph.kernels.interface import GraphKernels, Graphs, Structure, Sweeper
+from ebmdsl.inference.graph.kernels.interface import Effort, GraphKernels, Graphs, Structure, Sweeper
 from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 
@@ -42,7 +41,7 @@ class Task:
     is_running_total: Array  # marks the variables that only add others up
     deadline: float = math.inf  # on the clock of `time.monotonic`
     threads: int = 1  # that may work on one sample
-    cancelled: threading.Event | None = None  # another thread may end the time early
+    cancelled: Array | None = None  # bool [1], which another thread may set to end the time early
     is_widened: bool = False  # the energies of a float32 model are in float64, for their digits
 
     @staticmethod
@@ -63,7 +62,12 @@ class Task:
     @property
     def seconds_left(self) -> float:
         """Until the deadline; negative once it has passed, or the task is cancelled."""
-        return -1 if self.cancelled and self.cancelled.is_set() else self.deadline - time.monotonic()
+        return -1 if self.cancelled is not None and self.cancelled[0] else self.deadline - time.monotonic()
+
+    @property
+    def effort(self) -> Effort:
+        """The options and the time that is left, for a whole run of a method."""
+        return Effort(self.options, self.seconds_left, self.cancelled)
 
     @property
     def most_entries(self) -> float:

@@ -32,14 +32,16 @@ INLINE double read_factors(Reading reading, int64_t sample) {
   return reading.sum;
 }
 
+static double energy_of(const Graphs *graphs, int64_t sample, const int32_t *labels) {
+  double unary_sum = 0;
+  for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++)
+    unary_sum += graphs->energies[graphs->value_starts[v] + labels[v]];
+  return unary_sum + read_factors((Reading){graphs, labels, NULL, 0}, sample);
+}
+
 int ebm_energies(const Graphs *graphs, const int8_t *active, const int32_t *labels, double *energies) {
-  for (int64_t sample = 0; sample < graphs->samples; sample++) {
-    if (!active[sample]) continue;
-    double unary_sum = 0;
-    for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++)
-      unary_sum += graphs->energies[graphs->value_starts[v] + labels[v]];
-    energies[sample] = unary_sum + read_factors((Reading){graphs, labels, NULL, 0}, sample);
-  }
+  for (int64_t sample = 0; sample < graphs->samples; sample++)
+    if (active[sample]) energies[sample] = energy_of(graphs, sample, labels);
   return EBM_OK;
 }
 

@@ -6,10 +6,11 @@
 #ifndef EBM_CUTS_H
 #define EBM_CUTS_H
 
+#include "incumbents.h"
 #include "max_flow.h"
-#include "tables.h"
 
 #define MOST_ARCS_EACH 4 /* a grid may have this many arcs for each factor, of which the factor needs 2 */
+#define EXPANSION_CYCLES 20
 
 /* One move on one sample. Its first variable is node 0. */
 typedef struct {
@@ -32,11 +33,8 @@ INLINE int32_t moved_label(const Move *move, int64_t v) {
 
 static void measure_table(Move *move, const real *table, int64_t size) {
   if (table == move->last_table) return;
-  real minimum = INF, maximum = -INF;
-  for (int64_t at = 0; at < size; at++)
-    if (table[at] < INF) minimum = table[at] < minimum ? table[at] : minimum, maximum = fmax(maximum, table[at]);
-  move->last_table = table;
-  move->minimum = minimum < INF ? minimum : 0, move->range = minimum < INF ? (double)maximum - minimum : 0;
+  const Extremes ends = finite_extremes(table, size);
+  move->last_table = table, move->minimum = ends.least, move->range = (double)ends.most - ends.least;
   leave_if_stopped(move->arena, size);
 }
 
@@ -153,7 +151,37 @@ int ebm_expand(const Graphs *graphs, const int32_t *fixed, const int8_t *active,
     was_exact[sample] = expand(&move, labels);
     free_arena(&arena, EBM_OK);
   }
-  return EBM_OK;
+  return should_stop(0) ? EBM_NO_MEMORY : EBM_OK;
+}
+
+/* Cycles of moves over all labels, from those that the unary energies favour, until a cycle gains nothing. `labels` is
+ * workspace. */
+int ebm_run_expansion(const Graphs *graphs, const int8_t *active, const Effort *effort, const Incumbents *best,
+                      int32_t *labels) {
+  Arena arena = {0};
+  if (setjmp(arena.failure)) return free_arena(&arena, EBM_NO_MEMORY);
+  const double start = seconds_now();
+  for (int64_t sample = 0; sample < graphs->samples; sample++) {
+    if (!active[sample]) continue;
+    int32_t most = 0;
+    for (int64_t v = graphs->starts[sample]; v < graphs->starts[sample + 1]; v++) {
+      const real *unary = graphs->energies + graphs->value_starts[v];
+      labels[v] = best->fixed[v] < 0 ? 0 : best->fixed[v], most = graphs->counts[v] > most ? graphs->counts[v] : most;
+      for (int32_t k = 1; k < graphs->counts[v] && best->fixed[v] < 0; k++)
+        labels[v] = unary[k] < unary[labels[v]] ? k : labels[v];
+    }
+    for (int64_t left = effort->iterations ? effort->iterations : EXPANSION_CYCLES; left-- && !is_late(effort, start);) {
+      for (int32_t alpha = 0; alpha < most; alpha++) {
+        leave_if_stopped(&arena, 1);
+        expand(&(Move){graphs, best->fixed, labels, sample, graphs->starts[sample], alpha, .arena = &arena}, labels);
+        free_arena(&arena, EBM_OK);
+      }
+      if (update_incumbent(graphs, sample, labels, best)) continue;
+      best->converged[sample] = 1;
+      break;
+    }
+  }
+  return should_stop(0) ? EBM_NO_MEMORY : EBM_OK;
 }
 
 #endif

@@ -9,8 +9,6 @@
 #ifndef EBM_EXACT_TABLES_H
 #define EBM_EXACT_TABLES_H
 
-#include <time.h>
-
 #include "buckets.h"
 #include "tables.h"
 
@@ -81,12 +79,6 @@ typedef struct {
   Buffer message_memory, axis_of, input_memory, stride_memory, offset_memory, window_memory, permutation_memory;
   Buffer tiles, masses, scalars, layer_of, sent_memory, probabilities, choices;
 } Elimination;
-
-INLINE double seconds_now(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec + 1e-9 * now.tv_nsec;
-}
 
 INLINE int is_past_deadline(const Elimination *run) {
   return run->deadline < INFINITY && seconds_now() > run->deadline;

@@ -13,13 +13,15 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import module_of, to_host
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.options import Inference
+from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.stencils import Stencil
 
 
@@ -379,10 +381,52 @@ class Sweeper(Protocol):
         """Search, near the labels, for a configuration of finite energy. Returns a `Search` for each sample."""
 
 
+class Effort(NamedTuple):
+    """How a run of an iterative method is to go, and for how long at most."""
+
+    options: Inference
+    seconds: float = math.inf
+    cancelled: Array | None = None  # bool [1], which another thread may set to end the time early
+
+
+class Incumbents(NamedTuple):
+    """Each sample's best configuration so far and its lower bound, which a method for minima improves in place."""
+
+    outcome: Outcome
+    fixed: Array
+    unbeatable: Array  # [samples]: an energy this low meets the bound, within rounding
+
+
+class Runs(Protocol):
+    """Whole runs of the iterative methods, each in one call. A back end without them is driven step by step.
+
+    Each follows the rules of the function that it names, and gives that function's results.
+    """
+
+    def trws(self, sweeper: Sweeper, active: Array, effort: Effort, best: Incumbents) -> None:
+        """`minimum.trws`."""
+
+    def min_sum(self, sweeper: Sweeper, active: Array, effort: Effort, best: Incumbents) -> None:
+        """`minimum.loopy`."""
+
+    def anneal(self, sweeper: Sweeper, active: Array, effort: Effort, best: Incumbents) -> None:
+        """`minimum.anneal`."""
+
+    def expansion(self, graphs: Graphs, active: Array, effort: Effort, best: Incumbents) -> None:
+        """The cycles of `minimum.cuts`."""
+
+    def loopy(self, sweeper: Sweeper, active: Array, beta: float, effort: Effort) -> tuple[Array, Array]:
+        """`loopy.converge`."""
+
+    def mean_field(self, sweeper: Sweeper, active: Array, beta: float, effort: Effort) -> Array:
+        """The sweeps of `soft.mean_field`. Returns whether each sample converged."""
+
+
 class GraphKernels(Protocol):
     """Variable elimination and the iterative methods, for one back end and dtype."""
 
     name: str
+    runs: Runs | None = None
 
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
         """Searches for an elimination order, in at most about `effort` steps.

@@ -1,7 +1,7 @@
 """The C kernels for general factor graphs: the declarations of their structs and functions, and the calls.
 
 exact.h has variable elimination, cuts.h graph cuts, and sweep.h the iterative methods. The classes here implement
-`GraphKernels` and `Sweeper` of interface.py, which document each method and argument. A *plan* is one sample's
+`GraphKernels`, `Sweeper` and `Runs` of interface.py, which document each method and argument. A *plan* is one sample's
 junction tree.
 """
 
@@ -35,13 +35,16 @@ from ebmdsl.backends.c_source import row_width, specialised
 from ebmdsl.backends.interface import LINE_BYTES, Array
 from ebmdsl.backends.threads import run_each
 from ebmdsl.inference.graph.kernels.interface import (
+    Effort,
     Elimination,
     ExactPass,
     Facts,
     GraphGradient,
     GraphKernels,
     Graphs,
+    Incumbents,
     Question,
+    Runs,
     Shape,
     Structure,
     Sweeper,
@@ -126,7 +129,29 @@ _ADD_CONFIGURATION = Function(
     "ebm_add_configuration", graphs=_GRAPHS, labels=In(np.int32), weights=In(np.float64), gradient=_GRADIENT
 )
 
+# incumbents.h
+EFFORT = Struct(
+    "Effort",
+    **dict.fromkeys(("iterations", "is_parallel", "polish"), INT64),
+    seed=UINT64,
+    damping=DOUBLE,
+    tolerance=DOUBLE,
+    seconds=DOUBLE,
+    cancelled=In(bool, optional=True),
+)
+_INCUMBENTS = Struct(
+    "Incumbents",
+    fixed=In(np.int32),
+    labels=Out(np.int32),
+    **dict.fromkeys(("values", "bounds", "unbeatable"), Out(np.float64)),
+    exact=Out(bool),
+    converged=Out(bool),
+)
+
 # cuts.h
+_RUN_EXPANSION = Function(
+    "ebm_run_expansion", graphs=_GRAPHS, active=In(bool), effort=EFFORT, best=_INCUMBENTS, labels=Out(np.int32)
+)
 _EXPAND = Function(
     "ebm_expand",
     graphs=_GRAPHS,
@@ -186,15 +211,21 @@ _GIBBS = _sweeper_method(
     changes=Out(np.float64, optional=True),
 )
 _SATISFY = _sweeper_method("ebm_satisfy", effort=INT64, labels=Out(np.int32), outcomes=Out(np.int8))
+_RUN_TRWS = _sweeper_method("ebm_run_trws", effort=EFFORT, best=_INCUMBENTS)
+_RUN_MIN_SUM = _sweeper_method("ebm_run_min_sum", effort=EFFORT, best=_INCUMBENTS)
+_RUN_ANNEALING = _sweeper_method("ebm_run_annealing", effort=EFFORT, best=_INCUMBENTS)
+_RUN_LOOPY = _sweeper_method("ebm_run_loopy", beta=DOUBLE, effort=EFFORT, converged=Out(bool), exact=Out(bool))
+_RUN_MEAN_FIELD = _sweeper_method("ebm_run_mean_field", beta=DOUBLE, effort=EFFORT, converged=Out(bool))
 
 # The functions that are built together, since few jobs need more than two or three of these groups.
-_ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND,)]
+_ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND, _RUN_EXPANSION)]
 _SWEEP_UNITS = [
     (_OPEN, _CLOSE),
-    (_TIGHTEN, _BOUND_MIN_MARGINALS, _DECODE, _DESCEND),
-    (_START_MEAN_FIELD, _MEAN_FIELD, _MEAN_FIELD_VALUE, _ADD_MEAN_FIELD),
-    (_GIBBS,),
+    (_TIGHTEN, _RUN_TRWS, _BOUND_MIN_MARGINALS, _DECODE, _DESCEND),
+    (_START_MEAN_FIELD, _MEAN_FIELD, _RUN_MEAN_FIELD, _MEAN_FIELD_VALUE, _ADD_MEAN_FIELD),
+    (_GIBBS, _RUN_ANNEALING),
     (_SATISFY,),
+    (_PROPAGATE, _RUN_LOOPY, _RUN_MIN_SUM, _REWEIGHT, _COLLECT, _BETHE, _ADD_BELIEFS, _BELIEFS),
 ]
 _MOST_CELLS_A_SLOT = 4
 
@@ -232,6 +263,7 @@ class NativeGraphKernels(GraphKernels):
         self._dtype, self._build = dtype, build
         self._library = Library(functools.partial(elimination_source, dtype), dtype, build, _ELIMINATION_UNITS)
         self._sweep_libraries: dict[int, Library] = {}  # by the number of labels
+        self.runs = _NativeRuns(self._library)
 
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
         cost, found = np.zeros(3), np.zeros(2, np.int64)
@@ -310,7 +342,7 @@ class NativeGraphKernels(GraphKernels):
         return _NativeSweeper(library, graphs, fixed, chosen, threads)
 
     def build_ahead(self, labels: int, threads: int, only_trws: bool = False) -> None:
-        sweeps = [_TIGHTEN, _OPEN] if only_trws else [_PROPAGATE, *(unit[0] for unit in _SWEEP_UNITS)]
+        sweeps = [_TIGHTEN, _OPEN] if only_trws else [unit[0] for unit in _SWEEP_UNITS]
         others = [_ENERGIES] if only_trws else [_ELIMINATE, *(unit[0] for unit in _ELIMINATION_UNITS)]
         wanted = [(self._sweep_library(labels), function) for function in sweeps if labels]
         wanted += [(self._library, function) for function in others]
@@ -358,37 +390,38 @@ class _NativeSweeper:
         self._handle = opened.item()
         self.facts = Facts(facts["is_forest"] > 0, facts["has_inf"] > 0, facts["scale"].copy(), facts["floor"].copy())
 
-    def _run(self, function: Function, active: Array, *arguments: Any) -> None:
+    def call(self, function: Function, active: Array, *arguments: Any) -> None:
+        """Calls one of the functions that take a sweeper."""
         self._library.call(function, self._handle, active & self._chosen, *arguments)
 
     def _results(self, function: Function, active: Array, *arguments: Any, dtype: Any = np.float64) -> Array:
         """For a function whose last parameter takes a result for each sample."""
         results = np.zeros(len(active), dtype)
-        self._run(function, active, *arguments, results)
+        self.call(function, active, *arguments, results)
         return results
 
     def reweight(self) -> None:
-        self._run(_REWEIGHT, self._chosen)
+        self.call(_REWEIGHT, self._chosen)
 
     def propagate(self, active: Array, beta: float, damping: float, is_parallel: bool, units: Array) -> Array:
         return self._results(_PROPAGATE, active, beta, damping, is_parallel, units)
 
     def collect(self, active: Array, beta: float) -> None:
-        self._run(_COLLECT, active, beta)
+        self.call(_COLLECT, active, beta)
 
     def bethe(self, active: Array, beta: float) -> Array:
         return self._results(_BETHE, active, beta)
 
     def add_beliefs(self, active: Array, beta: float, weights: Array, gradient: GraphGradient) -> None:
-        self._run(_ADD_BELIEFS, active, beta, weights, _pack_gradient(self._library, gradient))
+        self.call(_ADD_BELIEFS, active, beta, weights, _pack_gradient(self._library, gradient))
 
     def beliefs(self, active: Array) -> Array:
         energies = np.zeros(self._graphs.structure.value_starts[-1])
-        self._run(_BELIEFS, active, energies)
+        self.call(_BELIEFS, active, energies)
         return energies
 
     def start_mean_field(self, active: Array, labels: Array | None) -> None:
-        self._run(_START_MEAN_FIELD, active, labels)
+        self.call(_START_MEAN_FIELD, active, labels)
 
     def mean_field(self, active: Array, beta: float, damping: float) -> Array:
         return self._results(_MEAN_FIELD, active, beta, damping)
@@ -397,7 +430,7 @@ class _NativeSweeper:
         return self._results(_MEAN_FIELD_VALUE, active, beta)
 
     def add_mean_field(self, active: Array, weights: Array, gradient: GraphGradient) -> None:
-        self._run(_ADD_MEAN_FIELD, active, weights, _pack_gradient(self._library, gradient))
+        self.call(_ADD_MEAN_FIELD, active, weights, _pack_gradient(self._library, gradient))
 
     def tighten(self, active: Array) -> tuple[Array, Array]:
         results = self._results(_TIGHTEN, active, dtype=_BOUND_DTYPE)
@@ -405,14 +438,14 @@ class _NativeSweeper:
 
     def bound_min_marginals(self, active: Array, iterations: int) -> Array:
         bounds = np.full(self._graphs.structure.value_starts[-1], -np.inf)
-        self._run(_BOUND_MIN_MARGINALS, active, iterations, bounds)
+        self.call(_BOUND_MIN_MARGINALS, active, iterations, bounds)
         return bounds
 
     def decode(self, active: Array, labels: Array) -> None:
-        self._run(_DECODE, active, labels)
+        self.call(_DECODE, active, labels)
 
     def descend(self, active: Array, labels: Array) -> None:
-        self._run(_DESCEND, active, labels)
+        self.call(_DESCEND, active, labels)
 
     def gibbs(
         self,
@@ -425,10 +458,66 @@ class _NativeSweeper:
         changes: Array | None = None,
     ) -> None:
         step = len(active) * (betas.ndim - 1)
-        self._run(_GIBBS, active, betas, step, penalties, seeds, sweeps.start, len(sweeps), labels, changes)
+        self.call(_GIBBS, active, betas, step, penalties, seeds, sweeps.start, len(sweeps), labels, changes)
 
     def satisfy(self, active: Array, effort: int, labels: Array) -> Array:
         return self._results(_SATISFY, active, effort, labels, dtype=np.int8)
+
+
+class _NativeRuns(Runs):
+    """`Runs` in C. `library` has the graph cuts."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def trws(self, sweeper: Sweeper, active: Array, effort: Effort, best: Incumbents) -> None:
+        self._run(sweeper, _RUN_TRWS, active, *self._pack(effort, best))
+
+    def min_sum(self, sweeper: Sweeper, active: Array, effort: Effort, best: Incumbents) -> None:
+        self._run(sweeper, _RUN_MIN_SUM, active, *self._pack(effort, best))
+
+    def anneal(self, sweeper: Sweeper, active: Array, effort: Effort, best: Incumbents) -> None:
+        self._run(sweeper, _RUN_ANNEALING, active, *self._pack(effort, best))
+
+    def expansion(self, graphs: Graphs, active: Array, effort: Effort, best: Incumbents) -> None:
+        packed = _pack_graphs(self._library, graphs, takes_stencils=True)
+        self._library.call(_RUN_EXPANSION, packed, active, *self._pack(effort, best), np.zeros_like(best.fixed))
+
+    def loopy(self, sweeper: Sweeper, active: Array, beta: float, effort: Effort) -> tuple[Array, Array]:
+        converged, exact = np.zeros_like(active), np.zeros_like(active)
+        self._run(sweeper, _RUN_LOOPY, active, beta, pack_effort(self._library, effort), converged, exact)
+        return converged, exact
+
+    def mean_field(self, sweeper: Sweeper, active: Array, beta: float, effort: Effort) -> Array:
+        converged = np.zeros_like(active)
+        self._run(sweeper, _RUN_MEAN_FIELD, active, beta, pack_effort(self._library, effort), converged)
+        return converged
+
+    @staticmethod
+    def _run(sweeper: Sweeper, function: Function, active: Array, *arguments: Any) -> None:
+        assert isinstance(sweeper, _NativeSweeper)
+        sweeper.call(function, active, *arguments)
+
+    def _pack(self, effort: Effort, best: Incumbents) -> tuple[Packed, Packed]:
+        arrays = {name: getattr(best.outcome, name) for name in ("labels", "values", "bounds", "exact", "converged")}
+        incumbents = self._library.pack(_INCUMBENTS, fixed=best.fixed, unbeatable=best.unbeatable, **arrays)
+        return pack_effort(self._library, effort), incumbents
+
+
+def pack_effort(library: Library, effort: Effort) -> Packed:
+    """The struct `Effort`."""
+    options = effort.options
+    return library.pack(
+        EFFORT,
+        iterations=options.iterations or 0,
+        is_parallel=options.schedule == "parallel",
+        polish=options.polish,
+        seed=options.seed,
+        damping=-1 if options.damping is None else options.damping,
+        tolerance=-1 if options.tolerance is None else options.tolerance,
+        seconds=effort.seconds,
+        cancelled=effort.cancelled,
+    )
 
 
 def _close(library: Library, opened: Array) -> None:

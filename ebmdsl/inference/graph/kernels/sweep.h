@@ -1,29 +1,23 @@
 /* Approximate inference on factor graphs: the entry points of the methods that sweep over the variables. These are
  * belief propagation, mean field, TRW-S, Gibbs sampling, descent and a search for a feasible configuration.
  *
- * `ebm_open` makes a `Sweeper`, which keeps the messages between calls. Each call is one step, for the samples that are
- * `active`; Python runs the loops, and its class `Sweeper` documents each step. Labels are [variables], in the caller's
- * numbering; `original` maps the sweeper's numbers to those. A `Row` has a number for each label of one variable,
- * padded to EBM_WIDTH. */
+ * `ebm_open` makes a `Sweeper`, which keeps the messages between calls. A call works on the samples that are `active`.
+ * Those named `ebm_run_` are whole runs of a method, and the others single steps; the Python classes `Runs` and
+ * `Sweeper` document them. Labels are [variables], in the caller's numbering; `original` maps the sweeper's numbers to
+ * those. A `Row` has a number for each label of one variable, padded to EBM_WIDTH. */
 #ifndef EBM_SWEEP_H
 #define EBM_SWEEP_H
 
 #include "sweep_layout.h"
-#include "sweep_gibbs.h"
+#include "sweep_methods.h"
 #include "sweep_search.h"
 
 #define RETURN_IF_ARENA_FAILS if (setjmp(s->arena.failure)) return EBM_NO_MEMORY
+/* Other C may be the caller, and must not go on from an interrupted step. */
+#define STATUS (should_stop(0) ? EBM_NO_MEMORY : EBM_OK)
 #define EACH_ACTIVE                                              \
   for (int64_t sample = 0; sample < s->graphs.samples; sample++) \
     if (active[sample] && !should_stop((s->graphs.starts[sample + 1] - s->graphs.starts[sample]) * EBM_WIDTH))
-
-static void read_labels(Sweeper *s, int64_t sample, const int32_t *labels) {
-  EACH_VARIABLE(v) s->labels[v] = labels[s->original[v]];
-}
-
-static void write_labels(const Sweeper *s, int64_t sample, int32_t *labels) {
-  EACH_VARIABLE(v) labels[s->original[v]] = s->labels[v];
-}
 
 /* Loads the unary energies, clamped by `fixed` and less their minimum. Returns the sum of the minima. */
 static Totals visit_to_load(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
@@ -65,7 +59,8 @@ int ebm_open(const Graphs *graphs, const int32_t *fixed, const int8_t *chosen, i
     s->floors[sample] = sweep_in_waves(s, sample, visit_to_load, fixed, FORWARD, 1).sum;
     facts[sample].floor += s->floors[sample];
   }
-  return EBM_OK;
+  s->facts = memcpy(ALLOC(&s->arena, Facts, graphs->samples), facts, graphs->samples * sizeof *facts);
+  return STATUS;
 }
 
 int ebm_reweight(Sweeper *s, const int8_t *active) {
@@ -75,11 +70,39 @@ int ebm_reweight(Sweeper *s, const int8_t *active) {
   return EBM_OK;
 }
 
+static void start_messages(Sweeper *s) {
+  start_beliefs(s);
+  if (!s->messages) s->messages = ALLOC(&s->arena, Row, s->slots);
+}
+
+int ebm_run_loopy(Sweeper *s, const int8_t *active, double beta, const Effort *effort, int8_t *converged,
+                  int8_t *exact) {
+  RETURN_IF_ARENA_FAILS;
+  const double start = seconds_now();
+  start_messages(s);
+  EACH_ACTIVE {
+    const Ending ending = run_loopy(s, sample, beta, effort, start, NULL);
+    converged[sample] = ending.is_converged, exact[sample] = ending.is_exact;
+  }
+  return STATUS;
+}
+
+int ebm_run_min_sum(Sweeper *s, const int8_t *active, const Effort *effort, const Incumbents *best) {
+  RETURN_IF_ARENA_FAILS;
+  const double start = seconds_now();
+  start_messages(s);
+  EACH_ACTIVE {
+    const Ending ending = run_loopy(s, sample, INFINITY, effort, start, best);
+    best->converged[sample] = ending.is_converged;
+    if (ending.is_exact) settle(best, sample);
+  }
+  return STATUS;
+}
+
 int ebm_propagate(Sweeper *s, const int8_t *active, double beta, double damping, int64_t is_parallel,
                   const double *units, double *changes) {
   RETURN_IF_ARENA_FAILS;
-  start_beliefs(s);
-  if (!s->messages) s->messages = ALLOC(&s->arena, Row, s->slots);
+  start_messages(s);
   unsigned before = flush_subnormals();
   EACH_ACTIVE changes[sample] = propagate(s, sample, (Propagation){beta, damping, units[sample], is_parallel});
   restore_subnormals(before);
@@ -131,6 +154,12 @@ int ebm_mean_field(Sweeper *s, const int8_t *active, double beta, double damping
   return EBM_OK;
 }
 
+int ebm_run_mean_field(Sweeper *s, const int8_t *active, double beta, const Effort *effort, int8_t *converged) {
+  const double start = seconds_now();
+  EACH_ACTIVE converged[sample] = run_mean_field(s, sample, beta, effort, start);
+  return STATUS;
+}
+
 int ebm_mean_field_value(Sweeper *s, const int8_t *active, double beta, double *values) {
   EACH_ACTIVE values[sample] = mean_field_free_energy(s, sample, beta);
   return EBM_OK;
@@ -149,6 +178,14 @@ int ebm_tighten(Sweeper *s, const int8_t *active, Bound *bounds) {
   EACH_ACTIVE bounds[sample] = tighten(s, sample, s->smooth.band, NULL);
   restore_subnormals(before);
   return EBM_OK;
+}
+
+int ebm_run_trws(Sweeper *s, const int8_t *active, const Effort *effort, const Incumbents *best) {
+  RETURN_IF_ARENA_FAILS;
+  const double start = seconds_now();
+  if (!s->duals) s->duals = ALLOC(&s->arena, Row, s->dual_rows);
+  EACH_ACTIVE run_trws(s, sample, effort, start, best);
+  return STATUS;
 }
 
 /* Iterations of TRW-S, and then one more, which raises a lower bound on each value's min-marginal. */
@@ -181,10 +218,18 @@ int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, int64_t bet
   EACH_ACTIVE {
     GibbsSettings draws = {.penalty = penalties[sample], .seed = seeds[sample]};
     read_labels(s, sample, labels);
-    gibbs_sweeps(s, sample, betas, beta_step, draws, first_sweep, sweeps, changes);
+    gibbs_sweeps(s, sample, betas + sample, beta_step, draws, first_sweep, sweeps, changes);
     write_labels(s, sample, labels);
   }
   return EBM_OK;
+}
+
+int ebm_run_annealing(Sweeper *s, const int8_t *active, const Effort *effort, const Incumbents *best) {
+  RETURN_IF_ARENA_FAILS;
+  const double start = seconds_now();
+  int32_t *chain = ALLOC(&s->arena, int32_t, s->variables);
+  EACH_ACTIVE run_annealing(s, sample, effort, start, best, chain);
+  return STATUS;
 }
 
 int ebm_satisfy(Sweeper *s, const int8_t *active, int64_t effort, int32_t *labels, int8_t *outcomes) {

@@ -231,19 +231,19 @@ static int threads_repay_summing(const Sweeper *s, int64_t sample) {
   return workers > 1 && 2 * workers * (end - first) >= s->edge_starts[end] - s->edge_starts[first];
 }
 
-/* The sweeps from number `first_sweep` on. `betas` and `changes` of the energy are [sweeps, samples], and the first has
- * the stride `beta_step`. */
+/* The sweeps from number `first_sweep` on. Their `betas` lie `beta_step` apart, and the `changes` of the energy are
+ * [sweeps, samples]. */
 static void gibbs_sweeps(Sweeper *s, int64_t sample, const double *betas, int64_t beta_step, GibbsSettings draws,
                          int64_t first_sweep, int64_t sweeps, double *changes) {
   int64_t first = s->graphs.starts[sample], count = s->graphs.starts[sample + 1] - first;
   for (int64_t n = 0; n < (beta_step ? sweeps : 1); n++)
-    draws.largest_beta = fmax(draws.largest_beta, betas[n * beta_step + sample]);
+    draws.largest_beta = fmax(draws.largest_beta, betas[n * beta_step]);
   int is_spins = prepare_spins(s, sample, draws.largest_beta), is_summed = threads_repay_summing(s, sample);
   if (is_spins && !is_summed) EACH_VARIABLE(v) s->spins->fields[v] = summed_field(s, s->spins, v);
   if (!is_spins && !s->fields) s->fields = ALLOC(&s->arena, Row, s->variables);
   draws.first = first, draws.may_add = !s->waves[sample];
   for (int64_t n = 0; n < sweeps && !should_stop(count + s->edge_starts[first + count] - s->edge_starts[first]); n++) {
-    draws.beta = betas[n * beta_step + sample], draws.counter = (first_sweep + n) * count - first;
+    draws.beta = betas[n * beta_step], draws.counter = (first_sweep + n) * count - first;
     if (is_spins) draws.bytes = draw_bytes(s, sample, &draws);
     else if (n % SWEEPS_BETWEEN_REFRESHES == 0) memset(s->is_stale + first, 1, count);
     double change = !is_spins   ? sweep_in_waves(s, sample, visit_to_draw, &draws, FORWARD, 0).sum

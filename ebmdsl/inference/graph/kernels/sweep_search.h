@@ -8,9 +8,6 @@
 
 #include "sweep_tables.h"
 
-/* Mirrors the Python enum `Search`. */
-enum { GAVE_UP, FOUND, NONE_EXISTS };
-
 typedef struct {
   int32_t variable, value;
   int64_t trail_length; /* of a choice: before it was made */

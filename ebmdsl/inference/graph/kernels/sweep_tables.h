@@ -12,7 +12,7 @@
 
 #include "../../../backends/arena.h"
 #include "../../../backends/thread_pool.h"
-#include "tables.h"
+#include "incumbents.h"
 #include "../../../backends/row.h"
 
 #define EPSILON (EBM_DOUBLE ? 0x1p-52 : 0x1p-23)
@@ -45,12 +45,6 @@ typedef struct {
   int32_t factor, dual_row, other; /* `other`: the other variable of a pair, or else -1 */
   uint8_t position, has_earlier, has_later;
 } Edge;
-
-/* A summary of one sample; mirrors the Python class `Facts`. `scale` is the geometric mean of the factors' ranges, and
- * `floor` is the sum of all terms' minima. */
-typedef struct {
-  double is_forest, has_inf, scale, floor;
-} Facts;
 
 /* One thread's workspace. `cavities` has a spare row after those of the widest scope. */
 typedef struct {
@@ -88,10 +82,11 @@ typedef struct {
   Factor *factors;
   Table *tables;
   Smoothness smooth;
+  Facts *facts; /* for each sample */
   /* Each method allocates those of these that it needs. */
   Row *messages, *duals, *beliefs;
   real *appearances; /* each factor's appearance probability in tree-reweighted BP; otherwise NULL */
-  int32_t *labels;
+  int32_t *labels, *trial; /* the second is in the caller's numbering */
   int8_t *is_stale; /* in descent and sampling, the variables whose neighbours have changed */
   Row *fields;      /* this and `spins` are for sweep_gibbs.h */
   Spins *spins;

@@ -10,6 +10,8 @@
 #ifndef EBM_GRAPH_TABLES_H
 #define EBM_GRAPH_TABLES_H
 
+#include <time.h>
+
 #include "../../../backends/vector.h"
 
 /* One sample's factors of one stencil: `rows` rows of `length` pairs each. Along a row the first variable moves by `step`,
@@ -44,6 +46,26 @@ typedef struct {
   int64_t has_tables; /* 0 if only the gradient of the unary energies is wanted */
   double *energies, *weights;
 } Gradient;
+
+INLINE double seconds_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec + 1e-9 * now.tv_nsec;
+}
+
+/* The least and the largest finite entry of a table; both 0 if it has none. */
+typedef struct {
+  real least, most;
+} Extremes;
+
+INLINE Extremes finite_extremes(const real *table, int64_t size) {
+  Extremes ends = {INF, -INF};
+  for (int64_t at = 0; at < size; at++) {
+    ends.least = table[at] < ends.least ? table[at] : ends.least;
+    ends.most = table[at] > ends.most && table[at] < INF ? table[at] : ends.most;
+  }
+  return ends.least < INF ? ends : (Extremes){0, 0};
+}
 
 INLINE real weight_of(const Graphs *graphs, int64_t factor) { return graphs->weights ? graphs->weights[factor] : 1; }
 
