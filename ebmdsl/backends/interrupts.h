@@ -31,23 +31,29 @@ static _Thread_local double time_of_next_question;
 /* Python calls this once, when it loads the library. */
 void ebm_connect(const Interpreter *table) { interpreter = table; }
 
-/* Polls Python if that is due. Returns whether it raised an exception, which is kept for the kernel's caller. */
+/* Calls a Python object, under the GIL. Returns 0 if it raised an exception, which is kept for the kernel's caller. */
+static __attribute__((cold, unused)) int call_python(void *callable) {
+  void *answer = interpreter->call(callable, NULL), *error[3];
+  if (!answer) {
+    interpreter->fetch_error(error, error + 1, error + 2);
+    interpreter->normalise_error(error, error + 1, error + 2);
+    interpreter->decref(interpreter->call(interpreter->keep_error, error[1], NULL));
+    for (int part = 0; part < 3; part++) interpreter->decref(error[part]);
+  }
+  interpreter->decref(answer);
+  return answer != NULL;
+}
+
+/* Polls Python if that is due. Returns whether it raised an exception. */
 static __attribute__((noinline, cold, unused)) int ask_python(void) {
   struct timespec clock;
   clock_gettime(CLOCK_MONOTONIC, &clock);
   double now = clock.tv_sec + 1e-9 * clock.tv_nsec;
   if (now >= time_of_next_question && interpreter && interpreter->is_initialised()) {
     int gil = interpreter->acquire_gil();
-    void *answer = interpreter->call(interpreter->poll, NULL), *error[3];
-    if (!answer) {
-      interpreter->fetch_error(error, error + 1, error + 2);
-      interpreter->normalise_error(error, error + 1, error + 2);
-      interpreter->decref(interpreter->call(interpreter->keep_error, error[1], NULL));
-      for (int part = 0; part < 3; part++) interpreter->decref(error[part]);
-    }
-    interpreter->decref(answer);
+    const int has_returned = call_python(interpreter->poll);
     interpreter->release_gil(gil);
-    if (!answer) return 1;
+    if (!has_returned) return 1;
     time_of_next_question = now + SECONDS_BETWEEN_QUESTIONS;
   }
   work_before_clock_read = WORK_BETWEEN_CLOCK_READS;

@@ -16,11 +16,19 @@ typedef struct Chunk {
   struct Chunk *before;
 } Chunk;
 
+/* Something that another library has allocated. */
+typedef struct Held {
+  struct Held *before;
+  int (*release)(void *);
+  void *handle;
+} Held;
+
 typedef struct {
   Chunk *newest;
   char *first, *next;
   size_t left, capacity; /* of the newest chunk, and of all together */
   jmp_buf *failure;
+  Held *held;
 } Scratch;
 
 static __attribute__((noinline)) void add_chunk(Scratch *scratch, size_t bytes) {
@@ -61,7 +69,20 @@ INLINE void rewind_scratch(Scratch *scratch, Scratch mark) {
   scratch->left += scratch->next - next, scratch->next = next;
 }
 
+/* A place for a handle, NULL at first, with which `release` is called once the scratch is cleared or freed. The scratch
+ * must not be rewound past it. */
+INLINE void **release_later(Scratch *scratch, int (*release)(void *)) {
+  Held *held = TAKE(scratch, Held, 1);
+  *held = (Held){scratch->held, release, NULL};
+  return &(scratch->held = held)->handle;
+}
+
+static void release_held(Scratch *scratch) {
+  for (; scratch->held; scratch->held = scratch->held->before) scratch->held->release(scratch->held->handle);
+}
+
 static void free_scratch(Scratch *scratch) {
+  release_held(scratch);
   while (scratch->newest) {
     Chunk *chunk = scratch->newest;
     scratch->newest = chunk->before;
@@ -73,6 +94,7 @@ static void free_scratch(Scratch *scratch) {
 /* Makes all its memory available again, as one chunk. */
 static void clear_scratch(Scratch *scratch) {
   const size_t capacity = scratch->capacity;
+  release_held(scratch);
   if (scratch->newest && scratch->newest->before) {
     free_scratch(scratch);
     add_chunk(scratch, capacity);

@@ -25,7 +25,42 @@ typedef struct {
   const real *values;             /* [instances, a label for each slot], without the first axis if it is shared */
   real *cotangent;                /* the gradient for `values`; NULL while it is 0 */
   void *kept;                     /* for the structure, from one problem to the next; NULL at first */
+  /* The rest is for compact tables. With a stencil, `samples` and `elements` are NULL. */
+  const real *weights;    /* NULL, or each instance's multiple of the shared `values`; all of them finite */
+  real *weight_cotangent; /* like `cotangent` */
+  /* NULL, or by sample: each loop's extent; and then for each slot its first element and its step in each loop. */
+  const int64_t *const *stencil;
+  const int64_t *firsts; /* with a stencil, [samples + 1]: each sample's first instance */
+  int64_t loops;
 } Table;
+
+/* A solver defines this as 1 to get stencils and weights as they are, and not listed and multiplied out. */
+static const int TAKES_COMPACT_TABLES;
+
+/* Sets a sample's part of `elements`, [instances], to what a stencil reads in one slot. */
+static void list_stencil_slot(const Table *table, int64_t sample, int64_t slot, int64_t *elements) {
+  const int64_t *const *reads = table->stencil + table->loops + slot * (1 + table->loops);
+  if (table->firsts[sample] == table->firsts[sample + 1]) return;
+  *(elements += table->firsts[sample]) = reads[0][sample];
+  for (int64_t loop = table->loops, length = 1; loop--; length *= table->stencil[loop][sample])
+    for (int64_t at = length, end = length * table->stencil[loop][sample]; at < end; at++)
+      elements[at] = elements[at - length] + reads[1 + loop][sample];
+}
+
+enum { ADDRESS_WANTED = 1 };
+
+/* The address in `slot`, of a function that Python builds on first use; 0 if that failed. The Python object `builder`
+ * is called to fill the slots that are marked as wanted. */
+static __attribute__((unused)) uintptr_t address_on_demand(uint64_t *slot, uint64_t builder) {
+  uint64_t found = __atomic_load_n(slot, __ATOMIC_ACQUIRE);
+  if (found <= ADDRESS_WANTED) {
+    const int gil = interpreter->acquire_gil();
+    if (!*slot) *slot = ADDRESS_WANTED;
+    found = call_python((void *)(uintptr_t)builder) ? *slot : 0;
+    interpreter->release_gil(gil);
+  }
+  return found > ADDRESS_WANTED ? (uintptr_t)found : 0;
+}
 
 typedef struct {
   Table *table;
@@ -58,6 +93,7 @@ typedef struct {
   const void *route;
   const int64_t *samples; /* the number in the batch of each sample at hand */
   int64_t query;          /* the number of the query that `reduce` is given */
+  int is_oracle;          /* so that Python does not see the call, unless it is declined */
 } Routing;
 
 /* What a structure such as a lattice has beside the terms. */

@@ -15,9 +15,10 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.errors import warn
 from ebmdsl.inference.answers import elements_of, require_answers_fit, variables_of
 from ebmdsl.inference.layout import Layout
-from ebmdsl.inference.outcome import Listed, Outcome
+from ebmdsl.inference.outcome import Exactness, Listed, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.program.schema import Field
 from ebmdsl.runtime.engine import Engine
@@ -59,6 +60,8 @@ def decode(engine: Engine, batch: PaddedBatch, clamp: bool, latents: str | None,
     latent_beta = engine.latent_beta(latents, beta)
     path = None if clamp or latent_beta < math.inf else engine.short_path()
     if path and (best := path.best(batch.dataset, engine.params)):
+        if best[1].approximations:
+            warn(f"the best answers are {Exactness.of(best[1])}")
         return [
             batch.pad(field, elements_of(*best, field).astype(np.int64), IGNORED)
             for field in variables_of(engine.program.schema)

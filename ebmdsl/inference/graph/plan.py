@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ebmdsl.inference.discrete_plan import DiscretePlan
 from ebmdsl.inference.graph.counts import may_have_counts
-from ebmdsl.inference.options import EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA
+from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
 
 if TYPE_CHECKING:
@@ -60,11 +60,9 @@ class GraphPlan(DiscretePlan):
         return GraphSolver(factors, assemble)
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
-        if self.options.method not in EXACT_FIRST or len(widths) < len(self.program.order):
-            return None
         from ebmdsl.inference.graph.assembly import native_solver
 
-        return native_solver(self.program, self.options, kernels, sources)
+        return native_solver(self.program, self.options, kernels, widths, sources)
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         terms, method = self.program.energy.terms, self.options.method

@@ -108,7 +108,7 @@ int ebm_open_oracle(const Model *model, void *const *patterns, void *const *data
   if (!session) return EBM_NO_MEMORY;
   *session = (Session){.oracle = {.evaluate = oracle_evaluate, .refresh = oracle_refresh},
                        .model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
-                       .count = count, .routing.route = route};
+                       .count = count, .routing = {.route = route, .is_oracle = 1}};
   if (setjmp(session->failure)) return ebm_close_oracle(&session->oracle), EBM_NO_MEMORY;
   start_session(session);
   *address = (uintptr_t)session;

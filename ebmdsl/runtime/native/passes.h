@@ -131,31 +131,36 @@ static const real *multiplied_out(Scratch *scratch, const real *shared, const re
   return table;
 }
 
-/* Lists a stencil's instances: their samples, and then their elements in each slot. NULL if they are too many.
- * `numbers` has, by sample, each loop's extent; and then for each slot its first element and its step in each loop. */
-static const int64_t **list_stencil(Session *session, const Term *term, const int64_t **numbers, int64_t *instances) {
-  const int64_t loops = term->stencil_loops, samples = session->group.count;
-  int64_t *starts = TAKE_ZEROS(session->scratch, int64_t, samples + 1);
+/* Counts a stencil's instances, and lists them unless the solver does without. Returns 0 if they are too many. */
+static int open_stencil(Session *session, Table *table) {
+  const int64_t samples = session->group.count, *const *extents = table->stencil;
+  int64_t *firsts = TAKE_ZEROS(session->scratch, int64_t, samples + 1);
   for (int64_t sample = 0; sample < samples; sample++) {
     double count = 1;
-    for (int64_t loop = 0; loop < loops; loop++) count *= numbers[loop][sample] > 0 ? numbers[loop][sample] : 0;
-    if (starts[sample] + count > MOST_ENTRIES) return NULL;
-    starts[sample + 1] = starts[sample] + (int64_t)count;
+    for (int64_t loop = 0; loop < table->loops; loop++) count *= extents[loop][sample] > 0 ? extents[loop][sample] : 0;
+    if (firsts[sample] + count > MOST_ENTRIES) return 0;
+    firsts[sample + 1] = firsts[sample] + (int64_t)count;
   }
-  int64_t **lists = TAKE(session->scratch, int64_t *, 1 + term->arity);
-  for (int64_t n = 0; n <= term->arity; n++) lists[n] = TAKE(session->scratch, int64_t, *instances = starts[samples]);
-  for (int64_t sample = 0; sample < samples; sample++)
-    for (int64_t at = starts[sample]; at < starts[sample + 1]; at++) {
-      lists[0][at] = sample;
-      for (int64_t slot = 0; slot < term->arity; slot++) {
-        const int64_t **reads = numbers + loops + slot * (1 + loops);
-        int64_t rest = at - starts[sample], element = reads[0][sample];
-        for (int64_t loop = loops - 1; loop > 0; rest /= numbers[loop--][sample])
-          element += rest % numbers[loop][sample] * reads[1 + loop][sample];
-        lists[1 + slot][at] = element + rest * reads[1][sample];
-      }
-    }
-  return (const int64_t **)lists;
+  table->firsts = firsts, table->instances = firsts[samples];
+  if (TAKES_COMPACT_TABLES) return 1;
+  int64_t **lists = TAKE(session->scratch, int64_t *, 1 + table->arity);
+  for (int64_t n = 0; n <= table->arity; n++) lists[n] = TAKE(session->scratch, int64_t, table->instances);
+  for (int64_t sample = 0; sample < samples; sample++) {
+    for (int64_t at = firsts[sample]; at < firsts[sample + 1]; at++) lists[0][at] = sample;
+    for (int64_t slot = 0; slot < table->arity; slot++) list_stencil_slot(table, sample, slot, lists[1 + slot]);
+  }
+  table->samples = lists[0], table->elements = (const int64_t **)lists + 1;
+  return 1;
+}
+
+/* Leaves a table of `width` entries apart from its weights, if all are finite. Returns whether they are. */
+static int keep_weights(Scratch *scratch, Table *table, const real *weights, int64_t width, TableSummary *summary) {
+  const Range of_values = range_of(table->values, width), of_weights = range_of(weights, table->instances);
+  if (of_values.has_inf || of_values.is_invalid || of_weights.has_inf || of_weights.is_invalid) return 0;
+  table->weights = weights, table->is_shared = 1, table->entries = width;
+  const real *largest = multiplied_out(scratch, table->values, &(real){magnitude(of_weights)}, 1, width);
+  *summary = (TableSummary){.values = largest, .rows = 1, .width = width, .is_shared = 1};
+  return 1;
 }
 
 /* Computes the tables of the energy or a cost. */
@@ -176,21 +181,24 @@ static int tabulate(Session *session, int64_t number) {
       continue;
     }
     const int64_t *variables = model->term_variables + term->first_variable;
-    int64_t instances = frame->lengths[indices - frame->indices];
-    const int64_t **listed = term->stencil_loops ? list_stencil(session, term, indices, &instances) : indices;
-    if (!listed) return EBM_DECLINED;
-    const int64_t rows = term->is_shared ? 1 : instances;
+    Table *table = session->tables + n;
+    *table = (Table){.arity = term->arity, .is_shared = term->is_shared, .variables = variables, .values = *results++,
+                     .lags = model->term_lags + term->first_variable, .loops = term->stencil_loops};
+    if (table->loops) table->stencil = indices;
+    else table->samples = *indices, table->elements = indices + 1;
+    table->instances = frame->lengths[indices - frame->indices];
+    if (table->loops && !open_stencil(session, table)) return EBM_DECLINED;
+    const int64_t rows = term->is_shared ? 1 : table->instances;
     int64_t width = 1;
     for (int64_t slot = 0; slot < term->arity; slot++) width *= session->variables[variables[slot]].width;
-    const real *values = *results++;
-    if (term->is_weighted && rows * width > MOST_ENTRIES) return EBM_DECLINED;
-    if (term->is_weighted) values = multiplied_out(session->scratch, values, *results++, rows, width);
-    session->tables[n] = (Table){
-        .arity = term->arity, .is_shared = term->is_shared, .instances = instances, .entries = rows * width,
-        .variables = variables, .lags = model->term_lags + term->first_variable, .samples = listed[0],
-        .elements = listed + 1, .values = values};
-    session->summaries[n] =
-        (TableSummary){.values = values, .rows = rows, .width = width, .is_shared = (int)term->is_shared};
+    const real *weights = term->is_weighted ? *results++ : NULL;
+    TableSummary *summary = session->summaries + n;
+    if (!(weights && TAKES_COMPACT_TABLES && keep_weights(session->scratch, table, weights, width, summary))) {
+      if (weights && rows * width > MOST_ENTRIES) return EBM_DECLINED;
+      if (weights) table->values = multiplied_out(session->scratch, table->values, weights, rows, width);
+      table->entries = rows * width;
+      *summary = (TableSummary){table->values, rows, width, .is_shared = (int)term->is_shared};
+    }
     indices += (term->stencil_loops ? term->stencil_loops : 1) + term->arity * (1 + term->stencil_loops);
   }
   return EBM_OK;
@@ -319,18 +327,22 @@ static void tables_backward(Session *session, int64_t number) {
   const Table *tables = session->tables + function->first_term;
   int is_needed = 0;
   for (int64_t n = 0; n < function->term_count && !is_needed; n++)
-    is_needed = tables[n].cotangent && !is_all_zero(tables[n].cotangent, tables[n].entries);
+    is_needed = (tables[n].cotangent && !is_all_zero(tables[n].cotangent, tables[n].entries)) ||
+                (tables[n].weight_cotangent && !is_all_zero(tables[n].weight_cotangent, tables[n].instances));
   if (!is_needed || !function->backward) return;
   Scratch *scratch = session->scratch;
   const void **cotangents = TAKE(scratch, const void *, 2 * function->term_count);
   for (int64_t n = function->first_term, at = 0; n < function->first_term + function->term_count; n++, at++) {
     const Table *table = session->tables + n;
-    if (session->model.terms[n].is_weighted) {
+    if (session->model.terms[n].is_weighted && !table->weights) {
       factor_cotangents(scratch, table, session->summaries[n].width, session->frames[number].values + at,
                         cotangents + at);
       at++;
     } else {
       cotangents[at] = table->cotangent ? table->cotangent : TAKE_ZEROS(scratch, real, table->entries);
+      if (table->weights)
+        cotangents[++at] =
+            table->weight_cotangent ? table->weight_cotangent : TAKE_ZEROS(scratch, real, table->instances);
     }
   }
   session->frames[number].cotangents = cotangents;

@@ -1,260 +1,205 @@
-/* Small graphs in one native call: the terms' tables as factor graphs, and exact elimination on them, for the sets
- * `all` and `truth`. It does what solver.py and exact.py do, and defines what native_solver.h declares.
+/* Any factor graph in one native call, for the sets `all` and `truth`. It does what queries.py does, and defines what
+ * native_solver.h declares.
  *
- * A graph's variables are the layout's positions. The kernels of exact.h are another library, and are called through
- * their addresses. A sample whose elimination would not be quick keeps the value NaN, so that Python takes over. */
+ * Each sample is eliminated if its messages fit, and otherwise goes to a graph cut or an approximate method. Those
+ * kernels are other libraries, which are built on demand. A mask has a bool for each sample, and is NULL if none is
+ * marked. */
 #ifndef EBM_GRAPH_ASSEMBLY_H
 #define EBM_GRAPH_ASSEMBLY_H
 
-#include "../../native_solver.h"
-#include "configurations.h"
-#include "exact_tables.h"
-
-/* The order of the settings; see assembly.py. The first two are limits for one sample. */
-enum { MOST_STEPS, MOST_MESSAGE_ENTRIES, MAKE_PLAN, FREE_PLAN, ELIMINATE, ELIMINATE_BACKWARD };
-typedef int MakePlan(const Shape *, double, double, double, double *, int64_t *);
-typedef int FreePlan(void *);
-typedef int Eliminate(const Graphs *, const Question *, double, double, real *, int8_t *, int32_t *, double *);
-typedef int EliminateBackward(const Graphs *, const Question *, double, double, real *, int8_t *, int32_t *, double *,
-                              const Gradient *);
-#define KERNEL(type, slot) ((type *)(uintptr_t)problem->settings[slot])
+#include "assembly_methods.h"
 
 #define MOST_KEPT_ENTRIES (1 << 24) /* of the messages; without them, the backward pass eliminates again */
+#define QUICK_STEPS 1e6             /* as in exact.py */
+#define TRWS_SLOWNESS 4             /* as in minimum.py */
 
-struct Problem {
-  Scratch *scratch;
-  const uint64_t *settings;
-  const Layout *layout;
-  const Summand *summands;
-  int64_t count, entries; /* of the summands, and of the graphs' energies */
-  int64_t **positions;    /* by summand, [arity, instances] */
-  int64_t *table_starts;  /* by summand, where its table lies among the energies if it has two slots or more */
-  int32_t *arities;       /* by factor */
-  Graphs graphs;
-  double *offsets, *offset_gradients; /* [samples]: from the terms that read no variable */
-  Gradient gradient;                  /* its arrays, and `offset_gradients`, are NULL until a query adds to them */
-};
+static const int TAKES_COMPACT_TABLES = 1;
 
-struct Pass {
-  Question question;
-  double beta;
-  real *saved;
-  int8_t *is_scaled;
-  int32_t *labels;
-};
+/* How a sample's queries fared; mirrors `_VERDICT` in assembly.py. */
+typedef struct {
+  int64_t methods; /* a bit for each that left a value approximate */
+  int64_t is_unconverged, beaten;
+  double bound;
+} Verdict;
 
-/* Lists the factors of two slots or more, by sample. Returns 0 if one reads a variable twice. */
-static int list_factors(Problem *problem) {
-  Scratch *scratch = problem->scratch;
-  const int64_t samples = problem->layout->samples;
-  int64_t *starts = TAKE_ZEROS(scratch, int64_t, samples + 2), *slots = TAKE_ZEROS(scratch, int64_t, samples + 2);
-  for (const Summand *each = problem->summands; each < problem->summands + problem->count; each++)
-    for (int64_t at = 0; each->table->arity > 1 && at < each->table->instances; at++)
-      starts[each->table->samples[at] + 2]++, slots[each->table->samples[at] + 2] += each->table->arity;
-  /* Entry n + 1 is sample n's next free place, and so ends as the start of the sample after it. */
-  for (int64_t n = 2; n < samples + 2; n++) starts[n] += starts[n - 1], slots[n] += slots[n - 1];
-  const int64_t factors = starts[samples + 1];
-  int64_t *slot_starts = TAKE(scratch, int64_t, factors + 1), *table_at = TAKE(scratch, int64_t, factors);
-  int32_t *scopes = TAKE(scratch, int32_t, slot_starts[factors] = slots[samples + 1]);
-  problem->arities = TAKE(scratch, int32_t, factors);
-  for (int64_t n = 0; n < problem->count; n++) {
-    const Table *table = problem->summands[n].table;
-    for (int64_t at = 0; table->arity > 1 && at < table->instances; at++) {
-      const int64_t sample = table->samples[at], factor = starts[sample + 1]++;
-      int32_t *scope = scopes + (slot_starts[factor] = slots[sample + 1]);
-      slots[sample + 1] += problem->arities[factor] = (int32_t)table->arity;
-      table_at[factor] = problem->table_starts[n] + (table->is_shared ? 0 : table->entries / table->instances * at);
-      for (int64_t slot = 0; slot < table->arity; slot++) {
-        scope[slot] = (int32_t)problem->positions[n][slot * table->instances + at];
-        for (int64_t before = 0; before < slot; before++)
-          if (scope[before] == scope[slot]) return 0;
-      }
-    }
-  }
-  Graphs *graphs = &problem->graphs;
-  graphs->factor_starts = starts, graphs->slot_starts = slot_starts;
-  graphs->scopes = scopes, graphs->table_at = table_at;
-  return 1;
-}
-
-/* Adds a summand's table to the graphs' energies; or with `is_backward`, their gradients to its cotangent. */
-INLINE void exchange(Problem *problem, int64_t number, int is_backward) {
-  const Table *table = problem->summands[number].table;
-  const real scale = problem->summands[number].scale;
-  const int is_whole = table->arity > 1; /* so that it has a place of its own */
-  const int64_t size = is_whole ? table->entries : table->arity ? problem->layout->variables[*table->variables].width : 1;
-  for (int64_t row = 0; row < (is_whole ? 1 : table->instances); row++) {
-    const int64_t from = table->is_shared ? 0 : row * size;
-    if (!table->arity) {
-      if (is_backward) table->cotangent[from] += (real)(scale * problem->offset_gradients[table->samples[row]]);
-      else problem->offsets[table->samples[row]] += scale * table->values[from];
-      continue;
-    }
-    const int64_t to =
-        is_whole ? problem->table_starts[number] : problem->graphs.value_starts[problem->positions[number][row]];
-    if (!is_backward) {
-      real *energies = (real *)problem->graphs.energies + to;
-      for (int64_t at = 0; at < size; at += LANES) {
-        const vec before = is_whole ? splat(0) : load_first(energies + at, size - at);
-        store_first(energies + at, before + scale * load_first(table->values + from + at, size - at), size - at);
-      }
-      continue;
-    }
-    real *restrict sums = table->cotangent + from;
-    const double *restrict gradient = problem->gradient.energies + to;
-    int64_t at = 0;
-    for (; at + 8 <= size; at += 8)
-      for (int n = 0; n < 8; n++) sums[at + n] += scale * (real)gradient[at + n];
-    for (; at < size; at++) sums[at] += scale * (real)gradient[at];
-  }
-}
+/* Mirrors the memory of `_Route` in assembly.py. */
+typedef struct {
+  uint64_t verdicts; /* the address of one that says what Python has reported, and then one for each sample */
+  int64_t is_loss, must_be_exact;
+  Choice choices[]; /* for each query */
+} GraphRoute;
 
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
                              int64_t count, const Extras *extras) {
-  (void)extras;
-  Problem *problem = TAKE(scratch, Problem, 1);
-  int32_t *counts = TAKE(scratch, int32_t, layout->size);
-  int64_t *value_starts = TAKE_ZEROS(scratch, int64_t, layout->size + 1);
-  *problem = (Problem){.scratch = scratch, .settings = settings, .layout = layout, .summands = summands, .count = count,
-                       .graphs = {layout->samples, layout->starts, counts, .value_starts = value_starts}};
-  for (int64_t n = 0; n < layout->variable_count; n++) {
-    const int64_t elements = layout->positions ? layout->first_elements[n][layout->samples] : layout->size;
-    for (int64_t at = 0; at < elements; at++)
-      counts[layout->positions ? layout->positions[n][at] : at] = (int32_t)layout->variables[n].width;
+  Problem *problem = TAKE_ZEROS(scratch, Problem, 1);
+  problem->settings = memcpy(TAKE(scratch, Settings, 1), settings, sizeof(Settings));
+  problem->routing = extras->routing;
+  return wire(&problem->wiring, scratch, layout, summands, count) ? problem : NULL;
+}
+
+/* A query that no method has served yet. NULL if a label is out of range. */
+static Pass *start_pass(Wiring *w, int64_t over, double beta, double *values, int32_t *labels) {
+  const Layout *layout = w->layout;
+  const int64_t samples = layout->samples;
+  int32_t *fixed = TAKE(w->scratch, int32_t, layout->size);
+  for (int64_t at = 0; at < layout->size; at++) {
+    fixed[at] = over == QUERY_TRUTH && layout->given[at] >= 0 ? layout->given[at] : w->graphs.counts[at] == 1 ? 0 : -1;
+    if (fixed[at] >= w->graphs.counts[at]) return NULL;
+    labels[at] = fixed[at] < 0 ? 0 : fixed[at];
   }
-  for (int64_t at = 0; at < layout->size; at++) value_starts[at + 1] = value_starts[at] + counts[at];
-  problem->entries = value_starts[layout->size];
-  problem->positions = TAKE(scratch, int64_t *, count), problem->table_starts = TAKE(scratch, int64_t, count);
-  for (int64_t n = 0; n < count; n++) {
-    const Table *table = summands[n].table;
-    const int64_t instances = table->instances;
-    problem->positions[n] = TAKE(scratch, int64_t, table->arity * instances);
-    for (int64_t slot = 0; slot < table->arity; slot++)
-      memcpy(problem->positions[n] + slot * instances,
-             locate(scratch, layout, table->variables[slot], table->samples, table->elements[slot], instances),
-             instances * sizeof(int64_t));
-    problem->table_starts[n] = problem->entries, problem->entries += table->arity > 1 ? table->entries : 0;
+  double *bounds = TAKE(w->scratch, double, 2 * samples);
+  int8_t *flags = TAKE_ZEROS(w->scratch, int8_t, 3 * samples);
+  EACH_SAMPLE values[sample] = INFINITY, bounds[sample] = bounds[samples + sample] = -INFINITY;
+  Pass *pass = TAKE(w->scratch, Pass, 1);
+  *pass = (Pass){.beta = beta, {fixed, labels, values, bounds, bounds + samples, flags, flags + samples},
+                 TAKE_ZEROS(w->scratch, int64_t, samples), {.fixed = fixed}, .is_scaled = flags + 2 * samples};
+  return pass;
+}
+
+static int is_clamped(const Wiring *w, const Pass *pass, int64_t sample) {
+  for (int64_t at = w->layout->starts[sample]; at < w->layout->starts[sample + 1]; at++)
+    if (pass->best.fixed[at] < 0) return 0;
+  return 1;
+}
+
+/* Solves the chosen samples whose messages fit. Where a minimum would be slow, a cut or TRW-S may prove it first. */
+static void eliminate(Problem *problem, Pass *pass, const int8_t *chosen, int is_differentiable) {
+  OPEN_PROBLEM;
+  const Plan **plans = TAKE_ZEROS(w->scratch, const Plan *, w->layout->samples);
+  double *slowness = TAKE_ZEROS(w->scratch, double, w->layout->samples);
+  Planned last = {.plan = NULL};
+  EACH_IN(chosen) {
+    plans[sample] = (last = plan_sample(w, settings, sample, pass->best.fixed, last)).plan;
+    const double cut_steps = 1000.0 * w->layout->widest * w->layout->widest * last.shape.factors;
+    if (pass->beta == INFINITY) slowness[sample] = last.steps / (QUICK_STEPS + cut_steps);
   }
-  if (!list_factors(problem)) return NULL;
-  real *energies = TAKE(scratch, real, problem->entries);
-  problem->graphs.energies = memset(energies, 0, value_starts[layout->size] * sizeof(real));
-  problem->offsets = TAKE_ZEROS(scratch, double, layout->samples);
-  for (int64_t n = 0; n < count; n++) exchange(problem, n, 0);
-  return problem;
+  const int8_t *slow = WHERE(slowness[sample] > 1);
+  if (slow) exact_cut(problem, pass, slow);
+  if (slow && (slow = STILL_OPEN(slow, slowness[sample] > TRWS_SLOWNESS && !repeats_a_scope(w, sample)))) {
+    run_search(problem, pass, RUN_TRWS, open_sweeper(problem, pass, slow), slow, USUAL_EFFORT);
+    close_gaps(problem, pass, slow), uncentre(problem, pass, slow);
+  }
+  int64_t entries = 0;
+  EACH_SAMPLE {
+    if (pass->best.exact[sample]) plans[sample] = NULL;
+    entries += plans[sample] ? plans[sample]->entries : 0;
+  }
+  if (!entries) return;
+  pass->question.plans = plans;
+  if (is_differentiable && pass->beta < INFINITY && entries <= MOST_KEPT_ENTRIES)
+    pass->saved = TAKE(w->scratch, real, entries + LINE_BYTES / sizeof(real));
+  RUN_KERNEL(ELIMINATE, (const Graphs *, const Question *, double, double, real *, int8_t *, int32_t *, double *),
+             listed_graphs(w), &pass->question, pass->beta, INFINITY, pass->saved, pass->is_scaled, pass->best.labels,
+             pass->best.values);
+  EACH_IN(plans) settle(&pass->best, sample);
 }
 
-/* A sample's graph without its tables, in which a clamped variable has one value. */
-static Shape shape_of(const Problem *problem, int64_t sample, const int32_t *fixed) {
-  const Graphs *graphs = &problem->graphs;
-  const int64_t first = graphs->starts[sample], variables = graphs->starts[sample + 1] - first;
-  const int64_t *factors = graphs->factor_starts + sample, slot = graphs->slot_starts[factors[0]];
-  const int64_t slots = graphs->slot_starts[factors[1]] - slot;
-  int32_t *counts = TAKE(problem->scratch, int32_t, variables), *scopes = TAKE(problem->scratch, int32_t, slots);
-  for (int64_t n = 0; n < variables; n++) counts[n] = fixed[first + n] < 0 ? graphs->counts[first + n] : 1;
-  for (int64_t n = 0; n < slots; n++) scopes[n] = (int32_t)(graphs->scopes[slot + n] - first);
-  return (Shape){variables, factors[1] - factors[0], counts, problem->arities + factors[0], scopes,
-                 TAKE_ZEROS(problem->scratch, int8_t, variables)};
+/* Offers the chosen samples to the query's methods in turn. Returns 0 to leave them to Python. */
+static int solve_samples(Problem *problem, Pass *pass, const int8_t *chosen, int is_differentiable) {
+  OPEN_PROBLEM;
+  const GraphRoute *route = problem->routing->route;
+  const Choice choice = route->choices[problem->routing->query];
+  EACH_IN(chosen) if (is_clamped(w, pass, sample))
+    pass->best.values[sample] = energy_of(&w->graphs, sample, pass->best.labels), settle(&pass->best, sample);
+  if ((chosen = STILL_OPEN(chosen, 1)) && choice.eliminates) eliminate(problem, pass, chosen, is_differentiable);
+  if (chosen && choice.cuts) exact_cut(problem, pass, chosen);
+  if (!chosen || !(chosen = STILL_OPEN(chosen, 1))) return 1;
+  if (choice.method == NO_METHOD || route->must_be_exact || WHERE(chosen[sample] && repeats_a_scope(w, sample)))
+    return 0;
+  return (pass->beta == INFINITY ? approximate_minimum : approximate_sum)(problem, pass, chosen, choice);
 }
 
-static int have_one_shape(const Shape *a, const Shape *b) {
-  if (a->variables != b->variables || a->factors != b->factors) return 0;
-  int64_t slots = 0;
-  for (int64_t n = 0; n < a->factors; n++) slots += a->arities[n];
-  return !memcmp(a->counts, b->counts, a->variables * sizeof(int32_t)) &&
-         !memcmp(a->arities, b->arities, a->factors * sizeof(int32_t)) &&
-         !memcmp(a->scopes, b->scopes, slots * sizeof(int32_t));
-}
-
-/* NULL if elimination would not be quick. */
-static const Plan *plan_for(const Problem *problem, const Shape *shape) {
-  const double steps = problem->settings[MOST_STEPS], entries = problem->settings[MOST_MESSAGE_ENTRIES];
-  double cost[3];
-  int64_t found[2] = {0};
-  if (KERNEL(MakePlan, MAKE_PLAN)(shape, entries, INFINITY, steps, cost, found)) longjmp(*problem->scratch->failure, 1);
-  void *made = (void *)(intptr_t)found[0];
-  if (!made) return NULL;
-  const Plan *plan = memcpy(TAKE(problem->scratch, int64_t, found[1]), made, found[1] * sizeof(int64_t));
-  KERNEL(FreePlan, FREE_PLAN)(made);
-  return cost[1] < steps ? plan : NULL;
+/* In a loss, an exact value over `truth` is a ceiling on an approximate one over `all`; see block_loss.py. */
+static int cap_by_truth(Problem *problem, Pass *pass, int is_differentiable, Verdict *verdicts) {
+  OPEN_PROBLEM;
+  int is_labelled = 0;
+  const int8_t *chosen = WHERE(!pass->best.exact[sample]);
+  for (int64_t at = 0; chosen && at < w->layout->size && !is_labelled; at++) is_labelled = w->layout->given[at] >= 0;
+  if (!is_labelled) return 1;
+  double *values = TAKE(w->scratch, double, w->layout->samples);
+  pass->ceiling = start_pass(w, QUERY_TRUTH, pass->beta, values, TAKE(w->scratch, int32_t, w->layout->size));
+  if (!pass->ceiling || !solve_samples(problem, pass->ceiling, chosen, is_differentiable)) return 0;
+  pass->is_capped = WHERE(pass->ceiling->best.exact[sample] && values[sample] < pass->best.values[sample]);
+  if (pass->is_capped) EACH_IN(pass->is_capped) {
+    verdicts[problem->routing->samples[sample]].beaten += pass->best.values[sample] > values[sample] + 1e-3;
+    pass->best.values[sample] = values[sample];
+  }
+  return 1;
 }
 
 static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differentiable, double *values,
                     int32_t *labels) {
-  Scratch *scratch = problem->scratch;
-  const Layout *layout = problem->layout;
-  int32_t *fixed = TAKE(scratch, int32_t, layout->size);
-  const Plan **plans = TAKE_ZEROS(scratch, const Plan *, layout->samples), *plan = NULL;
-  int8_t *is_clamped = TAKE(scratch, int8_t, layout->samples);
-  Pass *pass = TAKE(scratch, Pass, 1);
-  *pass = (Pass){{.plans = plans, .fixed = fixed}, beta, NULL, TAKE_ZEROS(scratch, int8_t, layout->samples), labels};
-  values[0] = NAN;
-  Shape last = {0};
-  int64_t entries = 0;
-  for (int64_t sample = 0; sample < layout->samples; sample++) {
-    is_clamped[sample] = 1;
-    for (int64_t at = layout->starts[sample]; at < layout->starts[sample + 1]; at++) {
-      fixed[at] = over == QUERY_TRUTH && layout->given[at] >= 0 ? layout->given[at] : -1;
-      if (fixed[at] >= problem->graphs.counts[at]) return pass;
-      is_clamped[sample] &= fixed[at] >= 0, labels[at] = fixed[at] < 0 ? 0 : fixed[at];
-    }
-    if (is_clamped[sample]) continue;
-    const Shape shape = shape_of(problem, sample, fixed);
-    if ((!plan || !have_one_shape(&shape, &last)) && !(plan = plan_for(problem, &shape))) return pass;
-    last = shape, plans[sample] = plan, entries += plan->entries;
+  OPEN_PROBLEM;
+  const GraphRoute *route = problem->routing->route;
+  Verdict *reported = (Verdict *)(uintptr_t)route->verdicts, *verdicts = reported + 1;
+  EACH_SAMPLE if (!problem->routing->query) verdicts[problem->routing->samples[sample]] = (Verdict){0};
+  Pass *pass = start_pass(w, over, beta, values, labels);
+  if (!pass || !solve_samples(problem, pass, WHERE(1), is_differentiable) ||
+      (route->is_loss && over == QUERY_ALL && !cap_by_truth(problem, pass, is_differentiable, verdicts)))
+    return values[0] = NAN, TAKE(w->scratch, Pass, 1);
+  EACH_SAMPLE {
+    Verdict *verdict = verdicts + problem->routing->samples[sample];
+    values[sample] += w->offsets[sample], verdict->bound = pass->best.bounds[sample] + w->offsets[sample];
+    if (!pass->best.exact[sample])
+      verdict->methods |= pass->methods[sample], verdict->is_unconverged |= !pass->best.converged[sample];
+    /* Python takes the first step with an approximation to warn of, and the first in which the labels beat one. */
+    const int is_news = (verdict->methods && !reported->methods) || (verdict->beaten && !reported->beaten);
+    if (is_news && problem->routing->is_oracle)
+      reported->methods |= verdict->methods, reported->beaten |= verdict->beaten, values[sample] = NAN;
   }
-  if (is_differentiable && beta < INF && entries <= MOST_KEPT_ENTRIES)
-    pass->saved = TAKE(scratch, real, entries + LINE_BYTES / sizeof(real));
-  ebm_energies(&problem->graphs, is_clamped, labels, values);
-  if (plan && KERNEL(Eliminate, ELIMINATE)(&problem->graphs, &pass->question, beta, INFINITY, pass->saved,
-                                           pass->is_scaled, labels, values))
-    return NULL;
-  for (int64_t sample = 0; sample < layout->samples; sample++) values[sample] += problem->offsets[sample];
   return pass;
 }
 
-/* Adds a query's marginals, times a weight for each sample. Returns 0 on failure. */
-static int add_marginals(const Problem *problem, const Pass *pass, const double *weights, const Gradient *gradient) {
-  const int64_t samples = problem->layout->samples;
-  double *of_sums = TAKE(problem->scratch, double, samples), *of_minima = TAKE(problem->scratch, double, samples);
-  int has_sums = 0;
-  for (int64_t sample = 0; sample < samples; sample++) {
-    const int is_sum = pass->beta < INF && pass->question.plans[sample];
-    of_sums[sample] = is_sum ? weights[sample] : 0, of_minima[sample] = is_sum ? 0 : weights[sample];
-    has_sums |= is_sum;
+/* Adds a query's marginals, times a weight for each sample. */
+static void add_marginals(Problem *problem, const Pass *pass, const double *weights, const Gradient *gradient) {
+  OPEN_PROBLEM;
+  const int64_t samples = w->layout->samples;
+  double *of_sums = TAKE_ZEROS(w->scratch, double, 3 * samples), *of_labels = of_sums + samples;
+  double *of_ceiling = of_labels + samples;
+  EACH_SAMPLE {
+    const int is_capped = pass->is_capped && pass->is_capped[sample];
+    (is_capped ? of_ceiling : pass->beta == INFINITY || is_clamped(w, pass, sample) ? of_labels : of_sums)[sample] =
+        weights[sample];
   }
-  ebm_add_configuration(&problem->graphs, pass->labels, of_minima, gradient);
-  int32_t *workspace = TAKE_ZEROS(problem->scratch, int32_t, problem->layout->size);
-  return !has_sums || !KERNEL(EliminateBackward, ELIMINATE_BACKWARD)(&problem->graphs, &pass->question, pass->beta,
-                                                                     INFINITY, pass->saved, pass->is_scaled, workspace,
-                                                                     of_sums, gradient);
+  if (pass->is_capped) add_marginals(problem, pass->ceiling, of_ceiling, gradient);
+  ebm_add_configuration(&w->graphs, pass->best.labels, of_labels, gradient);
+  if (pass->beta == INFINITY) return;
+  add_approximate_marginals(problem, pass, of_sums, gradient);
+  if (pass->question.plans)
+    RUN_KERNEL(ELIMINATE_BACKWARD,
+               (const Graphs *, const Question *, double, double, real *, int8_t *, int32_t *, double *,
+                const Gradient *),
+               listed_graphs(w), &pass->question, pass->beta, INFINITY, pass->saved, pass->is_scaled,
+               TAKE_ZEROS(w->scratch, int32_t, w->layout->size), of_sums, gradient);
 }
 
 static int reduce_backward(Problem *problem, const Pass *pass, const double *weights) {
-  if (!problem->offset_gradients) {
-    problem->offset_gradients = TAKE_ZEROS(problem->scratch, double, problem->layout->samples);
-    problem->gradient = (Gradient){1, TAKE_ZEROS(problem->scratch, double, problem->entries), NULL};
+  OPEN_PROBLEM;
+  if (!w->offset_gradients) {
+    const int64_t factors = w->graphs.factor_starts[w->graphs.samples];
+    w->offset_gradients = TAKE_ZEROS(w->scratch, double, w->layout->samples);
+    w->gradient = (Gradient){1, TAKE_ZEROS(w->scratch, double, w->entries),
+                             w->graphs.weights ? TAKE_ZEROS(w->scratch, double, factors) : NULL};
   }
-  for (int64_t sample = 0; sample < problem->layout->samples; sample++)
-    problem->offset_gradients[sample] += weights[sample];
-  return add_marginals(problem, pass, weights, &problem->gradient);
+  EACH_SAMPLE w->offset_gradients[sample] += weights[sample];
+  return add_marginals(problem, pass, weights, &w->gradient), 1;
 }
 
 static void add_cotangents(Problem *problem) {
-  for (int64_t n = 0; n < problem->count && problem->offset_gradients; n++) {
-    Table *table = problem->summands[n].table;
-    if (!problem->summands[n].has_gradient) continue;
-    if (!table->cotangent) table->cotangent = TAKE_ZEROS(problem->scratch, real, table->entries);
-    exchange(problem, n, 1);
-  }
+  OPEN_PROBLEM;
+  for (int64_t n = 0; n < w->count && w->offset_gradients; n++)
+    if (w->summands[n].has_gradient && w->summands[n].table->instances)
+      add_summand_backward(w, w->placed + n, w->summands[n].table, w->summands[n].scale);
 }
 
 static int find_marginals(Problem *problem, const Pass *pass, real *rows) {
-  const Layout *layout = problem->layout;
-  const int64_t *starts = problem->graphs.value_starts;
-  const Gradient found = {0, TAKE_ZEROS(problem->scratch, double, starts[layout->size]), NULL};
-  double *ones = TAKE(problem->scratch, double, layout->samples);
-  for (int64_t sample = 0; sample < layout->samples; sample++) ones[sample] = 1;
-  if (!add_marginals(problem, pass, ones, &found)) return 0;
+  OPEN_PROBLEM;
+  const Layout *layout = w->layout;
+  const int64_t *starts = w->graphs.value_starts;
+  const Gradient found = {0, TAKE_ZEROS(w->scratch, double, starts[layout->size]), NULL};
+  double *ones = TAKE(w->scratch, double, layout->samples);
+  EACH_SAMPLE ones[sample] = 1;
+  add_marginals(problem, pass, ones, &found);
   memset(rows, 0, layout->size * layout->widest * sizeof *rows);
   for (int64_t at = 0; at < layout->size; at++, rows += layout->widest)
     for (int64_t value = starts[at]; value < starts[at + 1]; value++)

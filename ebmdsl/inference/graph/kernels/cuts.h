@@ -2,7 +2,7 @@
  * finds the best such move. One move from all 0 to alpha = 1 minimises a submodular binary energy.
  *
  * All factors must be pairs. The flow network has a node for each variable and two arcs for each factor. Where the
- * factors come as stencils, it is a grid whose arcs are not listed. `fixed` has each variable's clamped label, or -1. */
+ * factors come as stencils, it is a grid whose arcs are not listed. `fixed` has the clamped labels, and -1 for none. */
 #ifndef EBM_CUTS_H
 #define EBM_CUTS_H
 
@@ -161,6 +161,7 @@ int ebm_run_expansion(const Graphs *graphs, const int8_t *active, const Effort *
   Arena arena = {0};
   if (setjmp(arena.failure)) return free_arena(&arena, EBM_NO_MEMORY);
   const double start = seconds_now();
+  const int64_t cycles = effort->iterations ? effort->iterations : EXPANSION_CYCLES;
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
     if (!active[sample]) continue;
     int32_t most = 0;
@@ -170,7 +171,7 @@ int ebm_run_expansion(const Graphs *graphs, const int8_t *active, const Effort *
       for (int32_t k = 1; k < graphs->counts[v] && best->fixed[v] < 0; k++)
         labels[v] = unary[k] < unary[labels[v]] ? k : labels[v];
     }
-    for (int64_t left = effort->iterations ? effort->iterations : EXPANSION_CYCLES; left-- && !is_late(effort, start);) {
+    for (int64_t left = cycles; left-- && !is_late(effort, start);) {
       for (int32_t alpha = 0; alpha < most; alpha++) {
         leave_if_stopped(&arena, 1);
         expand(&(Move){graphs, best->fixed, labels, sample, graphs->starts[sample], alpha, .arena = &arena}, labels);

@@ -49,6 +49,7 @@ from ebmdsl.inference.graph.kernels.interface import (
     Structure,
     Sweeper,
 )
+from ebmdsl.inference.options import Inference
 
 _PAIR_STENCIL = Struct(
     "PairStencil",
@@ -130,7 +131,7 @@ _ADD_CONFIGURATION = Function(
 )
 
 # incumbents.h
-EFFORT = Struct(
+_EFFORT = Struct(
     "Effort",
     **dict.fromkeys(("iterations", "is_parallel", "polish"), INT64),
     seed=UINT64,
@@ -150,7 +151,7 @@ _INCUMBENTS = Struct(
 
 # cuts.h
 _RUN_EXPANSION = Function(
-    "ebm_run_expansion", graphs=_GRAPHS, active=In(bool), effort=EFFORT, best=_INCUMBENTS, labels=Out(np.int32)
+    "ebm_run_expansion", graphs=_GRAPHS, active=In(bool), effort=_EFFORT, best=_INCUMBENTS, labels=Out(np.int32)
 )
 _EXPAND = Function(
     "ebm_expand",
@@ -211,11 +212,11 @@ _GIBBS = _sweeper_method(
     changes=Out(np.float64, optional=True),
 )
 _SATISFY = _sweeper_method("ebm_satisfy", effort=INT64, labels=Out(np.int32), outcomes=Out(np.int8))
-_RUN_TRWS = _sweeper_method("ebm_run_trws", effort=EFFORT, best=_INCUMBENTS)
-_RUN_MIN_SUM = _sweeper_method("ebm_run_min_sum", effort=EFFORT, best=_INCUMBENTS)
-_RUN_ANNEALING = _sweeper_method("ebm_run_annealing", effort=EFFORT, best=_INCUMBENTS)
-_RUN_LOOPY = _sweeper_method("ebm_run_loopy", beta=DOUBLE, effort=EFFORT, converged=Out(bool), exact=Out(bool))
-_RUN_MEAN_FIELD = _sweeper_method("ebm_run_mean_field", beta=DOUBLE, effort=EFFORT, converged=Out(bool))
+_RUN_TRWS = _sweeper_method("ebm_run_trws", effort=_EFFORT, best=_INCUMBENTS)
+_RUN_MIN_SUM = _sweeper_method("ebm_run_min_sum", effort=_EFFORT, best=_INCUMBENTS)
+_RUN_ANNEALING = _sweeper_method("ebm_run_annealing", effort=_EFFORT, best=_INCUMBENTS)
+_RUN_LOOPY = _sweeper_method("ebm_run_loopy", beta=DOUBLE, effort=_EFFORT, converged=Out(bool), exact=Out(bool))
+_RUN_MEAN_FIELD = _sweeper_method("ebm_run_mean_field", beta=DOUBLE, effort=_EFFORT, converged=Out(bool))
 
 # The functions that are built together, since few jobs need more than two or three of these groups.
 _ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND, _RUN_EXPANSION)]
@@ -228,6 +229,13 @@ _SWEEP_UNITS = [
     (_PROPAGATE, _RUN_LOOPY, _RUN_MIN_SUM, _REWEIGHT, _COLLECT, _BETHE, _ADD_BELIEFS, _BELIEFS),
 ]
 _MOST_CELLS_A_SLOT = 4
+# The kernels that a native call may need, in the order of assembly_plans.h.
+_CALLED_FROM_C = (
+    *(_PLAN, _FREE, _ELIMINATE, _ELIMINATE_BACKWARD, _EXPAND, _RUN_EXPANSION, _OPEN, _CLOSE, _RUN_TRWS, _RUN_MIN_SUM),
+    *(_RUN_ANNEALING, _DESCEND, _SATISFY, _REWEIGHT, _RUN_LOOPY, _COLLECT, _BETHE, _ADD_BELIEFS, _START_MEAN_FIELD),
+    *(_RUN_MEAN_FIELD, _MEAN_FIELD_VALUE, _ADD_MEAN_FIELD),
+)
+_WANTED = 1  # `ADDRESS_WANTED` of native_solver.h
 
 
 @functools.cache
@@ -277,9 +285,14 @@ class NativeGraphKernels(GraphKernels):
         is_split = bool(cap < math.inf and words[0] > np.count_nonzero(shape.counts > 1) + 1)
         return Elimination(bits, steps, int(width), _Words(words, words.ctypes.data), int(words[1]), is_split)
 
-    def elimination_addresses(self) -> list[int]:
-        """Those of the functions that assembly.h calls, which this builds."""
-        return list(map(self._library.address, (_PLAN, _FREE, _ELIMINATE, _ELIMINATE_BACKWARD)))
+    def address(self, function: Function, labels: int) -> int:
+        """That of a kernel for variables of at most `labels` values, which this builds."""
+        is_sweep = any(function in unit for unit in _SWEEP_UNITS)
+        return (self._sweep_library(labels) if is_sweep else self._library).address(function)
+
+    def effort_words(self, options: Inference) -> list[int]:
+        """The struct `Effort` for these options and no deadline, as unsigned words."""
+        return list(np.frombuffer(_pack_effort(self._library, Effort(options)).memory, np.uint64).tolist())
 
     def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
         held = np.zeros(len(shape.counts), bool)
@@ -371,6 +384,21 @@ class NativeGraphKernels(GraphKernels):
         return self._library.pack(
             _QUESTION, plans=plans, fixed=question.fixed, avoided=question.avoided, minimised=question.minimised
         )
+
+
+class KernelAddresses:
+    """The `table` of the kernels that a native call may need. C marks one as wanted, and calls this object."""
+
+    def __init__(self, kernels: NativeGraphKernels, labels: int) -> None:
+        self._kernels, self._labels, self.table = kernels, labels, np.zeros(len(_CALLED_FROM_C), np.uint64)
+
+    def __call__(self) -> None:
+        for number in np.flatnonzero(self.table == _WANTED):
+            self.table[number] = self._kernels.address(_CALLED_FROM_C[number], self._labels)
+
+    def build_elimination(self) -> None:
+        """Builds those kernels now, while others are being built beside them."""
+        self._kernels.address(_ELIMINATE, self._labels)
 
 
 class _NativeSweeper:
@@ -485,12 +513,12 @@ class _NativeRuns(Runs):
 
     def loopy(self, sweeper: Sweeper, active: Array, beta: float, effort: Effort) -> tuple[Array, Array]:
         converged, exact = np.zeros_like(active), np.zeros_like(active)
-        self._run(sweeper, _RUN_LOOPY, active, beta, pack_effort(self._library, effort), converged, exact)
+        self._run(sweeper, _RUN_LOOPY, active, beta, _pack_effort(self._library, effort), converged, exact)
         return converged, exact
 
     def mean_field(self, sweeper: Sweeper, active: Array, beta: float, effort: Effort) -> Array:
         converged = np.zeros_like(active)
-        self._run(sweeper, _RUN_MEAN_FIELD, active, beta, pack_effort(self._library, effort), converged)
+        self._run(sweeper, _RUN_MEAN_FIELD, active, beta, _pack_effort(self._library, effort), converged)
         return converged
 
     @staticmethod
@@ -501,14 +529,13 @@ class _NativeRuns(Runs):
     def _pack(self, effort: Effort, best: Incumbents) -> tuple[Packed, Packed]:
         arrays = {name: getattr(best.outcome, name) for name in ("labels", "values", "bounds", "exact", "converged")}
         incumbents = self._library.pack(_INCUMBENTS, fixed=best.fixed, unbeatable=best.unbeatable, **arrays)
-        return pack_effort(self._library, effort), incumbents
+        return _pack_effort(self._library, effort), incumbents
 
 
-def pack_effort(library: Library, effort: Effort) -> Packed:
-    """The struct `Effort`."""
+def _pack_effort(library: Library, effort: Effort) -> Packed:
     options = effort.options
     return library.pack(
-        EFFORT,
+        _EFFORT,
         iterations=options.iterations or 0,
         is_parallel=options.schedule == "parallel",
         polish=options.polish,

@@ -14,9 +14,9 @@
 
 #include "../../../backends/vector.h"
 
-/* One sample's factors of one stencil: `rows` rows of `length` pairs each. Along a row the first variable moves by `step`,
- * and the second is `offset` after it. The factors' numbers count up from `factor`, and their tables lie `table_step`
- * apart. */
+/* One sample's factors of one stencil: `rows` rows of `length` pairs each. Along a row the first variable moves by
+ * `step`, and the second is `offset` after it. The factors' numbers count up from `factor`, and their tables lie
+ * `table_step` apart. */
 typedef struct {
   int64_t rows, length, first, step, offset, factor, table_at, table_step;
 } PairStencil;
