@@ -115,6 +115,17 @@ class BackendError(EbmError):
     """A back end that is missing or failed to build."""
 
 
+class MissingLibraryError(BackendError, ImportError):
+    """An optional library is not installed. It is an ImportError too, for programs that fall back on something else."""
+
+    @classmethod
+    def replacing(cls, error: ImportError, extra: str, library: str) -> ImportError:
+        """What to raise for a failed import of `ebmdsl.EXTRA`: this error if the extra's own package is the cause."""
+        if (error.name or "").partition(".")[0] != extra:
+            return error
+        return cls(f'ebmdsl.{extra} needs {library} ({error}); in a clone of ebmdsl, run: pip install ".[{extra}]"')
+
+
 class DeclinedError(Exception):
     """The native call on the short path has declined some samples. The engine catches it, and takes the usual path."""
 
@@ -182,6 +193,11 @@ def warn(message: str | Diagnostic, category: type[Warning] = EbmWarning) -> Non
     while frame.f_back and _is_library(frame):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+def counted(count: int, noun: str) -> str:
+    """Text such as "1 file" or "3 files"."""
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.65) -> str | None:

@@ -134,10 +134,8 @@ class Workers:
         if partition.done is None:
             loads = Counter(other.address for other in self._partitions if other is not partition)
             partition.address, partition.holder = min(self._addresses(), key=loads.__getitem__), None
-        start, done = (
-            setup(self._model, partition.share, self._keep) if partition.done is None else None,
-            partition.done or 0,
-        )
+        start = setup(self._model, partition.share, self._keep) if partition.done is None else None
+        done = partition.done or 0
         request = Request(start, done, self._log.entries[done:], message, is_logged)
         placing = {"workers": [partition.address], "allow_other_workers": True, "pure": False}
         with dask.config.set(_CONFIG):

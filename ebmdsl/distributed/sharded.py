@@ -80,15 +80,13 @@ def open_corpus(model: CompiledModel, data: Shards | Dataset, cluster: Any = Non
         yield InMemory(model.engine, data)
         return
     with _stores(model, data, cluster) as stores:
-        # The True that is passed to `run`, here and below, is `is_logged`.
-        counts: dict[Key, int] = dict(
-            sorted(pair for store_counts in stores.run(Store.read_chunks, True) for pair in store_counts.items())
-        )
+        by_store = stores.run(Store.read_chunks, is_logged=True)
+        counts: dict[Key, int] = dict(sorted(pair for each in by_store for pair in each.items()))
         stores.warning_filter.summarise()
         ends = dict(zip(counts, itertools.accumulate(counts.values()), strict=True))
         spans, total = {key: range(end - counts[key], end) for key, end in ends.items()}, sum(counts.values())
         weights = data.weights_for(total) if isinstance(data, Shards) else None
-        stores.run(methodcaller("number_samples", data.origin.file, spans, weights), True)
+        stores.run(methodcaller("number_samples", data.origin.file, spans, weights), is_logged=True)
         yield _ShardedCorpus(model, stores, np.ones(total, bool), data.origin.prefix)
 
 
@@ -126,7 +124,7 @@ class _ShardedCorpus(Corpus):
         if not vocabulary.is_learned:
             self._learn(vocabulary)
         step = methodcaller("prepare", self._list_id, self._is_chosen, vocabulary.learned_labels, vocabulary.features)
-        self.census = sum(self._stores.run(step, True), Census())
+        self.census = sum(self._stores.run(step, is_logged=True), Census())
 
     def _learn(self, vocabulary: Vocabulary) -> None:
         """Add all stores' labels and features to the vocabulary; labels first, since a template may read them."""
@@ -141,9 +139,8 @@ class _ShardedCorpus(Corpus):
 
     def subsets(self, groups: Sequence[Array]) -> list[Samples]:
         list_id, starts = next(_list_ids), ops.starts(np.array([len(group) for group in groups]))
-        self._stores.run(
-            methodcaller("make_subsets", list_id, self._list_id, self._numbers(np.concatenate(groups)), starts), True
-        )
+        step = methodcaller("make_subsets", list_id, self._list_id, self._numbers(np.concatenate(groups)), starts)
+        self._stores.run(step, is_logged=True)
         return [_Subset(self._stores, list_id, number) for number in range(len(groups))]
 
     def where(self, index: int) -> str:

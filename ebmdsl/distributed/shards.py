@@ -25,7 +25,7 @@ from ebmdsl.data.formats.reading import Reading
 from ebmdsl.data.joining import Origins, join
 from ebmdsl.data.packing import Packer
 from ebmdsl.distributed.warning_filter import WarningFilter
-from ebmdsl.errors import DataError, FileError, UsageError, warn
+from ebmdsl.errors import DataError, FileError, UsageError, counted, warn
 
 # The usual size of a chunk, and the least for a file that readers share.
 CHUNK_CHARACTERS, _MIN_CHUNK_CHARACTERS = 1 << 19, 1 << 12
@@ -154,7 +154,7 @@ class Shards:
     def origin(self) -> Origin:
         """How messages name this data."""
         more = len(self.paths) - 1
-        return Origin(self.paths[0] + (f" and {more} more file{'s' if more > 1 else ''}" if more else ""))
+        return Origin(self.paths[0] + (f" and {counted(more, 'more file')}" if more else ""))
 
     def joined_if_small(self) -> "Shards | Dataset":
         """One `Dataset` if the files are small and the user has set no `keep`; otherwise these shards."""

@@ -79,6 +79,8 @@ class Store:
         self.engine, self._share = engine, share
         self._free_bytes = (USUAL_KEEP_MEGABYTES if keep is None else keep) * 2**20
         self._chunks: dict[Key, tuple[Slot, int]] = {}  # each chunk's place in the spill, and its number of samples
+        self._origins = Origins(None)
+        self._raw: list[tuple[Slot, Dataset]] = []  # each chunk's slot, and a header: its numbers and weights alone
         self._lists: dict[int, _ShardList] = {}
         self._results: list[tuple[Key, Slot]] = []  # of `map_chunks`
 
@@ -115,8 +117,7 @@ class Store:
 
     def number_samples(self, name: str | None, spans: Mapping[Key, range], weights: Array | None) -> None:
         """Give each chunk's samples their numbers, from `spans`, and their weights. Messages call the data `name`."""
-        self._origins = Origins(name)
-        self._raw: list[tuple[Slot, Dataset]] = []  # each chunk's slot, and a header: its numbers and weights alone
+        self._origins, self._raw = Origins(name), []
         for key, (slot, count) in self._chunks.items():
             if len(span := spans.get(key, range(0))) != count:
                 raise DataError(f"{self._origins.prefix}the data has changed since the run began")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from ebmdsl.errors import collecting_warnings, warn
+from ebmdsl.errors import collecting_warnings, counted, warn
 
 Item = TypeVar("Item")
 
@@ -34,7 +34,7 @@ class WarningFilter:
     def summarise(self) -> None:
         """Say how many warnings of each kind were held back."""
         for kind, count in self._counts.items():
-            warn(f"{count} more warning{'s' if count > 1 else ''} like this one: {self._firsts[kind]}")
+            warn(f"{counted(count, 'more warning')} like this one: {self._firsts[kind]}")
         self._counts.clear()
 
     def filter_while(self, items: Iterable[Item]) -> Iterator[Item]:

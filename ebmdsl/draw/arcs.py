@@ -160,6 +160,4 @@ def _draw_matching(scene: Scene, sample: Sample, output: Field, window: range, s
 
 def _names(sample: Sample, extent: int | str | None) -> list[str]:
     """The texts of the first input along this axis, if there is one."""
-    along = (field for field in sample.schema.with_role("input") if field.kind == "text" and field.shape == (extent,))
-    field = next(along, None) if sample.is_given else None
-    return [sample.value(field, stored) or "" for stored in sample.batch.column(field.name)] if field else []
+    return next((row for field, row in sample.rows() if field.kind == "text" and field.shape == (extent,)), [])

@@ -24,7 +24,7 @@ from ebmdsl.compiler.semantics.values import Argument, Meaning, Net, Value
 from ebmdsl.compiler.syntax import tree
 from ebmdsl.draw.marks import Weight
 from ebmdsl.draw.reads import fields_read, length_of, weights_read
-from ebmdsl.errors import ModelError
+from ebmdsl.errors import ModelError, counted
 from ebmdsl.program.lattice import Machine
 
 Kind = Literal["field", "features", "net", "function", "factor", "forbid", "lattice", "machine", "operation", "energy"]
@@ -118,7 +118,7 @@ def _described(layer: Layer) -> str:
 
 def _size_of(machine: Machine) -> list[str]:
     if machine.kind == "lexicon":
-        return [f"{len(machine.lines)} word{'' if len(machine.lines) == 1 else 's'}"]
+        return [counted(len(machine.lines), "word")]
     return [f"n = {machine.order}"] if machine.kind == "ngram" else []
 
 
@@ -150,7 +150,7 @@ class _Tracer:
         written = [lattice.output] if lattice.output else [each.variable.name for each in lattice.assigned]
         flow, kinds = _joined(flows), collections.Counter(clause.kind for clause in statement.clauses)
         sources = [source for source in flow.sources if source.kind != "field" or source.name not in written]
-        details = [f"states: {_over(statement.loops)}", f"{kinds['arc']} kind{'' if kinds['arc'] == 1 else 's'} of arc"]
+        details = [f"states: {_over(statement.loops)}", f"{counted(kinds['arc'], 'kind')} of arc"]
         paths = Module("lattice", lattice.name, details, "", sources, flow.weights)
         for machine in lattice.machines:
             tables = [lattice.tables[number].body for number in machine.tables if number is not None]
@@ -180,7 +180,7 @@ class _Tracer:
             case tree.Features():
                 entries = next(features.entries for features in self._graph.features if features.name == name)
                 reads = fields_read([part for _, parts in entries for part in parts])
-                details = [f"{len(entries)} feature template{'' if len(entries) == 1 else 's'}"]
+                details = [counted(len(entries), "feature template")]
                 return _Flow((Module("features", name, details, "", self._fields(read.data.name for read in reads)),))
             case tree.Let():
                 flow = self._flow(declaration.body, self._top.inside(declaration.loops)[0])

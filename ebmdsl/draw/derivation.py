@@ -5,7 +5,6 @@ Positions are complex numbers x + iy, in points, with y pointing down.
 """
 
 import collections
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ebmdsl.draw.notation import NORMAL, SMALL
@@ -117,16 +116,9 @@ def _place(scene: Scene, levels: list[list[_Branch]], kind: str) -> dict[_Branch
     return nodes
 
 
-def _rows(sample: Sample) -> Iterator[tuple[str, list[str]]]:
-    """The inputs that are a row of words or labels, each with its name."""
-    for each in sample.schema.with_role("input") if sample.is_given else ():
-        if each.kind in ("text", "label") and len(each.shape) == 1:
-            yield each.name, [sample.value(each, stored) or "" for stored in sample.batch.column(each.name)]
-
-
 def _words(sample: Sample, leaves: int) -> list[str]:
-    """The first such row that has a token for each leaf; empty if there is none."""
-    return next((row for _, row in _rows(sample) if len(row) == leaves), [])
+    """The first row of words or labels that has a token for each leaf; empty if there is none."""
+    return next((row for _, row in sample.rows() if len(row) == leaves), [])
 
 
 def _remarks(sample: Sample, has_words: bool) -> list[str]:
@@ -135,8 +127,8 @@ def _remarks(sample: Sample, has_words: bool) -> list[str]:
     assert lattice is not None
     names = ", ".join(printable(axis.name) for axis in lattice.axes)
     remarks = [f"{'Its' if sample.has_answer else 'This is one derivation; its'} states are ({names})."]
-    rows = [] if has_words else list(_rows(sample))[:1]
-    remarks += [f"{printable(name)} = {printable(' '.join(row), 120)}" for name, row in rows]
+    rows = [] if has_words else list(sample.rows())[:1]
+    remarks += [f"{printable(each.name)} = {printable(' '.join(row), 120)}" for each, row in rows]
     if sample.has_answer and lattice.variables:
         answer = answers(sample.solved[0].layout, sample.solved[1])[0]
         settings = (f"{printable(each.name)} = {printable(answer[each.name])}" for each in lattice.variables)

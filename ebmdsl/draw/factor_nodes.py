@@ -189,11 +189,8 @@ class FactorNodes:
         first_instances = {factor.rule: factor for factor in reversed(factors)}
         sides: dict[object, complex] = {}  # the side on which each class of shifted copies last had its label
         for factor in dict.fromkeys([*first_instances.values(), *factors]):
-            node, is_first, pattern = (
-                self._nodes[factor],
-                first_instances[factor.rule] is factor,
-                self._translation_class(factor),
-            )
+            node, pattern = self._nodes[factor], self._translation_class(factor)
+            is_first = first_instances[factor.rule] is factor
             name = names.factor(factor.rule.name, 14) if is_first or names_all else ""
             weights = names.weights(weights_read([factor.rule.body], self._ground.sample.schema)) if is_first else []
             is_satisfied = factor.rule.kind == "forbid" and not factor.energy

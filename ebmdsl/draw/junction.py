@@ -15,6 +15,7 @@ from ebmdsl.draw.ground import Element, Ground
 from ebmdsl.draw.notation import NORMAL, SMALL
 from ebmdsl.draw.sample import Sample
 from ebmdsl.draw.scene import Node, Scene, text_extent, wrapped
+from ebmdsl.errors import counted
 from ebmdsl.inference.graph.kernels import reference_order
 from ebmdsl.inference.graph.kernels.interface import Shape
 
@@ -63,20 +64,13 @@ def junction_tree(sample: Sample) -> Scene:
     return _Tree(sample).scene
 
 
-def _plural(count: int) -> str:
-    return "" if count == 1 else "s"
-
-
 class _Tree:
     """Builds the diagram, in `scene`. A variable's number is its position in `_variables`."""
 
     def __init__(self, sample: Sample) -> None:
         most, sample.limit = sample.limit or _MAX_CLIQUES, None  # here it counts cliques
         ground = Ground(sample, _IN_ROW, _IN_GRID)
-        windows, self._factors = (
-            ground.windows,
-            [factor for factor in ground.factors if not factor.hidden or factor.variables[1:]],
-        )
+        self._factors = [factor for factor in ground.factors if not factor.hidden or factor.variables[1:]]
         free = [element for element in ground.variables if not self._is_clamped(sample, ground, element)]
         self._variables = free[:_MAX_VARIABLES]
         self._naming = sample.names
@@ -86,15 +80,13 @@ class _Tree:
         if self.scene.omissions:
             self.scene.omissions.append("this is the tree of that part; the whole graph's may be wider")
         numbers = {element: number for number, element in enumerate(self._variables)}
-        fields = [windows[name].field for name, _ in self._variables]
+        fields = [ground.windows[name].field for name, _ in self._variables]
         # Each variable's number of values; 0 for a real one.
         self._counts = [0 if field.kind == "real" else len(sample.labels(field)) for field in fields]
         scopes = [[numbers[element] for element in factor.variables if element in numbers] for factor in self._factors]
         cliques = cliques_of([max(count, 2) for count in self._counts], scopes)
         widest = max((len(clique.variables) for clique in cliques), default=0)
-        self.scene.notes.append(
-            f"{len(cliques)} clique{_plural(len(cliques))}; the largest has {widest} variable{_plural(widest)}."
-        )
+        self.scene.notes.append(f"{counted(len(cliques), 'clique')}; the largest has {counted(widest, 'variable')}.")
         self._children: dict[Clique, list[Clique]] = {}  # the cliques that are drawn, each with its drawn children
         roots = self._choose_subtree(cliques, most)
         if len(self._children) < len(cliques):
@@ -162,10 +154,8 @@ class _Tree:
             depths |= dict.fromkeys(children, depths[parent] + 1)
         sizes = [[node.extent for node in group.values()] or [0j] for group in (nodes, separators)]
         clique, separator = (complex(max(e.real for e in extents), max(e.imag for e in extents)) for extents in sizes)
-        pitch, leaves = (
-            clique + separator + 2 * _GAP * (1 + 1j),
-            sum(not children for children in self._children.values()),
-        )
+        pitch = clique + separator + 2 * _GAP * (1 + 1j)
+        leaves = sum(not children for children in self._children.values())
         deepest = max(depths.values(), default=0)
         is_sideways = (deepest + 1) * pitch.real <= _MAX_SIDEWAYS and deepest > 0
         breadth = max(clique.imag, separator.imag) if is_sideways else max(clique.real, separator.real)

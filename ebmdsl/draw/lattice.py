@@ -240,10 +240,7 @@ class _Lattice:
         scene.meanings |= {"state": "state, with its marginal"} if has_answer and not is_line else {}
 
     def _text(self, arc: _Arc) -> str:
-        """An arc's caption, as "label / energy".
-
-        The label is cut to 14 characters.
-        """
+        """An arc's caption, as "label / energy"."""
         label = "" if arc.label is None else printable(arc.label, 14)
         energy = format_number(arc.energy) if self._sample.has_answer and (arc.energy or label) else ""
         return " / ".join(filter(None, (label, energy)))

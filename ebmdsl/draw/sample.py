@@ -7,7 +7,7 @@ to assume some.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -241,10 +241,13 @@ class Sample:
 
     def words(self, length: int) -> list[str]:
         """The words of the first text input of shape `(length,)`; empty if there is none."""
+        return next((row for field, row in self.rows() if field.kind == "text" and len(row) == length), [])
+
+    def rows(self) -> Iterator[tuple[Field, list[str]]]:
+        """The given inputs that are a row of words or labels, each with the texts of its elements."""
         for field in self.schema.with_role("input") if self.is_given else ():
-            if field.kind == "text" and self.shape(field) == (length,):
-                return [self.value(field, stored) or "" for stored in self.batch.column(field.name)]
-        return []
+            if field.kind in ("text", "label") and len(field.shape) == 1:
+                yield field, [self.value(field, stored) or "" for stored in self.batch.column(field.name)]
 
     def window(self, extent: int | str, length: int, limit: int) -> range:
         """The indices to draw of an axis of this `length`, whose declared `extent` is a size's name or a number.

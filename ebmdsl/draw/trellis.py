@@ -234,7 +234,5 @@ class _Trellis:
                 places = edge.points(fractions) - is_level * 8j * span / abs(span) * (
                     -1 if edge.second.at.imag > 1 else 1
                 )
-                text.at, text.hides_lines = (
-                    occupancy.choose(places.tolist(), text.extent + 6),
-                    not (is_level and is_small),
-                )
+                text.at = occupancy.choose(places.tolist(), text.extent + 6)
+                text.hides_lines = not (is_level and is_small)

@@ -271,7 +271,7 @@ def test_the_command_writes_a_library_whose_example_reads_samples(tmp_path):
     line = f"compile {ROOT}/models/global_alignment.ebm --target c -o lib"
     assert "lib/global_alignment.weights" in run_ebmdsl(line, tmp_path).stdout
     run(["make", "CC=cc -Werror"], tmp_path / "lib")
-    printed = run(["./global_alignment_example"], tmp_path / "lib", "\n3 2\nW A C\nW C\n \n1 1 A A")
+    printed = run(["./global_alignment_example"], tmp_path / "lib", "\ufeff\r\n3 2\r\nW A C\nW C\n \n1 1 A A")
     assert printed == "partner: 1 0 2\npartner: 1\n"
     with pytest.raises(AssertionError, match="put a blank line between samples"):
         run(["./global_alignment_example"], tmp_path / "lib", "1 1 A A\n1 1 C C\n")

@@ -20,7 +20,7 @@ from ebmdsl.data.formats.labels import marks_in_text, read_labels
 from ebmdsl.data.formats.numbers import read_numbers
 from ebmdsl.data.packing import Joined
 from ebmdsl.data.spans import Spans
-from ebmdsl.errors import DataError, UsageError, unknown_choice, warn
+from ebmdsl.errors import DataError, UsageError, counted, unknown_choice, warn
 from ebmdsl.program.schema import Field
 
 _MARK = "-DOCSTART-"  # starts a line that parts documents, and is no token
@@ -147,7 +147,7 @@ def _tokens(start: Start, text: str, layout: _Layout | None, names: Sequence[str
         if split_lines(text)[numbers[odd]].startswith("#"):
             remedy = "a comment must stand above its sentence, and --comments reads every such line as one"
         raise DataError(
-            f"{start.at(numbers[odd])}: this line has {widths[odd]} column{'s' if widths[odd] > 1 else ''}, "
+            f"{start.at(numbers[odd])}: this line has {counted(widths[odd], 'column')}, "
             f"but line {first} has {width}; {remedy}"
         )
     return numbers, width, cells

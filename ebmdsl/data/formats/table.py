@@ -30,7 +30,7 @@ from ebmdsl.data.formats.table_layout import MAX_TITLE_LINES, Header, Layout, fi
 from ebmdsl.data.formats.totals import Totals
 from ebmdsl.data.missing import Marks
 from ebmdsl.data.packing import Joined, Lengths, Packer
-from ebmdsl.errors import DataError, warn
+from ebmdsl.errors import DataError, counted, warn
 from ebmdsl.program.schema import Field
 
 
@@ -268,7 +268,7 @@ def _records(start: Start, header: Header, lines: Iterator[tuple[int, str]]) -> 
         if len(row) < width or "".join(row[width:]).strip(PADDING):
             named = f"the header on line {header.offset + 1} has" if header.offset >= 0 else "--columns names"
             raise DataError(
-                f"{start.at(offset)}: this row has {len(row)} cell{'s' if len(row) > 1 else ''}, but {named} {width}; "
+                f"{start.at(offset)}: this row has {counted(len(row), 'cell')}, but {named} {width}; "
                 f"quote any cell that holds {delimiter!r}, or give the right --delimiter or --header"
             )
         is_header = width > 1 and all(map(str.__eq__, (cell.strip(PADDING).casefold() for cell in row), names))
