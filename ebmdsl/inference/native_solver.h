@@ -99,6 +99,7 @@ typedef struct {
 /* What a structure such as a lattice has beside the terms. */
 typedef struct {
   const Routing *routing;
+  void *session; /* the driver's, for native_surface.h */
   Table *tables; /* the energy's extra tables, of which only `entries`, `values` and `cotangent` count */
   double scale;  /* the energy's multiple in the problem */
   /* The results of `NativeSolver.measure`, and their lengths. The first has each sample's `Plan.run_length`. */

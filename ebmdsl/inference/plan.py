@@ -80,6 +80,10 @@ class NativeSolver(NamedTuple):
     # that are `Plan.paths` come first, and have marginals too.
     lists: tuple[tuple[str, tuple[str | None, ...]], ...] = ()
     group_scale: int = 1  # of the bytes in a group of samples that the driver hands it
+    # Whether it reads the energy at values of the real variables that it chooses; see native_surface.h. For any other
+    # solver, the driver holds those at their labels.
+    chooses_points: bool = False
+    form: Tables | None = None  # the coefficients of a closed form, which it may ask for
     group_rows: int | None = None  # the rows in such a group, if the listed tables say nothing of that
     reads_arrays: bool = False  # it takes the energy in its form `with_arrays`
     # If Python chooses each query's method: that choice, or None if some query needs the Python path.

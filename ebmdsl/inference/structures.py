@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 # The most specific come first. The last covers any graph of discrete variables.
 STRUCTURES = ("tree", "projective_tree", "matching", "chart", "lattice", "continuous", "dense", "chain", "graph")
-*SPECIALISED, GENERAL = STRUCTURES
+SPECIALISED = STRUCTURES[:-1]
 
 
 def _module(structure: str, name: str) -> ModuleType:

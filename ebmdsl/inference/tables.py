@@ -94,6 +94,10 @@ def no_stage(batch: Any) -> Any:
 # Some tables, each with the cotangents that its `backward` takes.
 Cotangents = list[tuple[Evaluated, list[Array]]]
 
+# In a model whose variables are all real: the sum [samples, count] of the terms that read any, at points [elements,
+# count]; or None if the tables must decide. It also fills the second array, unless that is None, with the gradient.
+QuickEnergy = Callable[[Array, Array | None], Array | None]
+
 
 class Pointwise:
     """The energy or a cost, ready to be evaluated at points. The work that needs no point is done once.
@@ -111,6 +115,12 @@ class Pointwise:
     ) -> None:
         self.stands_for: Tables | None = None  # the energy, if `source` is its form `for_recurrence` or `with_arrays`
         self.source, self._terms, self._evaluate, self._other = source, terms, evaluate, other
+        self.make_quick: Callable[[], QuickEnergy | None] = lambda: None
+
+    @functools.cached_property
+    def quick(self) -> QuickEnergy | None:
+        """A way to evaluate it in one native call, if the block has set `make_quick` and that finds one."""
+        return self.make_quick()
 
     @functools.cached_property
     def _result(self) -> Any:

@@ -32,7 +32,7 @@ class CFunction:
     inputs: tuple[str, ...]  # those that get a gradient
     layers: tuple[str, ...]  # the functions of backends/layers.py that it calls
     fixed_count: int  # of its `fixed` results
-    has_backward: bool
+    passes: tuple[str, ...]  # those of "forward", "at", "slopes" and "backward" that it has; see function.h
     computes_on_data: bool  # so real data must not be rounded to the model's dtype beforehand
     reads_text: bool  # so `shared` differs from batch to batch, since each numbers its strings itself
 

@@ -118,6 +118,7 @@ class Tables:
     differentiated: tuple[bool, ...] | None = None  # in that form, whether each operand's gradient is of any use
     with_arrays: "Tables | None" = None  # the same energy with whole arrays in place of most of its terms
     arrays: ArrayTerms | None = None  # in that form, those arrays
+    merged: "Tables | None" = None  # the same with fewer instances, for a native call, which reports on none of them
     is_hamming: bool = False  # so the runtime adds 1 for each value outside a label that is a set
     reads_data: bool = True  # if not, samples of equal sizes have equal tables
 

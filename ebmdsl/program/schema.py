@@ -94,6 +94,11 @@ class Field:
         """Whether its elements are the heads of words: 0 for the root, or a word counted from 1."""
         return self.constraint in ("tree", "projective_tree")
 
+    @property
+    def is_unbounded(self) -> bool:
+        """For a real variable, whether it has neither bound."""
+        return self.bounds == (-math.inf, math.inf)
+
     @functools.cached_property
     def outer(self) -> tuple[Extent, ...]:
         """The axes up to the last whose length differs by sample."""

@@ -21,7 +21,7 @@ from ebmdsl.errors import DataError
 from ebmdsl.inference.layout import Instances, Layout
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
-from ebmdsl.inference.tables import Evaluated, Parts, Pointwise, fit_float32, instances_of
+from ebmdsl.inference.tables import Evaluated, Parts, Pointwise, QuickEnergy, fit_float32, instances_of
 from ebmdsl.program.program import ENERGY, Evaluate, Loss, Stage, Tables
 from ebmdsl.runtime import residency
 from ebmdsl.runtime.parameters import ParameterValues
@@ -172,7 +172,18 @@ class Block:
         def related(other: Tables, samples: Array | None = None) -> Pointwise:
             return (self if samples is None else self._part(samples)).pointwise(other, point)
 
-        return Pointwise(source, terms, lambda: evaluate(point), related)
+        found = Pointwise(source, terms, lambda: evaluate(point), related)
+        if source is self.program.energy and source.points:
+            found.make_quick = functools.partial(self._native_surface, point)
+        return found
+
+    def _native_surface(self, point: ParameterValues) -> QuickEnergy | None:
+        native = self.native(None, point)
+        if native is None or not native.model.chooses_points or native.batch.dtype != point.dtype:
+            return None
+        from ebmdsl.runtime.native.surface import NativeSurface
+
+        return NativeSurface(native, point)
 
     def _part(self, samples: Array) -> Block:
         """The block of some of the samples, which is kept."""

@@ -38,7 +38,7 @@ class ShortPath:
 
     def __init__(self, plan: Plan, template: Batch) -> None:
         self._plan, self.template = plan, template
-        widths, fields = known_widths(template.vocabulary), plan.program.schema.discrete
+        widths, fields = known_widths(template.vocabulary), plan.program.schema.with_role("output", "latent")
         entries = sum(math.prod(n for n in f.shape if isinstance(n, int)) * widths.get(f.name, 1) for f in fields)
         self._has_text = bool(plan.program.templates) or any(f.kind == "text" for f in plan.program.schema.fields)
         # The blocks of a lattice are small enough to list its arcs, which only costs time if no threads share them.

@@ -63,8 +63,9 @@ def decode(engine: Engine, batch: PaddedBatch, clamp: bool, latents: str | None,
         if best[1].approximations:
             warn(f"the best answers are {Exactness.of(best[1])}")
         return [
-            batch.pad(field, elements_of(*best, field).astype(np.int64), IGNORED)
+            batch.pad(field, elements_of(*best, field).astype(dtype), filler)
             for field in variables_of(engine.program.schema)
+            for filler, dtype in [_filler_and_dtype(field)]
         ]
 
     def find(problem: Problem, over: Over) -> list[Outcome]:
@@ -105,6 +106,11 @@ def sample(engine: Engine, batch: PaddedBatch, clamp: bool, count: int, beta: fl
     return _answers(engine, batch, clamp, count, find, beta, "the draws are")
 
 
+def _filler_and_dtype(field: Field) -> tuple[float, type]:
+    """Those of a variable's padded answers."""
+    return (math.nan, np.float64) if field.kind == "real" else (IGNORED, np.int64)
+
+
 def _answers(
     engine: Engine,
     batch: PaddedBatch,
@@ -135,7 +141,7 @@ def _answers(
 
     blocks, results = engine.run_query(batch.dataset, clamp, work, subject, beta=beta), []
     for field in variables_of(engine.program.schema):
-        filler, dtype = (math.nan, np.float64) if field.kind == "real" else (IGNORED, np.int64)
+        filler, dtype = _filler_and_dtype(field)
         padded = batch.pad(field, joined(field, filler, dtype), filler)
         results.append(padded.transpose(0, -1, *range(1, padded.ndim - 1)))
     for name in _sequences(engine):

@@ -14,7 +14,7 @@ from ebmdsl.inference.graph.counts import may_have_counts
 from ebmdsl.inference.graph.counts import native as counts_in_c
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.learn.kernels.native import kernel_sources as optimiser_sources
-from ebmdsl.runtime.native.native import driver_source
+from ebmdsl.runtime.native.native import driver_source, widened_source
 from tests.support.paths import ROOT
 
 FLOAT32 = np.dtype(np.float32)
@@ -30,6 +30,8 @@ def sources():
     found = array_sources("c", FLOAT32, has_nets=True) | {"lookup.c": lookup_source()}
     found["driver.c"] = driver_source(FLOAT32, "inference/chain/kernels/assembly.h")
     found["recurrence_driver.c"] = driver_source(FLOAT32, "inference/generated/assembly.h")
+    found["real_driver.c"] = driver_source(FLOAT32, "inference/continuous/kernels/assembly.h", chooses_points=True)
+    found["widened.c"] = widened_source()
     found["graph_driver.c"] = driver_source(FLOAT32, "inference/graph/kernels/assembly.h")
     found |= optimiser_sources(FLOAT32) | {"counts.c": counts_in_c.source(FLOAT32)}
     found["counts_sequential.c"] = counts_in_c.sequential_source()

@@ -10,6 +10,7 @@ function's name.
 import ast
 import dataclasses
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,6 +37,7 @@ from ebmdsl.compiler.semantics.monotonicity import signed_queries
 from ebmdsl.compiler.semantics.precision import may_overflow, needs_float64, numeric_fields
 from ebmdsl.compiler.semantics.sparse_reads import sparse_read_terms, sum_of_reads
 from ebmdsl.compiler.semantics.stencils import Stencil, split_into_stencils, stencil_of
+from ebmdsl.compiler.semantics.terms import with_instances_merged
 from ebmdsl.errors import fault
 from ebmdsl.inference.recognition import Recognition
 from ebmdsl.program.lattice import END, START
@@ -145,7 +147,7 @@ class _Assembler:
         ]
         # Each structure that covers the model rewrites the terms in the form that it reads, or is listed in
         # `unfit_for`.
-        fitted = self._recognition.fit(terms)
+        as_written, fitted = terms, self._recognition.fit(terms)
         # `finds_weights` lets a table be kept as one shared table times a weight for each instance.
         terms, finds_weights = fitted.terms, is_solved and fitted.takes_weighted_tables
         finds_stencils = is_solved and fitted.takes_stencils
@@ -180,7 +182,11 @@ class _Assembler:
         points = tuple(tensor.get(Name).text for tensor in function.points[1:])
         # For an output of spans, hamming counts the BIO tags that differ. No term does that, so the runtime must.
         counts_tags = cost == HAMMING and any(domain.tags_of for domain in self._graph.schema.domains)
-        written = self.function(stage, purpose, function, "tables" if is_solved and not of_operands else None)
+        may_merge = is_solved and not (lattice or drawn or self._graph.schema.continuous)
+        merged = list(map(with_instances_merged, as_written)) if may_merge else as_written
+        is_merged = any(map(operator.is_not, merged, as_written))
+        is_native = is_solved and not (of_operands or is_merged)
+        written = self.function(stage, purpose, function, "tables" if is_native else None)
         reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
         tables = records.Tables(
             term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks, is_hamming=cost == HAMMING
@@ -194,6 +200,10 @@ class _Assembler:
             tables = dataclasses.replace(tables, for_recurrence=other)
         if name == "ENERGY" and self._recognition.takes_arrays:
             tables = dataclasses.replace(tables, with_arrays=self._with_arrays(stage, tables, inputs))
+        if is_merged:
+            purpose += " Instances that read the same variables are summed."
+            other = self.tables(f"{name}_MERGED", f"{stage}_merged", purpose, merged, inputs, cost=cost)
+            tables = dataclasses.replace(tables, merged=other)
         return self.define(name, tables)
 
     def _with_arrays(self, stage: str, tables: records.Tables, inputs: Sequence[str]) -> records.Tables:
@@ -285,9 +295,9 @@ class _Assembler:
         """
         if (form := closed_form(terms, len(self._graph.schema.continuous))) is None:
             return None
-        function = functions.monomials(form.parts, inputs)
+        function, role = functions.monomials(form.parts, inputs), None if self._graph.schema.discrete else "tables"
         purpose = "The centre of each norm." if form.cones else "The multiple of each product of two real elements."
-        tables, jacobian = self._parts_of("closed_form", purpose, form.parts, function), None
+        tables, jacobian = self._parts_of("closed_form", purpose, form.parts, function, role), None
         if form.jacobian:
             purpose = "The entries of the Jacobian of what the energy squares."
             jacobian = self._parts_of("jacobian", purpose, form.jacobian, functions.monomials(form.jacobian, inputs))
@@ -319,7 +329,7 @@ class _Assembler:
         return self._parts_of(f"{stage}_reads", purpose, parts)
 
     def _parts_of(
-        self, stage: str, purpose: str, parts: Sequence[Part], function: ArrayFunction | None = None
+        self, stage: str, purpose: str, parts: Sequence[Part], function: ArrayFunction | None = None, role: Any = None
     ) -> records.Tables:
         """Tables with a term for each part, which is a monomial in real elements. They hold its coefficients."""
         term_records = []
@@ -327,7 +337,7 @@ class _Assembler:
             rule, names = part.term.rule, tuple(read.data.name for read in (*part.monomial.reads, *part.term.scope))
             term_records.append(records.Term(f"{rule} ({rule.span})", names, False, part_of=part.part_of))
         return records.Tables(
-            tuple(term_records), self.function(stage, purpose, function or functions.monomials(parts))
+            tuple(term_records), self.function(stage, purpose, function or functions.monomials(parts), role)
         )
 
     def _slopes(self, inputs: Sequence[str]) -> records.Tables:

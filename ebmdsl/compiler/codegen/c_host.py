@@ -3,13 +3,15 @@
 `python.py` writes the other *host*: the code that allocates the arrays and calls the loop *nests* in order. Here the
 stages are not kept apart, since the driver runs all of them on a few samples at a time. What reads neither samples nor
 parameters is *shared*: Python computes it once, and hands it over. What the data alone decides, by operations that C
-lacks, is *prepared*: Python computes it once for a batch. `runtime/native/function.h` has the contract.
+lacks, is *prepared*: Python computes it once for a batch. Only the work that depends on *points*, the values at which
+real variables are read, is a pass of its own. `runtime/native/function.h` has the contract.
 """
 
 import ast
 import dataclasses
 import itertools
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ebmdsl.backends.convolution.arrays import Window
@@ -39,6 +41,8 @@ _LAYERS |= {Op.NORMALISED, Op.NORMALISED_BACKWARD}
 _EXACT = (Op.RELABEL, Op.ARRANGE, Op.GATHER, Op.NEGATIVE, Op.WHERE)
 # The calls that `_Writer` has C for, besides those that list the rows of an axis.
 _CALLS_IN_C = ("batch.size", "len", "ops.last", "ops.longest", "ops.firsts")
+# Each set of points gets a copy of what the forward pass kept, since several may be waiting for their backward pass.
+_NEW_KEPT = {"forward": "NEW(Kept, 1)", "at": "memcpy(NEW(Kept, 1), frame->kept, sizeof(Kept))"}
 
 
 class NoCFormError(Exception):
@@ -46,7 +50,7 @@ class NoCFormError(Exception):
 
 
 class WholeFunction(NamedTuple):
-    """The C of `ebm_forward` and `ebm_backward`, and what they need. `CFunction` explains the last fields."""
+    """The C of the passes, such as `ebm_forward`, and what they need. `CFunction` explains the last fields."""
 
     text: str
     nests: list[tuple[str, Tensor]]  # the LOOPS operations that the text calls, each with its name in C
@@ -58,7 +62,7 @@ class WholeFunction(NamedTuple):
     inputs: tuple[str, ...]
     layers: tuple[str, ...]
     fixed_count: int
-    has_backward: bool
+    passes: tuple[str, ...]
     computes_on_data: bool
 
 
@@ -67,8 +71,8 @@ def write_whole(function: ArrayFunction, schema: Schema, is_formula: bool) -> Wh
 
     A loss's formula computes in double, whatever the model's dtype.
     """
-    if function.points:
-        raise NoCFormError("variables that are read at points")
+    if any(tensor.kind != "real" for tensor in function.points[1:]):
+        raise NoCFormError("variables whose values are drawn")
     if not can_fuse(function):
         raise NoCFormError("so many operations that they would take too long to build")
     shared = shared_tensors(function.roots)
@@ -160,46 +164,57 @@ class _Writer:
         self._layers: list[str] = []
 
     def write(self, shared_checks: Sequence[Tensor]) -> WholeFunction:
-        function, has_backward = self._fused, bool(self._fused.leaf_gradients or self._is_formula)
-        for check in function.checks:
+        function, fixed = self._fused, self._fused.fixed[: len(self._original.fixed)]
+        passes: dict[str, list[str]] = {}
+
+        def set_values() -> None:
+            for n, tensor in enumerate(function.values):
+                value, length = self._value(tensor), self._size(tensor.axes)
+                self._lines.append(f"frame->values[{n}] = {value}, frame->lengths[{len(fixed) + n}] = {length};")
+
+        self._lines = passes["forward"] = []
+        for check in (check for check in function.checks if check.stage < Stage.POINTS):
             self._value(check)
-        fixed = function.fixed[: len(self._original.fixed)]
         for n, tensor in enumerate(fixed):
             index, length = self._value(tensor), self._size(tensor.axes)
             index = f"memcpy(NEW(i64, 1), &(i64){{{index}}}, sizeof(i64))" if _is_number(tensor) else index
             self._lines.append(f"frame->indices[{n}] = {index}, frame->lengths[{n}] = {length};")
-        for n, tensor in enumerate(function.values):
-            value, length = self._value(tensor), self._size(tensor.axes)
-            self._lines.append(f"frame->values[{n}] = {value}, frame->lengths[{len(fixed) + n}] = {length};")
-        forward, early, self._lines = self._lines, dict(self._types), []
-        for n, tensor in enumerate(function.query_gradients):
-            self._lines.append(f"frame->query_gradients[{n}] = {self._value(tensor)};")
-        for leaf, gradient in function.leaf_gradients.items():
-            self._accumulate(leaf, gradient)
-        words = set("".join(c if c.isalnum() or c == "_" else " " for line in self._lines for c in line).split())
-        kept = {name: c_type for name, c_type in early.items() if name in words}
-        texts = []
-        if kept:
-            fields = "".join(f"  {c_type}{name};\n" for name, c_type in kept.items())
-            texts.append(
-                f"/* What the backward pass needs of the forward pass. */\ntypedef struct {{\n{fields}}} Kept;"
-            )
-            forward.append(f"*(Kept *)(frame->kept = NEW(Kept, 1)) = (Kept){{{', '.join(kept)}}};")
-            reads = [f"{c_type}{name} = kept->{name};" for name, c_type in kept.items()]
-            self._lines[:0] = ["const Kept *kept = frame->kept;", *reads]
-        texts.append(_definition("ebm_forward", forward))
-        texts += [_definition("ebm_backward", self._lines)] if has_backward else []
+        if function.points:
+            for tensor in self._before_points([*function.checks, *function.values, *function.point_gradients]):
+                self._value(tensor)
+            self._lines = passes["at"] = []
+            for check in function.checks:
+                self._value(check)
+        set_values()
+        early, known = dict(self._types), (dict(self._code), dict(self._listed))
+        if function.points:
+            self._lines = passes["slopes"] = []
+            for points, gradient in zip(function.points[1:], function.point_gradients, strict=True):
+                self._lines.append(f"frame->point_gradients[{self._number_of(points)}] = {self._value(gradient)};")
+            self._code, self._listed = known  # the backward pass may run without this one
+        if function.leaf_gradients or self._is_formula:
+            self._lines = passes["backward"] = []
+            for n, tensor in enumerate(function.query_gradients):
+                self._lines.append(f"frame->query_gradients[{n}] = {self._value(tensor)};")
+            for leaf, gradient in function.leaf_gradients.items():
+                self._accumulate(leaf, gradient)
+        texts = _definitions(passes, early)
         return WholeFunction(
             "\n\n".join(texts),
-            self._nests,
+            list(dict.fromkeys(self._nests)),
             ArrayFunction(function.builder, self._shared, shared_checks),
             self._preparation(),
             *(tuple(self._columns), tuple(self._parameters), tuple(self._products), tuple(self._inputs)),
             tuple(self._layers),
             len(self._original.fixed),
-            has_backward,
+            tuple(passes),
             _computes_on_data(self._original, self._is_formula),
         )
+
+    def _before_points(self, roots: Sequence[Tensor]) -> list[Tensor]:
+        """The tensors that the roots read, or are, which no point or cotangent affects."""
+        later = [tensor for tensor in topological_order(roots) if tensor.stage >= Stage.POINTS]
+        return [tensor for tensor in (*roots, *(arg for t in later for arg in t.args)) if tensor.stage < Stage.POINTS]
 
     def _preparation(self) -> ArrayFunction:
         """The function that gives the prepared arrays, with the checks of sizes that must come first."""
@@ -259,6 +274,10 @@ class _Writer:
             case Op.QUERY | Op.COTANGENT:
                 array = "queries" if op == Op.QUERY else "cotangents"
                 return self._define(tensor, f"frame->{array}[{tensor.get(Position).number}]")
+            case Op.POINT_COUNT:
+                return "frame->point_count"
+            case Op.POINTS:
+                return self._define(tensor, f"frame->points[{self._number_of(tensor)}]")
             case Op.PARAM | Op.INPUT:
                 return self._define(tensor, self._read(tensor))
             case Op.FEATURE_PRODUCT if not self._is_formula:
@@ -288,7 +307,7 @@ class _Writer:
         return self._define(tensor, f"frame->prepared[{number}]")
 
     def _number_of(self, leaf: Tensor) -> int:
-        """The place of a parameter or an input among the model's declarations."""
+        """The place of a parameter, an input or a variable among the model's declarations."""
         declared = self._schema.parameters if leaf.op == Op.PARAM else self._schema.fields
         return [each.name for each in declared].index(leaf.get(Name).text)
 
@@ -439,5 +458,23 @@ def _arithmetic(op: Op, args: Sequence[str]) -> str:
     return forms[op].format(*args) if op in forms else f"int_{op}({', '.join(args)})"
 
 
-def _definition(name: str, lines: Sequence[str]) -> str:
-    return "\n".join([f"int {name}(Frame *frame) {{", *(f"  {line}" for line in lines), "  return 0;", "}"])
+def _definitions(passes: Mapping[str, Sequence[str]], types: Mapping[str, str]) -> list[str]:
+    """The C function for each pass, and the struct in which the forward ones leave variables to the later ones.
+
+    `types` has the C type of each variable that a forward pass defines.
+    """
+    words = {name: set(re.findall(r"\w+", " ".join(lines))) for name, lines in passes.items()}
+    homes = {variable: next(name for name in passes if variable in words[name]) for variable in types}
+    reads = {name: [each for each in types if each in words[name] and homes[each] != name] for name in passes}
+    kept, texts = [each for each in types if any(each in read for read in reads.values())], []
+    if kept:
+        fields = "".join(f"  {types[each]}{each};\n" for each in kept)
+        texts.append(f"/* What later passes need of the forward pass. */\ntypedef struct {{\n{fields}}} Kept;")
+    for name, lines in passes.items():
+        opening = [f"{types[each]}{each} = ((const Kept *)frame->kept)->{each};" for each in reads[name]]
+        closing = [f"((Kept *)frame->kept)->{each} = {each};" for each in kept if homes[each] == name]
+        if kept and name in _NEW_KEPT:
+            closing.insert(0, f"frame->kept = {_NEW_KEPT[name]};")
+        body = (f"  {line}" for line in (*opening, *lines, *closing, "return 0;"))
+        texts.append("\n".join([f"int ebm_{name}(Frame *frame) {{", *body, "}"]))
+    return texts

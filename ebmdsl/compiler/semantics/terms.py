@@ -6,6 +6,7 @@ a turn of the loops that meets the conditions. An *edge* is a condition that kee
 indices, sizes and constants alone decide it. `bound` holds the indices of the loops so far.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -38,6 +39,7 @@ from ebmdsl.errors import Diagnostic, fault
 _MOST_TERMS = 1000
 _MOST_CASES = 16  # of a short sum that is written out although its guards skip variables
 _MOST_DISTANCES = 8  # the longest loop that is written out because it sets the distance between two reads
+_MOST_MERGED = 256  # instances that are added up in the dtype of the tables
 # The reads that can drop an instance: of discrete variables, real ones, and given labels.
 _LABELS = ("variable", "continuous", "truth")
 
@@ -320,6 +322,22 @@ def written_out(steps: Sequence[Step], loops: Sequence[Loop]) -> Iterator[tuple[
                 inner.append(Loop(step.index, ex.substitute(step.extent, values)))
         if ex.FALSE not in inner and can_hold(inner):
             yield [step for step in inner if step is not ex.TRUE], values
+
+
+def with_instances_merged(term: Term) -> Term:
+    """The term with a sum in place of each short loop that leaves its scope the same; or else the term itself.
+
+    So `factor f for d in 10: g(x[d], z)` has one table over z, as `factor f: sum(g(x[d], z) for d in 10)` does.
+    """
+    turns = 1
+    for loop in reversed([step for step in term.steps if isinstance(step, Loop) and step.extent.op == Op.CONST]):
+        others = tuple(step for step in term.steps if step is not loop)
+        readers = [*term.scope, *(step.extent if isinstance(step, Loop) else step for step in others)]
+        is_short = 0 < turns * loop.extent.data <= _MOST_MERGED
+        if term.scope and not term.totals and is_short and not any(loop.index in each.free for each in readers):
+            body, turns = ex.reduce(Op.SUM, loop.index, term.body, loop.extent), turns * loop.extent.data
+            term = dataclasses.replace(term, steps=others, body=body)
+    return term
 
 
 def can_hold(steps: Sequence[Step]) -> bool:

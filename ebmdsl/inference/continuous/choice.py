@@ -21,6 +21,13 @@ USUAL_GRID_DIMENSIONS, MOST_GRID_DIMENSIONS = 2, 3  # the most that get a grid: 
 MOST_EXACT_CASES, MOST_SEARCHED_CASES = 1024, 16
 
 
+def closed_form_of(parts: Sequence[tuple[Tables, float]], method: str) -> ClosedForm | None:
+    """The energy's closed form, unless a cost reads real variables or the user's `method` is a search."""
+    if not parts or method in FOR_REALS or any(cost.points for cost, _ in parts[1:]):
+        return None
+    return parts[0][0].closed_form
+
+
 @dataclass(frozen=True)
 class Choice:
     """What decides the method. The arrays, and the masks that its properties give, have an entry for each sample."""
@@ -37,10 +44,8 @@ class Choice:
 
     @functools.cached_property
     def form(self) -> ClosedForm | None:
-        """The energy's closed form, unless a cost reads real variables or the user asked for a search."""
-        if not self.parts or self.method in FOR_REALS or any(cost.points for cost, _ in self.parts[1:]):
-            return None
-        return self.parts[0][0].closed_form if self.has_fixed_labels else None
+        """The closed form to use, if any."""
+        return closed_form_of(self.parts, self.method) if self.has_fixed_labels else None
 
     @functools.cached_property
     def kinks(self) -> Kinks | None:

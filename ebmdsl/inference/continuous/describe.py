@@ -120,7 +120,8 @@ class ContinuousReport(Report):
         their elements, it has two samples: a small one and a large one."""
         dimensions = np.array([count] if (count := _dimensions(fields)) else [2, MOST_GRID_DIMENSIONS + 1])
         is_boxed = all(math.isfinite(field.bounds[1] - field.bounds[0]) for field in fields)
-        opens, boxes = np.full(len(dimensions), _is_open(fields)), np.full(len(dimensions), is_boxed)
+        is_open = all(field.is_unbounded for field in fields)
+        opens, boxes = np.full(len(dimensions), is_open), np.full(len(dimensions), is_boxed)
         parts = [(self.program.energy, 1.0)] if parts is None else parts
         return Choice(parts, self._inference.method, beta < math.inf, is_far, dimensions, opens, boxes)
 
@@ -175,11 +176,6 @@ class ContinuousReport(Report):
         if choice.takes_grid.any() and not choice.takes_grid.all():
             return f"{low} for up to {choice.grid_dimensions} numbers, or else {high}{over}; approximate"
         return f"{low if choice.takes_grid.all() else high}{over}; approximate"
-
-
-def _is_open(fields: list[Field]) -> bool:
-    """Whether none of these variables has a bound."""
-    return all(field.bounds == (-math.inf, math.inf) for field in fields)
 
 
 def _dimensions(fields: list[Field]) -> int:

@@ -28,6 +28,12 @@ from ebmdsl.program.program import ClosedForm, Tables
 
 ILL_CONDITIONED = "an ill-conditioned factorisation"
 _LARGEST_ERROR = 0.01  # of a factorisation from which iterative refinement still converges
+_ERROR_MARGIN = 10  # by which the estimate of that error may be too low
+
+
+def largest_error_for_two_steps(eps: float) -> float:
+    """The relative error of a factorisation up to which `Gaussian` takes two Newton steps; `eps` is rounding's."""
+    return math.sqrt(eps) / _ERROR_MARGIN
 
 
 def gaussians(surface: Surface, form: ClosedForm, chosen: Array, is_soft: bool) -> Iterator["Gaussian"]:
@@ -134,7 +140,9 @@ class Gaussian(Spread):
         """Newton's steps, of which the first would be exact but for the factorisation's error. The slopes come from
         the energy as it is written, so they have none of that error, and the later steps remove it."""
         space, eps = self._space, rounding(self._space)
-        count = math.ceil(math.log(eps) / math.log(min(10 * self._hessian.error, 0.1))) + (2 if is_stiff else 0)
+        count = math.ceil(math.log(eps) / math.log(min(_ERROR_MARGIN * self._hessian.error, 0.1))) + (
+            2 if is_stiff else 0
+        )
         for _ in range(max(count, 2)):
             check_cancelled()
             values, slopes = self._surface.values_and_slopes(self.mean)

@@ -67,6 +67,8 @@ class JointSurface(Surface):
     @property
     def offsets(self) -> Array:
         """The sum, over the instances that read no real variable, of the least entry of each one's table."""
+        if all(term.varies for part, _ in self.parts for term in part.source.terms):
+            return np.zeros(self.space.batch.count)
         if self._offsets is None:
             self.relative(self.region.origin)
         assert self._offsets is not None
@@ -155,6 +157,17 @@ class JointSurface(Surface):
         if self.region.side:
             reading.values = np.where(self.region.excludes(points), np.inf, reading.values)
         return reading
+
+    def evaluate(self, points: Array, has_slopes: bool) -> tuple[Array, Array | None]:
+        quick = self.parts[0][0].quick if [scale for _, scale in self.parts] == [1] else None
+        slopes = np.empty(points.shape) if has_slopes else None
+        if quick is None or (values := quick(points, slopes)) is None:
+            return super().evaluate(points, has_slopes)
+        if self.region.side:
+            values = np.where(self.region.excludes(points), np.inf, values)
+        if slopes is not None and (is_forbidden := values == np.inf).any():
+            slopes[is_forbidden[self.space.segment_ids]] = 0
+        return values, slopes
 
     def runs_of(self, points: Array) -> list[slice]:
         return super().runs_of(points) if self.held is None else [slice(None)]

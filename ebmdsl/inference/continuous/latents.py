@@ -29,14 +29,14 @@ def reals_go_first(schema: Schema, has_closed_form: bool) -> bool:
     """
     if all(field.role == "latent" for field in schema.continuous):
         return True
-    is_open = all(field.bounds == (-math.inf, math.inf) for field in schema.continuous)
+    is_open = all(field.is_unbounded for field in schema.continuous)
     return has_closed_form and is_open and all(field.role == "output" for field in schema.discrete)
 
 
 def sums_exactly(program: Program) -> bool:
     """Whether, on any data, the best outputs with the latents summed out need no search among real values."""
     schema = program.schema
-    is_open = all(field.bounds == (-math.inf, math.inf) for field in schema.continuous)
+    is_open = all(field.is_unbounded for field in schema.continuous)
     if not (program.energy.closed_form and is_open and reals_go_first(schema, True)):
         return False
     coupled = {name for term in program.energy.terms if term.varies for name in term.variables}

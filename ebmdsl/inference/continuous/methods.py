@@ -82,7 +82,8 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
         guesses.append(region.clipped(point))
         return np.asarray(~space.any(guesses[-1] != point) & ~np.asarray(region.excludes(point)))[:, 0]
 
-    serve(chosen & ~left, region.origin)
+    if (is_fixed := chosen & ~left).any():  # a single reading does not repay a native surface
+        serve(is_fixed, region.origin, values=surface.read(region.origin).values[:, 0])
     form, wanted = choice.form, left & choice.tries_closed_form
     if form and form.cones and wanted.any():
         cones = Cones(surface, form, wanted, is_soft)

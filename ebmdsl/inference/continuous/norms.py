@@ -19,6 +19,11 @@ from ebmdsl.inference.tables import Cotangents
 from ebmdsl.program.program import ClosedForm
 
 
+def log_volume(size: int) -> float:
+    """The logarithm of the integral of exp(-|y|) over so many dimensions."""
+    return math.log(2) + size / 2 * math.log(math.pi) + math.lgamma(size) - math.lgamma(size / 2)
+
+
 class Cones(Spread):
     """The Laplace distribution of a sum of norms. In an l1 norm each element is a cone of its own.
 
@@ -53,12 +58,8 @@ class Cones(Spread):
     def free_energy_gain(self) -> Array:
         """For each sample, the free energy less the minimum energy."""
         beta, sizes = self._surface.beta, self._dimensions
-        # The logarithm of the integral of exp(-|y|) over d dimensions.
-        of_size = {
-            d: math.log(2) + d / 2 * math.log(math.pi) + math.lgamma(d) - math.lgamma(d / 2)
-            for d in set(sizes.tolist())
-        }
-        volumes = np.array([of_size[size] for size in sizes.tolist()]) / sizes - np.log(beta * self._slopes)
+        distinct, of_element = np.unique(sizes, return_inverse=True)
+        volumes = np.array(list(map(log_volume, distinct.tolist())))[of_element] / sizes - np.log(beta * self._slopes)
         return -self._surface.space.total(np.where(self._is_covered, volumes, 0)) / beta
 
     def variances(self) -> Array:

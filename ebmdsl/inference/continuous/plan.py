@@ -6,20 +6,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ebmdsl.inference.discrete_plan import discrete_fallback
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork, Plan
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver, Plan
 
 if TYPE_CHECKING:
+    from ebmdsl.backends.interface import Kernels
     from ebmdsl.inference.derived import Derived
     from ebmdsl.inference.layout import Layout, Widths
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
     from ebmdsl.inference.report import Report
     from ebmdsl.inference.tables import Parts, Pointwise
-    from ebmdsl.program.program import Query
+    from ebmdsl.program.program import Query, Tables
 
 # A search among real values reads its tables at about this many points at once.
 _USUAL_POINTS = 32
@@ -43,6 +44,14 @@ class ContinuousPlan(Plan):
         from ebmdsl.inference.continuous.scores import score_error
 
         return score_error(self, layout, cache, tables, query, random_state)
+
+    def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
+        from ebmdsl.inference.continuous import assembly
+
+        if not self.program.schema.discrete:
+            return assembly.native_solver(self.program, self.options, kernels.dtype, sources)
+        discrete = self.fallback.refined(widths, sources).native_solver(kernels, widths, sources)
+        return assembly.at_labels(self.program, discrete)
 
     @functools.cached_property
     def _points(self) -> int:

@@ -120,18 +120,21 @@ class Surface(abc.ABC):
         """Cuts the points into runs that `read` can take."""
         return [slice(first, first + self.most_points) for first in range(0, points.shape[1], self.most_points)]
 
+    def evaluate(self, points: Array, has_slopes: bool) -> tuple[Array, Array | None]:
+        """The energy at one run of points, and if asked its gradient, which is 0 where the energy is inf."""
+        reading = self.read(points, differentiable=has_slopes)
+        if not has_slopes:
+            return reading.values, None
+        return reading.values, self.slopes_of(reading.cotangents(np.isfinite(reading.values) * 1.0), points.shape[1])
+
     def values(self, points: Array) -> Array:
         """The energy [samples, points] at any number of points."""
-        return np.hstack([self.read(points[:, run]).values for run in self.runs_of(points)])
+        return np.hstack([self.evaluate(points[:, run], has_slopes=False)[0] for run in self.runs_of(points)])
 
     def values_and_slopes(self, points: Array) -> tuple[Array, Array]:
         """The energy, and its gradient [elements, points]. That is 0 for a fixed element, or where it is not finite."""
         values, slopes = np.empty((len(self.space.sizes), points.shape[1])), np.empty(points.shape)
         for run in self.runs_of(points):
-            reading = self.read(points[:, run], differentiable=True)
-            values[:, run] = reading.values
-            slopes[:, run] = self.slopes_of(
-                reading.cotangents(np.isfinite(reading.values) * 1.0), reading.values.shape[1]
-            )
+            values[:, run], slopes[:, run] = self.evaluate(points[:, run], has_slopes=True)
         np.copyto(slopes, 0, where=~(self.region.is_free[:, None] & np.isfinite(slopes)))
         return values, slopes

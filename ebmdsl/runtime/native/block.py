@@ -25,10 +25,10 @@ class NativeBlock(NamedTuple):
         if point.dtype == batch.dtype:
             return model.query(batch, data, splits, point, over, beta, wanted)
         solved = model.query(batch, data, splits, point.in_float64(), over, beta, wanted)
-        if solved is None or solved.marginals is None:
+        if solved is None or solved.marginals is None or model.needs_float64:
             return solved
         further = {name: (shapes, flat.astype(point.dtype)) for name, (shapes, flat) in solved.further.items()}
-        return Solved(solved.outcome, solved.marginals.astype(point.dtype), further)
+        return solved._replace(marginals=solved.marginals.astype(point.dtype), further=further)
 
     def losses(
         self, point: ParameterValues, gradient: Gradient | None, weights: Array | None, route: Route | None

@@ -1,8 +1,8 @@
 """Describing a model and a loss to the driver, as the structs of model.h, which also defines the terms.
 
 A *source* is the record of the energy's tables or of a cost's. A *function* is the generated C for one of those, for
-the solver's `measure`, or for a loss's formula. A *product* is one of sparse features and a parameter, whose `Pattern`
-says which entries exist.
+the solver's `measure` or `form`, or for a loss's formula. A *product* is one of sparse features and a parameter, whose
+`Pattern` says which entries exist.
 """
 
 import math
@@ -33,13 +33,13 @@ def sources_of(program: Program, loss: Loss | None, with_arrays: bool = False) -
     """By name, the tables that a loss reads, or those of a query for None. The energy comes first."""
     tables = {ENERGY: program.energy} if loss is None else loss.tables
     forms = {name: each.with_arrays if with_arrays else each.for_recurrence for name, each in tables.items()}
-    return {name: forms[name] or tables[name] for name in sorted(tables, key=ENERGY.__ne__)}
+    return {name: forms[name] or tables[name].merged or tables[name] for name in sorted(tables, key=ENERGY.__ne__)}
 
 
 def functions_of(program: Program, loss: Loss | None, solver: NativeSolver) -> list[CFunction] | None:
-    """The C for each source, for the solver's `measure`, and for the loss's formula; None if any has none."""
+    """The C for each source, for the solver's own functions, and for the loss's formula; None if any has none."""
     stages = [*(source.stage for source in sources_of(program, loss, solver.reads_arrays).values()), solver.measure]
-    stages += [loss.stage] if loss else []
+    stages += [solver.form.stage if solver.form else None, loss.stage if loss else None]
     forms = [c_form(stage) for stage in stages if stage]
     functions = [form for form in forms if isinstance(form, CFunction)]
     return functions if len(functions) == len(forms) else None
@@ -68,7 +68,8 @@ class Description:
         self.sizes = (*program.schema.sizes, *program.schema.size_formulas, *(str(f.shape[0]) for f in self._sequences))
         read = {name for function in functions for name in function.columns}
         read |= {product.features for product in self.products}
-        read |= {field.name for field in (*program.schema.discrete, *self._sequences) if field.role == "output"}
+        variables = (*program.schema.discrete, *program.schema.continuous, *self._sequences)
+        read |= {field.name for field in variables if field.role == "output"}
         self.columns = [field for field in program.schema.fields if field.name in read]
         self.inputs = [field for field in self.columns if any(field.name in each.inputs for each in functions)]
         dense = {name for function in functions for name in function.parameters}
@@ -85,19 +86,23 @@ class Description:
         dtype: np.dtype[Any],
         settings: Sequence[int],
         layers: Sequence[int],
-        addresses: Sequence[tuple[int, int]],
+        addresses: Sequence[Sequence[int]],
     ) -> Packed:
-        """The struct `Model`. `settings` are the solver's; `layers` and each function's two passes are addresses."""
+        """The struct `Model`. `settings` are the solver's; `layers` and each function's passes are addresses."""
         self._extents = []
         fields, first_shared = self._fields(dtype)
         variables = self._variables()
         sources = self._sources
-        order = [name for name, _ in self._program.order]
+        schema, solver = self._program.schema, self._solver
+        reals = schema.continuous if solver.chooses_points else []
+        order = [name for name, _ in self._program.order] + [field.name for field in reals]
+        form = len(sources) + bool(solver.measure) if solver.form else NO_SLOT
+        with_terms = dict(enumerate(sources.values())) | ({form: solver.form} if solver.form else {})
         terms, term_variables, term_lags = list[tuple[int, ...]](), list[int](), list[int]()
         functions, first_product, first_layer = [], 0, 0
         first_prepared = first_shared + sum(len(function.shared_kinds) for function in self.functions)
         for number, function in enumerate(self.functions):
-            its_terms = [*sources.values()][number].terms if number < len(sources) else ()
+            its_terms = with_terms[number].terms if number in with_terms else ()
             extras = self._extra_tables() if number == 0 else []
             counts = len(its_terms) + len(extras), function.fixed_count
             prepared = first_prepared, len(function.prepared_kinds)
@@ -119,6 +124,7 @@ class Description:
                         len(term_variables),
                         term.weighted,
                         term.stencil_loops,
+                        term.varies,
                     )
                 )
                 term_variables += map(order.index, term.variables)
@@ -137,6 +143,8 @@ class Description:
             product_count=len(self.products),
             function_count=len(functions),
             measure=len(sources) if self._solver.measure else NO_SLOT,
+            form=form,
+            real_count=len(reals),
             sequence=next(map(self._program.schema.fields.index, self._sequences), NO_SLOT),
             term_count=len(terms),
             part_count=len(parts),
@@ -149,6 +157,7 @@ class Description:
             extents=np.array(self._extents, np.int64),
             term_variables=np.array(term_variables, np.int64),
             term_lags=np.array(term_lags, np.int64),
+            reals=np.array(list(map(schema.fields.index, reals)), np.int64),
             fields=_structs(native.FIELD, fields),
             variables=_structs(native.VARIABLE, variables),
             parameters=_structs(native.PARAMETER, self._parameters()),
@@ -161,8 +170,8 @@ class Description:
 
     def _extra_tables(self) -> list[tuple[int, ...]]:
         """A `Term` for each of the energy's."""
-        rounded = [(native.EXTRA_TABLE, 0, 0, may_overflow, 0, 0, 0) for may_overflow in self._extra_may_overflow]
-        return rounded + [(native.UNROUNDED_EXTRA_TABLE, 0, 0, 0, 0, 0, 0)] * (self._extra_count - len(rounded))
+        rounded = [(native.EXTRA_TABLE, 0, 0, may_overflow, 0, 0, 0, 0) for may_overflow in self._extra_may_overflow]
+        return rounded + [(native.UNROUNDED_EXTRA_TABLE, 0, 0, 0, 0, 0, 0, 0)] * (self._extra_count - len(rounded))
 
     def _shape(self, shape: Sequence[Extent]) -> tuple[int, int]:
         """Adds a shape to the list of extents. Returns where it starts, and its rank."""

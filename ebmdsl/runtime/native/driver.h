@@ -42,13 +42,15 @@ static int query_all(Session *session, const Query *query, double *values, int32
 
 /* Sets each sample's soft minimum of the energy; for beta = inf the best `labels`, by position; and unless it is NULL,
  * `marginals`, [positions, labels]. It first runs the `lookups` of request.h, which fill the features in `data`.
+ * `reals` is NULL, or takes a value or mean and a variance for each real element, variable by variable.
  * `lists` is NULL, or empty ones for the solver to fill, which the caller must then pass to `ebm_take_lists`. */
 int ebm_query(const Model *model, void *const *patterns, void *const *data, void *const *splits,
               void *const *parameters, const char *lookups, int64_t lookup_bytes, int64_t count, int64_t over,
-              double beta, double *values, int32_t *labels, real *marginals, const void *route, int64_t *lists) {
+              double beta, double *values, int32_t *labels, real *marginals, real *reals,
+              const void *route, int64_t *lists) {
   if (run_requests(lookups, lookup_bytes)) return EBM_NO_MEMORY;
   Session session = {.model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
-                     .count = count, .lists = (List *)lists, .routing.route = route};
+                     .count = count, .real_results = reals, .lists = (List *)lists, .routing.route = route};
   const Query query = {0, over, beta, beta};
   int64_t done = 0;
   if (setjmp(session.failure)) return end_session(&session, EBM_NO_MEMORY);

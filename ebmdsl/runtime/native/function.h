@@ -2,6 +2,8 @@
  *
  * A unit computes the energy's tables, a cost's, or a loss's formula, for a group of samples. Its `ebm_forward` sets
  * the frame's results, and returns 0, or 1 if a check failed. `ebm_backward` adds to the gradient through the driver.
+ * If it reads real variables, `ebm_forward` does only what those do not affect. `ebm_at` then sets the values at some
+ * points, and `ebm_slopes` gives the points' gradient. Copies of the frame may each go on to points of their own.
  * Sizes, fields and parameters are numbered as the model declares them. */
 #ifndef EBM_FUNCTION_H
 #define EBM_FUNCTION_H
@@ -56,6 +58,8 @@ struct Frame {
   const void **prepared;         /* what Python computed from the samples, with those end to end */
   int64_t *prepared_bytes;
   const double *const *queries;  /* for a formula, [count] each */
+  int64_t point_count;
+  const model_real *const *points; /* by field, for each real variable: [rows, points, the shape of a row] */
 
   /* For each term, its instances' samples and then their elements of each variable; and each array's length, then
    * each of the `values`'. */
@@ -65,6 +69,7 @@ struct Frame {
 
   const void *const *cotangents; /* one for each value */
   const double **query_gradients;
+  const model_real **point_gradients; /* like `points` */
 };
 
 #endif

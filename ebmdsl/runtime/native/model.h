@@ -49,11 +49,12 @@ typedef struct {
   int64_t kind, arity, is_shared, may_overflow, first_variable;
   int64_t is_weighted; /* its function gives a shared table and then a weight for each instance */
   int64_t stencil_loops; /* if not 0, its function gives a stencil in place of the list of its instances */
+  int64_t varies;        /* it reads real variables, so its table has an axis of points after that of the instances */
 } Term;
 
-/* A generated unit. `backward` is 0 if it has no gradient to give. */
+/* A generated unit, with the addresses of its passes; 0 for one that it lacks. */
 typedef struct {
-  uint64_t forward, backward;
+  uint64_t forward, at, slopes, backward;
   int64_t first_term, term_count, index_count, first_shared, first_product;
   int64_t first_prepared, prepared_count; /* each has two slots in `data`: its bytes, and each sample's first byte */
   int64_t first_layer;
@@ -74,6 +75,8 @@ typedef struct {
   int64_t size_count, field_count, variable_count, parameter_count, product_count;
   int64_t function_count; /* the energy's comes first, and a loss's formula last */
   int64_t measure;        /* the number of the solver's own function, or NO_SLOT */
+  int64_t form;           /* likewise, of the closed form's; it runs only if the solver asks */
+  int64_t real_count;     /* of the real variables, if the solver chooses their values; otherwise 0 */
   int64_t sequence;       /* the field of an output that is a sequence, or NO_SLOT */
   int64_t term_count, part_count, problem_count, query_count;
   int64_t group_rows; /* how many rows of samples fill the cache */
@@ -81,6 +84,7 @@ typedef struct {
   const uint64_t *settings; /* of the solver */
   const uint64_t *layers;   /* see function.h */
   const int64_t *extents, *term_variables, *term_lags;
+  const int64_t *reals; /* each real variable's field */
   const Field *fields;
   const Variable *variables;
   const Parameter *parameters;
@@ -102,6 +106,7 @@ typedef struct {
   void *const *patterns, *const *data, *const *splits, *const *parameters, *const *gradients;
   int64_t count, **starts; /* the samples; and by field, each one's first row */
   GradientSum *gradient;
+  real *real_results; /* see `ebm_query` */
   List *lists; /* see native_solver.h */
   Routing routing; /* likewise */
   real **bundles[2]; /* by product: the bundles' sums, and their cotangents; or NULL until it needs them */

@@ -50,7 +50,9 @@ Wanted = Literal["values", "answers", "marginals"]  # of a query
 def is_one_call(plan: Plan, batch: Batch, loss: Loss | None) -> bool:
     """Whether this loss can run in one call on such samples; for None, whether queries can."""
     solver = _native_solver(plan, batch, loss)
-    return solver is not None and _takes(solver, batch) and _has_route(solver, batch, loss)
+    if solver is None or (loss is None and "all" not in solver.sets):
+        return False
+    return _takes(solver, batch) and _has_route(solver, batch, loss)
 
 
 def _has_route(solver: NativeSolver, batch: Batch, loss: Loss | None) -> bool:
@@ -71,7 +73,7 @@ def _native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver 
     if batch.kernels.name != "c":
         return None
     is_unlearned = any(field.kind == "label" and field.name not in widths for field in program.schema.discrete)
-    if not (program.order or plan.paths) or is_unlearned or 0 in widths.values():
+    if not (program.order or program.schema.continuous or plan.paths) or is_unlearned or 0 in widths.values():
         return None
     if loss is not None and (loss.drawn or loss.takes_means or ENERGY not in loss.tables):
         return None
@@ -104,8 +106,9 @@ class NativeModel:
     ) -> None:
         self._program, self._dtype, self._patterns, self._solver = plan.program, batch.dtype, dict(patterns), solver
         self._description = described = Description(plan, solver, loss, batch.vocabulary, self._patterns)
-        self.library = native.driver_library(batch.dtype, solver.header)
-        self._kernels = batch.kernels
+        self.library = native.driver_library(batch.dtype, solver.header, solver.chooses_points)
+        self.chooses_points, self._reals = solver.chooses_points, plan.program.schema.continuous
+        self._kernels, self.needs_float64 = batch.kernels, plan.program.needs_float64
         self.sets, self.paths, self.needs_route = solver.sets, plan.paths, solver.route is not None
         self._loss, self._is_for_queries = loss, loss is None
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
@@ -157,7 +160,7 @@ class NativeModel:
         except UnbuiltError:
             return None
         addresses = [
-            (_address(unit.ebm_forward), _address(unit.ebm_backward) if function.has_backward else 0)
+            [_address(getattr(unit, f"ebm_{name}")) if name in function.passes else 0 for name in native.PASSES]
             for function, unit in zip(functions, units, strict=True)
         ]
         return self._description.pack(self.library, self._dtype, settings, layers, addresses)
@@ -186,7 +189,10 @@ class NativeModel:
         )
 
     def must_widen(self, batch: Batch) -> bool:
-        """Whether the solver itself computes with data that float32 would round, and nothing else needs float64."""
+        """Whether the model's source needs float64; or the solver itself computes with data that float32 would round,
+        and nothing else needs float64."""
+        if self._is_narrow and self.needs_float64:
+            return True
         if not (self._is_narrow and self._description.has_unrounded_tables):
             return False
         is_rounded = any(batch.data.columns[name].itemsize > self._dtype.itemsize for name in self._real_columns)
@@ -236,7 +242,7 @@ class NativeModel:
         return None if is_rounded and self._computes_on_data else self._data_table.pack(arrays)
 
     def _needs_float64(self, batch: Batch) -> bool:
-        """The rules for the source and the data. The driver applies the last of them to columns that are not large."""
+        """The rules for the data. The driver applies the last of them to columns that are not large."""
         data = batch.data
         for name in self._program.numeric_fields:
             column = data.columns[name]
@@ -247,7 +253,7 @@ class NativeModel:
                 with np.errstate(all="ignore"):  # a layer's inputs may hold inf
                     if batch.needs_float64([name]):
                         return True
-        return self._program.needs_float64
+        return False
 
     def _shared_arrays(self, batch: Batch) -> tuple[list[Array], bool]:
         """What the functions share between samples, and whether any of it had to be rounded."""
@@ -351,7 +357,13 @@ class NativeModel:
             route = self._solver.route(batch, [Query(over, beta)], purpose, None)
         if (self.needs_route and route is None) or self.packed is None:
             return None
-        dataset, size = batch.data, 0
+        dataset, size, reals, rows = batch.data, 0, None, dict[str, Array]()
+        if self._reals and wanted != "values":
+            if not self.chooses_points:
+                return None
+            ends = [*itertools.accumulate(int(dataset.starts(field.shape)[-1]) for field in self._reals)]
+            reals = np.empty((ends[-1], 2), self._dtype)
+            rows = {field.name: reals[a:b] for field, a, b in zip(self._reals, [0, *ends], ends, strict=False)}
         for name in self._outputs:
             size += dataset.columns[name].size
         for field in self._latents:
@@ -366,7 +378,7 @@ class NativeModel:
         for column in dataset.columns.values():
             if type(column) is PendingRows and column.is_pending:
                 lookups += column.lookup.request.memory
-        arguments = (*tables, lookups, len(lookups), count, native.OVER[over], beta, values, labels, marginals)
+        arguments = (*tables, lookups, len(lookups), count, native.OVER[over], beta, values, labels, marginals, reals)
         if wanted == "values" or not self._solver.lists:
             self.library.call(native.RUN_QUERY, *arguments, route and route.memory, None)
             if math.isnan(values[-1]):
@@ -374,11 +386,13 @@ class NativeModel:
             outcome = Outcome.exactly(values, labels)
             if route:
                 route.mark(outcome)
-            return Solved(outcome, marginals, {})
+            if wanted == "answers":
+                outcome.reals = {name: moments[:, 0].copy() for name, moments in rows.items()}
+            return Solved(outcome, marginals, {}, rows)
         lists = self._query_with_lists(arguments)
         if math.isnan(values[-1]):
             return None
-        solved = Solved(Outcome.exactly(values, labels), marginals, {})
+        solved = Solved(Outcome.exactly(values, labels), marginals, {}, {})
         for (name, domains), lengths, items in zip(self._solver.lists, lists[::2], lists[1::2], strict=True):
             if marginals is None:
                 solved.outcome.lists[name] = Listed(
@@ -434,6 +448,7 @@ class Solved(NamedTuple):
     outcome: Outcome
     marginals: Array | None  # [positions, labels]
     further: dict[str, tuple[Array, Array]]  # the shapes and the marginals of each of `Plan.paths`
+    moments: dict[str, Array]  # with the marginals, each real variable's means and variances
 
 
 def _split_arrays(p: SparseProduct, first_rows: Array) -> tuple[Array | None, ...]:

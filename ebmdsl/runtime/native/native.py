@@ -13,6 +13,7 @@ from ebmdsl.backends.loops import build_generated
 from ebmdsl.program.native import CFunction
 
 NO_SLOT = -1
+PASSES = ("forward", "at", "slopes", "backward")  # of a generated function, in the order of `Function`
 TERM_TABLE, EXTRA_TABLE, UNROUNDED_EXTRA_TABLE = range(3)
 LIST_WORDS = 3  # of a `List` of inference/native_solver.h, whose first is its length in bytes
 OVER = {"all": 0, "truth": 1, "wrong": 2, "samples": 3, "flips": 4}  # as in inference/native_solver.h
@@ -27,10 +28,12 @@ FIELD = _integers("Field", "slot row_bytes first_extent rank real_width gradient
 VARIABLE = _integers("Variable", "field width first_extent rank axis")
 PARAMETER = _integers("Parameter", "start size run_length dense_size key_slot")
 PRODUCT = _integers("Product", "field parameter width step stride wide_count first_slot")
-TERM = _integers("Term", "kind arity is_shared may_overflow first_variable is_weighted stencil_loops")
+TERM = _integers("Term", "kind arity is_shared may_overflow first_variable is_weighted stencil_loops varies")
 FUNCTION = Struct(
     "Function",
     forward=UINT64,
+    at=UINT64,
+    slopes=UINT64,
     backward=UINT64,
     first_term=INT64,
     term_count=INT64,
@@ -52,6 +55,8 @@ MODEL = Struct(
     product_count=INT64,
     function_count=INT64,
     measure=INT64,
+    form=INT64,
+    real_count=INT64,
     sequence=INT64,
     term_count=INT64,
     part_count=INT64,
@@ -64,6 +69,7 @@ MODEL = Struct(
     extents=In(np.int64),
     term_variables=In(np.int64),
     term_lags=In(np.int64),
+    reals=In(np.int64),
     fields=In(FIELD),
     variables=In(VARIABLE),
     parameters=In(PARAMETER),
@@ -89,6 +95,7 @@ RUN_QUERY = Function(
     values=Out(np.float64),
     labels=Out(np.int32),
     marginals=Out(REAL, optional=True),
+    reals=Out(REAL, optional=True),
     route=_ROUTE,
     lists=Out(np.int64, optional=True),
 )
@@ -120,7 +127,37 @@ OPEN_ORACLE = Function(
     address=Out(np.uint64),
 )
 CLOSE_ORACLE = Function("ebm_close_oracle", is_void=True, oracle=handle("Oracle"))
+OPEN_SURFACE = Function(
+    "ebm_open_surface",
+    model=MODEL,
+    patterns=POINTERS,
+    data=POINTERS,
+    parameters=POINTERS,
+    count=INT64,
+    address=Out(np.uint64),
+)
+READ_SURFACE = Function(
+    "ebm_read_surface",
+    surface=handle("OpenSurface"),
+    count=INT64,
+    points=In(np.float64),
+    energies=Out(np.float64),
+    slopes=Out(np.float64, optional=True),
+)
+CLOSE_SURFACE = Function("ebm_close_surface", is_void=True, surface=handle("OpenSurface"))
+OPEN_WIDENED = Function(
+    "ebm_open_widened",
+    inner=handle("Oracle"),
+    size=INT64,
+    narrow=In(REAL),
+    wide=Out(np.float64),
+    address=Out(np.uint64),
+)
+CLOSE_WIDENED = Function("ebm_close_widened", is_void=True, oracle=handle("Widened"))
 _ENTRY_POINTS = (
+    OPEN_SURFACE,
+    READ_SURFACE,
+    CLOSE_SURFACE,
     RUN_QUERY,
     TAKE_LISTS,
     RUN_LOSSES,
@@ -129,9 +166,17 @@ _ENTRY_POINTS = (
 )  # the products that it includes are not called from Python
 
 
-def driver_source(dtype: np.dtype[Any], header: str) -> str:
+def driver_source(dtype: np.dtype[Any], header: str, chooses_points: bool = False) -> str:
     """The C of the driver, with a structure's `header`; see `NativeSolver`."""
-    return specialised(dtype, "runtime/native/driver.h", header)
+    return specialised(dtype, "runtime/native/surface.h" if chooses_points else "runtime/native/driver.h", header)
+
+
+def widened_source() -> str:
+    """The C of the oracle for parameters in float32 that computes in float64."""
+    return specialised(np.dtype(np.float32), "runtime/native/widened.h")
+
+
+WIDENED = Library(functools.cache(widened_source), np.dtype(np.float32), build)
 
 
 def unit_library(function: CFunction, real: np.dtype[Any], model: np.dtype[Any]) -> ctypes.CDLL:
@@ -141,6 +186,6 @@ def unit_library(function: CFunction, real: np.dtype[Any], model: np.dtype[Any])
 
 
 @functools.cache
-def driver_library(dtype: np.dtype[Any], header: str) -> Library:
+def driver_library(dtype: np.dtype[Any], header: str, chooses_points: bool) -> Library:
     """The driver for one structure, which is built at its first call."""
-    return Library(functools.cache(lambda: driver_source(dtype, header)), dtype, build, [_ENTRY_POINTS])
+    return Library(functools.cache(lambda: driver_source(dtype, header, chooses_points)), dtype, build, [_ENTRY_POINTS])

@@ -33,6 +33,18 @@ class NativeOracle:
         weakref.finalize(self, model.library.release, native.CLOSE_ORACLE, self.address).atexit = False
 
 
+class WidenedOracle(NativeOracle):
+    """For parameters `flat` in float32, where the model computes in float64. It keeps a copy of them in that dtype."""
+
+    def __init__(self, model: NativeModel, batch: Batch, data: Pointers, point: ParameterValues, flat: Array) -> None:
+        self._flats = flat, flat.astype(np.float64)
+        super().__init__(model, batch, data, point.split(self._flats[1]))
+        address = np.zeros(1, np.uint64)
+        native.WIDENED.call(native.OPEN_WIDENED, self.address, len(flat), *self._flats, address)
+        self.address = int(address[0])
+        weakref.finalize(self, native.WIDENED.release, native.CLOSE_WIDENED, self.address).atexit = False
+
+
 def has_oracle(plan: Plan, batch: Batch, loss: Loss) -> bool:
     """Whether this loss can run in C. `open_oracle` may still refuse the batch's numbers."""
     return is_one_call(plan, batch, loss)
@@ -45,8 +57,12 @@ def open_oracle(plan: Plan, batch: Batch, loss: Loss, point: ParameterValues, fl
     """
     if point.dtype != batch.dtype or (batch.dtype != np.float64 and batch.needs_float64(plan.program.numeric_fields)):
         return None
+    if is_widened := batch.dtype != np.float64 and plan.program.needs_float64:
+        batch = batch.in_float64()
     model = native_model(plan, batch, loss, point)
     data = None if model is None else model.data(batch)
     if model is None or data is None or model.packed is None:
         return None
+    if is_widened:
+        return WidenedOracle(model, batch, data, point, flat)
     return NativeOracle(model, batch, data, point.split(flat))

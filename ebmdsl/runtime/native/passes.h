@@ -48,8 +48,8 @@ static void start_session(Session *session) {
                                             : TAKE_ZEROS(scratch, real, model->parameters[number].dense_size);
   for (int n = 0; n < 2; n++) session->bundles[n] = TAKE_ZEROS(scratch, real *, model->product_count);
   session->wide_sums = TAKE_ZEROS(scratch, real *, model->product_count);
-  session->tables = TAKE(scratch, Table, model->term_count);
-  session->summaries = TAKE(scratch, TableSummary, model->term_count);
+  session->tables = TAKE_ZEROS(scratch, Table, model->term_count);
+  session->summaries = TAKE_ZEROS(scratch, TableSummary, model->term_count);
   session->frames = TAKE(scratch, Frame, model->function_count);
   for (int64_t number = 0; number < model->function_count; number++) {
     const Function *function = model->functions + number;
@@ -163,12 +163,19 @@ static int keep_weights(Scratch *scratch, Table *table, const real *weights, int
   return 1;
 }
 
-/* Computes the tables of the energy or a cost. */
+/* Computes the tables of the energy or a cost. They stay empty if the solver is to choose the real variables. */
 static int tabulate(Session *session, int64_t number) {
   const Model *model = &session->model;
   const Function *function = model->functions + number;
-  const Frame *frame = session->frames + number;
+  Frame *frame = session->frames + number;
+  if (number == model->form) {
+    memset(session->tables + function->first_term, 0, function->term_count * sizeof(Table));
+    return EBM_OK;
+  }
   if (run_function(session, number)) return EBM_DECLINED;
+  if (model->real_count) return EBM_OK;
+  frame->points = (const real *const *)session->group.columns, frame->point_count = 1; /* the labels */
+  if (function->at && CALL(function->at, frame)) return EBM_DECLINED;
   const int64_t **indices = frame->indices;
   const void **results = frame->values;
   for (int64_t n = function->first_term; n < function->first_term + function->term_count; n++) {
@@ -235,7 +242,7 @@ static Problem *problem_of(Session *session, int64_t number) {
   const Model *model = &session->model;
   int64_t count = 0;
   Summand *summands = TAKE(session->scratch, Summand, model->term_count);
-  Extras extras = {.routing = &session->routing, .lists = session->lists};
+  Extras extras = {.session = session, .routing = &session->routing, .lists = session->lists};
   if (model->sequence != NO_SLOT) {
     extras.sequence = session->group.columns[model->sequence];
     extras.sequence_lengths = session->group.sizes[~model->extents[model->fields[model->sequence].first_extent]];

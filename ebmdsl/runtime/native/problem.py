@@ -59,10 +59,10 @@ class NativeProblem(Problem, Solver):
         return outcome or self._general.solver.reduce(over, beta, differentiable)
 
     def marginals(self, outcome: Outcome) -> dict[str, Array]:
-        for (known, rows, further), _, _ in self._differentiable:
+        for (known, rows, further, moments), _, _ in self._differentiable:
             if known is outcome and rows is not None:
                 found = {name: self.layout.by_element(name, rows) for name in self.layout.fields}
-                return found | {name: flat for name, (_, flat) in further.items()}
+                return found | moments | {name: flat for name, (_, flat) in further.items()}
         return self._general.solver.marginals(outcome)
 
     @property
@@ -104,6 +104,12 @@ class NativeProblem(Problem, Solver):
 
     def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
         return self._general.arcs(over, beta)
+
+    def covariances(self, over: Over, beta: float) -> tuple[Outcome, list[Array]]:
+        return self._general.covariances(over, beta)
+
+    def scatter(self, count: int, streams: Sequence[np.random.Generator]) -> list[Outcome]:
+        return self._general.scatter(count, streams)
 
     def steps(self, over: Over) -> list[Step]:
         return self._general.steps(over)

@@ -19,7 +19,7 @@ from numpy.testing import assert_equal
 import ebmdsl
 from ebmdsl import files
 from ebmdsl.backends import build, interrupts
-from tests.support import native_models
+from tests.support import native_models, real_models
 from tests.support.both_forms import assert_forms_agree, results
 from tests.support.enumeration import randomise
 from tests.support.model_checks import NetCase
@@ -488,6 +488,18 @@ def gaussian_chains():
             model.marginals(samples)
 
 
+def native_reals():
+    """Closed forms in one call, the oracle that computes in float64, and the evaluations of a search."""
+    for name in ("chain", "norms"):
+        with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+            model = compiled(real_models.MODELS[name])
+        samples = real_models.samples(name, 19, missing=0.3)
+        oracle = Oracle(model, samples)
+        for chosen in ([0], [18, 3, 3], range(19)):
+            oracle.refresh(oracle.evaluate(chosen, np.ones(len(chosen)))[2].runs)
+        exercise(model, samples, "loss_and_grad", "marginals", ("predict", {"clamp": True}), "covariance")
+
+
 def wild_indices():
     model, arcs = compiled(INDEXING), compiled(ARCS)
     assert math.isfinite(model.free_energy([{"k": [1, 7, 0]}])[0] + arcs.free_energy([{"N": 2, "ends": [[0, 1]]}])[0])
@@ -528,6 +540,7 @@ if __name__ == "__main__":
     lattices()
     trees()
     gaussian_chains()
+    native_reals()
     recurrences()
     native_recurrences()
     bundles()
