@@ -28,7 +28,6 @@ from ebmdsl.program.schema import Field, Label, Schema
 
 PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)  # a number as a program writes it
 _INTEGER_LIMIT = 2**62  # on the magnitude of an `int` input
-_FIRST_NUMBERS = np.arange(1 << 12)
 # Makes the error for an element, from its index and what is wrong with it.
 MakeError = Callable[[int, str], DataError]
 
@@ -120,7 +119,7 @@ class ColumnReader:
         names = Spans(content, bounds[:-1], bounds[1:])
         scales = None if values is None else narrowed(values, self.dtype)[0]
         if self.dataset.is_transient:  # each is looked up once, so finding the distinct ones saves nothing
-            return FeatureRows(starts, _counting(len(bounds) - 1), scales, names)
+            return FeatureRows(starts, np.arange(len(bounds) - 1), scales, names)
         coded = names.coded(self.strings_for_c)
         # Copies, since views would keep the whole of the buffer that C filled.
         return FeatureRows(starts.copy(), coded.codes, None if scales is None else scales.copy(), coded.values)
@@ -211,11 +210,6 @@ class ColumnReader:
                 limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
                 raise make_error(element, f"is {value}: it must be at least 0 and less than {limit}")
         return self._with_sets(field, numbers, sets).reshape(shape)
-
-
-def _counting(count: int) -> Array:
-    """`np.arange(count)`, sooner. The result must not be changed."""
-    return _FIRST_NUMBERS[:count] if count <= len(_FIRST_NUMBERS) else np.arange(count)
 
 
 def _is_number(value: Any) -> bool:

@@ -34,8 +34,7 @@ from ebmdsl.data.spans import Spans
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
-_MANY_STRINGS = 128  # a dict finds the atoms of fewer strings than this before C could be called
-_ROWS_IN_CACHE = 4096  # so many rows of features are filled at a time, a column after another
+
 # For each template of a statement, its source text and its number of parts.
 Signatures = Sequence[tuple[str, int]]
 
@@ -138,8 +137,7 @@ class TemplateFeatures:
         """
         if native.is_used(len(parts[0]) * len(self.tries) + len(self), strings_for_c):
             distinct_parts, part_of = _distinct_parts(parts)
-            atom_of_string = self._atoms_of(strings) if len(strings) < _MANY_STRINGS else self._atoms_in_c(strings)
-            atoms = _taken(atom_of_string.astype(np.int32), distinct_parts)
+            atoms = self._atoms_of(strings).astype(np.int32).take(np.array(distinct_parts))
             look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
             return looked_up(atoms.shape[1], look_up, may_wait)
         data_tries, found = _DataTries(self._atoms_of(strings)), []
@@ -223,19 +221,6 @@ class TemplateFeatures:
         found = map(self._atom_numbers.get, strings[len(MARKS) :], itertools.repeat(-1))
         return np.fromiter(itertools.chain(range(len(MARKS)), found), np.int64, len(strings))
 
-    @functools.cached_property
-    def _atom_table(self) -> native.NameTable:
-        return native.NameTable(Spans.of(self.atoms))
-
-    def _atoms_in_c(self, strings: Sequence[str]) -> Array:
-        """The same as `_atoms_of`. Each string is looked up as a row with one named feature."""
-        texts = Spans.of(strings[len(MARKS) :])
-        rows = FeatureRows(np.arange(len(texts) + 1), np.arange(len(texts)), None)
-        known = self._atom_table.lookup(rows, texts, slice(0, len(texts))).run()
-        atoms = np.full(len(texts), -1)
-        atoms[known.counts > 0] = known.ids + len(MARKS)
-        return np.concatenate([np.arange(len(MARKS)), atoms])
-
     def _feature_numbers(self, template: int, indices: Array) -> Array:
         """The features at these indices of the template's last level. -1 stays -1."""
         return np.where(indices < 0, -1, indices + self._first_features[template])
@@ -248,10 +233,8 @@ class TemplateFeatures:
         """
         numbers = [self._feature_numbers(n, indices).astype(np.int32) for n, (indices, _) in enumerate(found)]
         ids = np.empty((len(found[0][1]), len(found)), np.int32)
-        for start in range(0, len(ids), _ROWS_IN_CACHE):
-            rows = slice(start, start + _ROWS_IN_CACHE)
-            for template, (_, key_of_row) in enumerate(found):
-                ids[rows, template] = numbers[template].take(key_of_row[rows])
+        for template, (_, key_of_row) in enumerate(found):
+            ids[:, template] = numbers[template].take(key_of_row)
         if all(features.min(initial=0) >= 0 for features in numbers):
             return FeatureRows(np.arange(len(ids) + 1) * len(found), ids.reshape(-1), None)
         is_known = ids >= 0
@@ -261,16 +244,6 @@ class TemplateFeatures:
 def _by_template(signatures: Signatures, parts: Sequence[Array]) -> list[Sequence[Array]]:
     starts = itertools.accumulate((part_count for _, part_count in signatures), initial=0)
     return [parts[start:stop] for start, stop in itertools.pairwise(starts)]
-
-
-def _taken(table: Array, parts: Sequence[Array]) -> Array:
-    """The table's entries at each of some arrays of indices, as [parts, rows]."""
-    if len(parts[0]) < _ROWS_IN_CACHE:
-        return table.take(np.array(parts))
-    rows = np.empty((len(parts), len(parts[0])), table.dtype)
-    for part, row in zip(parts, rows, strict=True):
-        table.take(part, out=row, mode="clip")  # the default mode would fill a buffer first
-    return rows
 
 
 def _distinct_parts(parts: Sequence[Array]) -> tuple[list[Array], list[int]]:
