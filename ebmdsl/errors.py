@@ -1,7 +1,6 @@
 """The exceptions and warnings that users see, and diagnostics that point into `.ebm` source."""
 
 import contextlib
-import difflib
 import sys
 import unicodedata
 import warnings
@@ -202,6 +201,8 @@ def counted(count: int, noun: str) -> str:
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.65) -> str | None:
     """A hint that names the closest of the known names, ignoring case; None if none has a likeness of `cutoff`."""
+    import difflib  # which a run with no error never needs
+
     folded = {candidate.casefold(): candidate for candidate in known}
     close = difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=cutoff)
     return f"did you mean '{folded[close[0]]}'?" if close else None

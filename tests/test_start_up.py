@@ -18,7 +18,7 @@ PICK = "const bias = [0, 1]\noutput y : 2\nfactor f: bias[y]"
 # Modules and packages that predicting with a chain must not import.
 NOT_FOR_PREDICTING = [
     *("lark", "rich", "scipy", "PIL", "graphviz", "numpy.random", "numpy.polynomial"),
-    *("dask", "distributed", "subprocess", "concurrent.futures"),
+    *("dask", "distributed", "subprocess", "concurrent.futures", "difflib", "ebmdsl.backends.layers"),
     *(f"ebmdsl.{name}" for name in ("learn", "explain", "draw", "network", "cli.train", "cli.completion")),
     *(f"ebmdsl.compiler.{name}" for name in ("driver", "printing", "operations", "ir", "codegen")),
     *("ebmdsl.compiler.syntax", "ebmdsl.compiler.semantics.checker"),
@@ -27,7 +27,7 @@ NOT_FOR_PREDICTING = [
     *(f"ebmdsl.inference.chain.{name}" for name in ("describe", "recognise", "kernels.reference", "cuda")),
     *("ebmdsl.runtime.native", "ebmdsl.program.lattice", "ebmdsl.program.recurrence"),
     *("ebmdsl.runtime.objective", "ebmdsl.backends.reference", "ebmdsl.backends.cuda.kernels"),
-    *(f"ebmdsl.data.formats.{name}" for name in ("table", "npz", "conllu", "crfsuite", "uai")),
+    *(f"ebmdsl.data.formats.{name}" for name in ("table", "npz", "conllu", "crfsuite", "uai", "image")),
 ]
 
 

@@ -1,5 +1,6 @@
 """Putting the source of one C or CUDA build together from the package's files."""
 
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ import numpy as np
 from ebmdsl.backends.interface import padded_width
 
 _ENTRY_POINT = re.compile(r"^(?:int|void) (?!ebm_connect)(ebm_\w+)\(", re.MULTILINE)  # every build needs ebm_connect
+# A line that includes a local file. It starts with a literal, for which a search is many times quicker than for ^.
+_INCLUDE = re.compile(r'#(?<![^\n]#)include "(.+)"\n')
 _INTERRUPTS = "backends/interrupts.h"
 _SKIPPED = "static __attribute__((unused)) "
 
@@ -33,15 +36,15 @@ def with_headers(dtype: np.dtype[Any], text: str, folder: str = ".") -> str:
 def with_includes(text: str, folder: str, left_out: Sequence[str] = ()) -> str:
     """The text with each file that it includes from a folder of the package written in its place, once."""
     root = Path(__file__).parents[1]
-    seen = {(root / name).resolve() for name in left_out}
+    seen = {os.path.normpath(root / name) for name in left_out}
 
     def expanded(source: str, parent: Path) -> str:
-        return re.sub(r'(?m)^#include "(.+)"\n', lambda match: included(parent / match[1]), source)
+        return _INCLUDE.sub(lambda match: included(parent / match[1]), source)
 
     def included(path: Path) -> str:
-        if (path := path.resolve()) in seen:
+        if (name := os.path.normpath(path)) in seen:
             return ""
-        seen.add(path)
+        seen.add(name)
         return expanded(path.read_text("utf-8"), path.parent)
 
     return expanded(text, root / folder)

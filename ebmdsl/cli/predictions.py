@@ -14,15 +14,15 @@ from ebmdsl.cli.options import labels_of
 from ebmdsl.cli.output import Part
 from ebmdsl.cli.samples import Samples
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.data.formats import image, jsonl
-from ebmdsl.data.formats.by_suffix import FORMATS, TABLE_DELIMITERS, format_of, suffix_of
+from ebmdsl.data.formats import jsonl
+from ebmdsl.data.formats.by_suffix import FORMATS, IMAGE_FORMATS, TABLE_DELIMITERS, format_of, suffix_of
 from ebmdsl.data.formats.chunk import Answers, FileChunk
 from ebmdsl.errors import UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals
 from ebmdsl.model import Model
 
 # The output format for each file suffix.
-_FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(image.WRITABLE, "image")
+_FORMATS = FORMATS | {".json": "jsonl"} | dict.fromkeys(IMAGE_FORMATS, "image")
 _UNWRITABLE = (".jpg", ".jpeg", ".gif", ".webp", ".xlsx", ".xls", ".ods", ".parquet")
 # Output formats that need data of certain formats, each with the reason to give otherwise.
 _SOURCES = {
@@ -69,6 +69,8 @@ class Writer:
         outputs = self.model.engine.program.schema.with_role("output")
         if self.format != "image" or not self.output:
             return
+        from ebmdsl.data.formats import image
+
         if len(dataset) != 1 or len(outputs) != 1 or not image.can_hold(outputs[0], suffix_of(self.output)):
             raise UsageError(f"{self.output}: an image holds one sample's answer, for a single output with two axes")
 
@@ -100,9 +102,11 @@ class Writer:
             from ebmdsl.data.formats import npz
 
             return npz.write(schema.with_role("output", "latent"), answers)
-        if self.format == "image" and self.output and outputs[0].kind == "real":
-            return image.write_reals(answers[0][outputs[0].name], suffix_of(self.output))
         if self.format == "image" and self.output:
+            from ebmdsl.data.formats import image
+
+            if outputs[0].kind == "real":
+                return image.write_reals(answers[0][outputs[0].name], suffix_of(self.output))
             labels = labels_of(self.model, outputs[0]) or range(dataset.counts([outputs[0].values or 1])[0])
             return image.write(answers[0][outputs[0].name], labels, suffix_of(self.output), self.masks)
         if self.format == "conll":

@@ -9,10 +9,8 @@ from typing import Annotated, Any, NamedTuple
 from ebmdsl.cli.options import Scheduler, labels_of, pairs
 from ebmdsl.cli.signature import Option, one_of
 from ebmdsl.data.dataset import Dataset
-from ebmdsl.data.formats import image
 from ebmdsl.data.formats.by_suffix import read_constant, suffix_of
-from ebmdsl.data.formats.masks import ENCODINGS
-from ebmdsl.data.formats.reading import OPTIONS, TOTALS, Reading
+from ebmdsl.data.formats.reading import MASK_ENCODINGS, OPTIONS, TOTALS, Reading
 from ebmdsl.distributed.shards import Shards, expand
 from ebmdsl.errors import UsageError, unknown_choice
 from ebmdsl.model import Model
@@ -74,7 +72,7 @@ class Samples:
             bool | None, Option(None, "Whether a line that starts with # above a sentence is a comment.")
         ] = None,
         totals: Annotated[str | None, one_of(TOTALS, "What to do with a table's rows that look like totals.")] = None,
-        masks: Annotated[str | None, one_of(ENCODINGS, "What the pixels are in an image of labels.")] = None,
+        masks: Annotated[str | None, one_of(MASK_ENCODINGS, "What the pixels are in an image of labels.")] = None,
     ) -> None:
         self.reading = Reading(
             pairs("--bind", bind),
@@ -145,6 +143,8 @@ class Samples:
         given = _weights(weights)
         if self.paths:
             return model.read(self.paths, **vars(self.reading), weights=given)
+        from ebmdsl.data.formats import image
+
         fields = {field.name: field for field in model.engine.program.schema.with_role("input", "output")}
         if any(field.role == "input" for field in fields.values()):
             self.require()

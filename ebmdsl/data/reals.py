@@ -9,8 +9,6 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
 
 _SLICE = 1 << 16  # entries that stay in a core's cache while several operations read them
-_PROBED = 16  # the first entries usually show that float32 would round the data
-_FEW = 1 << 12  # so few entries are tested as quickly as those are probed
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _LARGEST_EXACT_INTEGER = 1 << 24  # float32 holds every integer up to this
 
@@ -22,8 +20,7 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
     """
     # Only a type that is narrower than `dtype`, or is `dtype` itself, holds nothing that it would round.
     is_exact = values.itemsize < dtype.itemsize or values.dtype == dtype or dtype == FLOAT64
-    may_narrow = not is_exact and (len(values) < _FEW or _may_fit(values[:_PROBED]))
-    narrow = np.empty(len(values), dtype) if may_narrow else None
+    narrow = None if is_exact else np.empty(len(values), dtype)
     largest = 0.0
     for start in range(0, len(values), _SLICE):
         part = values[start : start + _SLICE]
@@ -42,8 +39,3 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
         return narrow, largest
     column = np.ascontiguousarray(values, dtype if is_exact else FLOAT64)
     return column if column.flags.aligned else column.copy(), largest
-
-
-def _may_fit(numbers: Array) -> bool:
-    """False if some number has more significant bits than float32."""
-    return not any(math.frexp(number)[0] * _LARGEST_EXACT_INTEGER % 1 for number in numbers.tolist())

@@ -22,7 +22,6 @@ from ebmdsl.data.dataset import Dataset, Origin
 from ebmdsl.data.formats.by_suffix import FORMATS, format_of, read_chunks, suffix_of
 from ebmdsl.data.formats.chunk import FileChunk
 from ebmdsl.data.formats.reading import Reading
-from ebmdsl.data.joining import Origins, join
 from ebmdsl.data.packing import Packer
 from ebmdsl.distributed.warning_filter import WarningFilter
 from ebmdsl.errors import DataError, FileError, UsageError, counted, warn
@@ -198,6 +197,8 @@ class Shards:
         """Read all the files into one `Dataset`."""
         doubts: list[str] = []
         parts = list(WarningFilter().filter_while(self.with_doubt_handler(doubts.append).datasets(None)))
+        from ebmdsl.data.joining import Origins, join  # which predicting a chunk at a time never needs
+
         origins, firsts = Origins(self.origin.file), np.cumsum([0, *map(len, parts)]).tolist()
         dataset = join(list(map(origins.adopt, parts, firsts))) if len(parts) > 1 else parts[0]
         dataset.doubts = tuple(doubts)

@@ -281,5 +281,5 @@ def _require_known_parts(levels: Sequence[Array], atoms: int, parts: int) -> Non
 
 
 def _strings(values: Any) -> list[str]:
-    _require(isinstance(values, list) and all(isinstance(value, str) for value in values))
+    _require(isinstance(values, list) and set(map(type, values)) <= {str})
     return list(values)

@@ -85,7 +85,10 @@ def write_module(module: Module) -> str:
     """The module's Python source."""
     texts = list(map(_written, module.definitions))
     lattice_imports = _LATTICE_IMPORTS if any("Lattice(" in text for text in texts) else ""
-    header = _HEADER.format(imports=FUNCTION_IMPORTS, lattice_imports=lattice_imports)
+    # A process that only predicts starts sooner without the modules that the model does not call.
+    called = [name for name in ("layers", "linalg") if any(f"{name}." in text for text in texts)]
+    imports = FUNCTION_IMPORTS.replace("layers, linalg, ops", ", ".join([*called, "ops"]))
+    header = _HEADER.format(imports=imports, lattice_imports=lattice_imports)
     return "\n\n\n".join([header.strip(), *texts]) + "\n"
 
 

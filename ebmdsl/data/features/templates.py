@@ -18,7 +18,7 @@ template in turn, with an index into `strings` for each row. Templates that shar
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +30,6 @@ from ebmdsl.data import native
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import numbered, union
 from ebmdsl.data.features.pending import looked_up
-from ebmdsl.data.spans import Spans
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
@@ -133,9 +132,10 @@ class TemplateFeatures:
         """Each row's features, without the unknown ones.
 
         C looks them up if the rows and the vocabulary together have at least `strings_for_c`; if they `may_wait`,
-        not until they are needed.
+        not until they are needed. The vocabulary counts from the second call on, since one small query does not
+        repay its hash tables.
         """
-        if native.is_used(len(parts[0]) * len(self.tries) + len(self), strings_for_c):
+        if native.is_used(len(parts[0]) * len(self.tries) + (len(self) if next(self._calls) else 0), strings_for_c):
             distinct_parts, part_of = _distinct_parts(parts)
             atoms = self._atoms_of(strings).astype(np.int32).take(np.array(distinct_parts))
             look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
@@ -209,8 +209,12 @@ class TemplateFeatures:
         return list(itertools.accumulate((len(trie[-1]) for trie in self.tries), initial=0))
 
     @functools.cached_property
+    def _calls(self) -> Iterator[int]:
+        return itertools.count()
+
+    @functools.cached_property
     def _atom_numbers(self) -> dict[str, int]:
-        return {string: atom for atom, string in enumerate(self.atoms, len(MARKS))}
+        return dict(zip(self.atoms, itertools.count(len(MARKS))))
 
     @functools.cached_property
     def _table(self) -> native.TemplateTable:

@@ -38,6 +38,8 @@ FORMATS = {
     ".tsv": "tsv",
     ".crfsuite": "crfsuite",
 }
+# Pillow's names for the formats of images that can be written, since they keep every grey level.
+IMAGE_FORMATS = {".png": "PNG", ".bmp": "BMP", ".pgm": "PPM", ".tif": "TIFF", ".tiff": "TIFF"}
 TABLE_DELIMITERS = {"csv": ",", "tsv": "\t"}
 
 

@@ -17,14 +17,14 @@ from ebmdsl import files
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.columns import parsed_number
 from ebmdsl.data.formats import masks
+from ebmdsl.data.formats.by_suffix import IMAGE_FORMATS
+from ebmdsl.data.formats.reading import MASK_ENCODINGS
 from ebmdsl.errors import DataError, UsageError, warn
 from ebmdsl.program.schema import Field, Label
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Formats that keep every grey level as it is written.
-WRITABLE = {".png": "PNG", ".bmp": "BMP", ".pgm": "PPM", ".tif": "TIFF", ".tiff": "TIFF"}
 _READABLE = ["PNG", "JPEG", "BMP", "PPM", "TIFF", "GIF", "WEBP"]
 _MODES = {(): "L", (1,): "L", (3,): "RGB", (4,): "RGBA"}  # Pillow's mode for each shape of a pixel
 # The comment by which a mask that we write says what its pixels are.
@@ -44,7 +44,7 @@ def read_all(
 ) -> list[Array]:
     """The arrays of one sample's images.
 
-    `encoding` is that of the masks among them, one of `masks.ENCODINGS`, and `missing` has the pixels of no label.
+    `encoding` is that of the masks among them, one of `MASK_ENCODINGS`, and `missing` has the pixels of no label.
     """
     found = [_opened(image, encoding, missing) for image in wanted]
     all_masks = [item for item in found if isinstance(item, masks.Mask)]
@@ -67,7 +67,7 @@ def _opened(wanted: Wanted, encoding: str | None, missing: Sequence[Label] | Non
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_READABLE))
             if labels is None:
                 return _pixels(_opaque(image) if field.shape[2:] != (4,) else image, field)
-            signed = next((name for name in masks.ENCODINGS if _SIGNATURE.format(name).encode() in content), None)
+            signed = next((name for name in MASK_ENCODINGS if _SIGNATURE.format(name).encode() in content), None)
             return _mask(image, wanted, signed, encoding, _marks(field, missing))
     except (Image.DecompressionBombWarning, Image.DecompressionBombError):
         raise DataError(f"{path}: this image has too many pixels; the limit is {Image.MAX_IMAGE_PIXELS:,}") from None
@@ -167,7 +167,7 @@ def can_hold(field: Field, suffix: str) -> bool:
     channels: Any = field.shape[2:]
     if field.kind != "real" or len(field.shape) < 2:
         return len(field.shape) == 2
-    return channels in _MODES and (channels != (4,) or WRITABLE[suffix] in ("PNG", "TIFF"))  # others drop alpha
+    return channels in _MODES and (channels != (4,) or IMAGE_FORMATS[suffix] in ("PNG", "TIFF"))  # others drop alpha
 
 
 def _encoded(pixels: Array, suffix: str, comment: str = "") -> bytes:
@@ -175,7 +175,7 @@ def _encoded(pixels: Array, suffix: str, comment: str = "") -> bytes:
 
     if not pixels.size:
         raise DataError("this answer is empty, so it makes no image; write .jsonl")
-    buffer, format, notes = io.BytesIO(), WRITABLE[suffix], PngImagePlugin.PngInfo()
+    buffer, format, notes = io.BytesIO(), IMAGE_FORMATS[suffix], PngImagePlugin.PngInfo()
     notes.add_text("Comment", comment)
     Image.fromarray(pixels).save(buffer, format, **({"pnginfo": notes, "description": comment} if comment else {}))
     content = buffer.getvalue()

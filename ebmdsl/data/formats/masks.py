@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.data.formats.reading import MASK_ENCODINGS
 from ebmdsl.errors import DataError, warn
 from ebmdsl.program.schema import Field, Label
 
-ENCODINGS = ("numbers", "greys")
 USUAL_MARKS = (255, 65535)  # of a pixel with no label, in 8 bits and in 16
 
 
@@ -59,7 +59,7 @@ class Mask:
     @functools.cached_property
     def fitting(self) -> list[str]:
         """The encodings that leave no strays. Of two labels, white is the second rather than a mark."""
-        found = [] if self.is_coloured else [encoding for encoding in ENCODINGS if not self.strays(encoding)]
+        found = [] if self.is_coloured else [encoding for encoding in MASK_ENCODINGS if not self.strays(encoding)]
         return ["greys"] if len(self.labels) == 2 and "greys" in found and self._levels[-1] == 255 else found
 
     def _places(self, encoding: str) -> Array:

@@ -20,6 +20,7 @@ OPTIONS = {
     "tsv": _TABLE_OPTIONS,
     "crfsuite": ("encoding",),
 }
+MASK_ENCODINGS = ("numbers", "greys")  # what the pixels of an image of labels are
 TOTALS = ("drop", "keep")
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
