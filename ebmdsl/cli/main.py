@@ -55,7 +55,7 @@ class _App(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, words = super().resolve_command(ctx, args)
-        return name, command, _repeat_data_option(words) if name != "plot" else words  # it takes several models
+        return name, command, _repeat_data_option(words) if name != "plot" else words  # which takes several models
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

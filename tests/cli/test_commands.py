@@ -112,3 +112,10 @@ def test_an_interrupted_run_keeps_its_parameters_and_leaves_nothing_else(folder,
         assert "Traceback" not in process.stderr.read() and " left" in first
     assert process.returncode and [path.name for path in tmp_path.iterdir()] == ["m.partial.safetensors"]
     assert ebmdsl.load(tmp_path / "m.partial.safetensors").evaluate(folder / "d.txt")["accuracy"] == 1
+
+
+def test_check_takes_several_files_after_one_option(tmp_path):
+    (tmp_path / "m.ebm").write_text("input x : real\noutput y : 2\nfactor f: x * y")
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text('{"x": 1}')
+    assert "Plan:" in run_ebmdsl("check m.ebm --backend numpy --data a.jsonl b.jsonl", tmp_path).stdout

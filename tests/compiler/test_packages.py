@@ -62,9 +62,10 @@ def test_a_package_runs_the_very_code_that_it_holds(tmp_path):
     ebmdsl.compile(source=source).write_package(tmp_path / "grid")
     program = "import grid; print(grid.predict([{'x': [[-1, -1], [-1, -1]]}])[0].energy)"
     assert float(run_python("-c", program, cwd=tmp_path).stdout) == -5
-    loops = (tmp_path / "grid/energy.c").read_text()
-    assert "seen for i in H, j in W: 1.25 * x[i, j] * y[i, j]" in loops
-    (tmp_path / "grid/energy.c").write_text(loops.replace("(real)1.25", "(real)2.5"))
+    for unit in (tmp_path / "grid/energy.c", tmp_path / "grid/energy_native.c"):
+        loops = unit.read_text()
+        assert "seen for i in H, j in W: 1.25 * x[i, j] * y[i, j]" in loops
+        unit.write_text(loops.replace("(real)1.25", "(real)2.5"))
     assert float(run_python("-c", program, cwd=tmp_path).stdout) == -10
 
 
