@@ -102,7 +102,8 @@ typedef struct {
   void *session; /* the driver's, for native_surface.h */
   Table *tables; /* the energy's extra tables, of which only `entries`, `values` and `cotangent` count */
   double scale;  /* the energy's multiple in the problem */
-  /* The results of `NativeSolver.measure`, and their lengths. The first has each sample's `Plan.run_length`. */
+  /* The results of `NativeSolver.measure`, and their lengths. The first has each sample's `Plan.run_length` for
+   * a minimum. */
   const int64_t *const *measures, *lengths;
   /* NULL, or two for each of `NativeSolver.lists`. A minimum that is not differentiable adds each sample's number of
    * items to the first, and those items to the second, as int32. `find_marginals` adds shapes, and reals. */

@@ -227,7 +227,7 @@ class Plan(abc.ABC):
         """The same for the extra tables of the energy's form `for_recurrence` or `with_arrays`."""
         return ()
 
-    def run_length(self, layout: Layout, cache: Cache) -> int:
+    def run_length(self, layout: Layout, cache: Cache, beta: float) -> int:
         """How many entries of the tables a kernel may add up in the model's dtype before it moves to float64."""
         return 1
 

@@ -153,12 +153,15 @@ Parts = Sequence[tuple[Pointwise, float]]
 
 
 def fit_float32(
-    parts: Iterable[Pointwise], extra_may_overflow: Sequence[bool], betas: Iterable[float], run_length: int
+    parts: Iterable[Pointwise],
+    extra_may_overflow: Sequence[bool],
+    betas: Iterable[float],
+    run_length: Callable[[float], int],
 ) -> bool:
     """Whether these float32 tables have digits enough for queries at the `betas`; see `tables_need_float64`.
 
     `extra_may_overflow` says for each of the `extra_tables` whether float32 may lack the range for it. A kernel adds up
-    to `run_length` entries in float32. Tables that are read at points are not made, and not judged.
+    to `run_length(beta)` entries in float32. Tables that are read at points are not made, and not judged.
     """
     judged: list[tuple[TableSummary, bool]] = []
     for part in (pointwise.at() for pointwise in parts if not pointwise.source.points):
@@ -171,4 +174,4 @@ def fit_float32(
             judged.append((TableSummary(table.values, table.extremes, "lattice"), may_overflow))
     if any(may_overflow and not table.is_finite for table, may_overflow in judged):
         return False
-    return not any(tables_need_float64([table for table, _ in judged], beta, run_length) for beta in betas)
+    return not any(tables_need_float64([table for table, _ in judged], beta, run_length(beta)) for beta in betas)

@@ -96,7 +96,8 @@ class Block:
             return self, point, tables
         has_operands = any(part.stands_for for part in tables.values())
         may_overflow = self.plan.operands_may_overflow if has_operands else self.plan.extra_tables_may_overflow
-        if fit_float32(tables.values(), may_overflow, betas, self.plan.run_length(self.layout, self.cache)):
+        run_length = functools.partial(self.plan.run_length, self.layout, self.cache)
+        if fit_float32(tables.values(), may_overflow, betas, run_length):
             return self, point, tables
         return self.in_float64.tabulate(sources, point, betas)
 

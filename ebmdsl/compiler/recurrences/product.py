@@ -130,6 +130,7 @@ class _Product:
         equations = []
         for equation in self._base.equations:
             cases = [case for case in self._cases if case.item is equation.item]
+            cases.sort(key=lambda case: not case.term.entries)  # the first term needs no addition, and starts are rare
             for value, item in self._items[equation.item].items():
                 terms = [term for case in cases for term in self._agreeing(case, value)]
                 energies = tuple(replaced(energy, self._pinned(value)) for energy in equation.energies)

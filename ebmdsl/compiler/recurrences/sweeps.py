@@ -75,7 +75,7 @@ class SweepRenderer(TermRenderer):
         """Computes and stores an item's entries in the current cell. If there is just one, a `variable` may keep it."""
         self.emit(c_comment(f"The {sweep.own.item.name}."))
         with self.scan(sweep.loops, sweep.domain, sweep.lane):
-            total, block = self.variable("value", "sum", "zero_value()"), self.block
+            total = self.variable("value", "sum", "zero_value()")
             for number, terms in enumerate(self.groups(sweep.terms)):
                 self.name_arc(terms[0])
                 with self.outer_loops(terms[0]) as (masks, inner):
@@ -89,7 +89,7 @@ class SweepRenderer(TermRenderer):
                             self._sum_in_turn(text, terms, inner, masks)
                     else:
                         text = self.only_where(masks, self._sum_of(terms))
-                    is_first = self.block is block and not number
+                    is_first = len(terms[0].loops) < 2 and not number
                     self.emit(f"{total} = {text if is_first else f'plus({total}, {text})'};")
             self.check(sweep.energies)
             result, (way, offset) = product_of([total, *self.node(sweep)]), self.place(sweep.own, is_own=True)

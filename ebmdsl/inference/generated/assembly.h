@@ -20,7 +20,9 @@ struct Pass {
   Job job;
   int64_t product; /* the set whose recurrence it runs, which is QUERY_ALL unless sequences are given */
   int has_sample_lanes;
+  double product_states;
   uintptr_t outside;
+  void **gradients; /* by operand, for weights of 1, if both passes have run at once */
 };
 
 /* The address of a pass for this job, which Python builds on first use; 0 if that failed. What Python raises meanwhile
@@ -161,8 +163,47 @@ static int open_pass(const Problem *problem, Pass *pass, int64_t over, double be
     return ((void **)job->operands)[problem->is.given + 1] = agreeing_segments(problem), 1;
   const int64_t given = count_given(problem);
   if (given < problem->samples) return !given && over == QUERY_TRUTH;
-  pass->product = over, pass->has_sample_lanes = group_product(problem, job);
+  pass->product = over, pass->has_sample_lanes = group_product(problem, job, &pass->product_states);
   return add_sequences(problem, job);
+}
+
+/* Memory for the gradients of the real operands that need one. */
+static void **new_gradients(const Problem *problem) {
+  void **gradients = TAKE_ZEROS(problem->scratch, void *, problem->operand_count + 1); /* a product has one more */
+  for (int64_t n = 0; n < problem->is.reals; n++) {
+    if (!problem->is_differentiated[n]) continue;
+    if (problem->is_shared[n]) gradients[n] = TAKE_ZEROS(problem->scratch, double, problem->totals[n]);
+    else gradients[n] = TAKE(problem->scratch, real, problem->totals[n]);
+  }
+  return gradients;
+}
+
+/* Whether a loss's outside pass is to follow each group's inside pass at once, while its states are in the cache. The
+ * weights come later, so each sample must have a gradient of its own, which should be smaller than its states. */
+static int runs_at_once(const Problem *problem, const Pass *pass) {
+  double entries = 0;
+  for (int64_t n = 0; n < problem->is.reals; n++)
+    if (problem->is_differentiated[n]) entries += problem->is_shared[n] ? INFINITY : problem->totals[n];
+  return entries < pass->product_states && pass->job.beta < INF && !problem->is.variables && !problem->extras.lists;
+}
+
+static int run_both_passes(const Problem *problem, Pass *pass, double *values) {
+  double *ones = TAKE(problem->scratch, double, problem->samples);
+  for (int64_t sample = 0; sample < problem->samples; sample++) ones[sample] = 1;
+  pass->job.values = values, pass->gradients = new_gradients(problem);
+  return ((Outside *)pass->outside)(&pass->job, ones, pass->gradients, NULL, NULL);
+}
+
+/* Multiplies each sample's part of the gradients that `run_both_passes` found. */
+static void apply_weights(const Problem *problem, void *const *gradients, const double *weights) {
+  for (int64_t n = 0; n < problem->is.reals; n++)
+    for (int64_t sample = 0; gradients[n] && sample < problem->samples; sample++) {
+      const int64_t *first = problem->job.firsts + n * problem->samples + sample;
+      const int64_t count = (sample + 1 < problem->samples ? first[1] : problem->totals[n]) - *first;
+      real *part = (real *)gradients[n] + *first;
+      for (int64_t at = 0; at < count && weights[sample] != 1; at += LANES)
+        store_first(part + at, (real)weights[sample] * load_first(part + at, count - at), count - at);
+    }
 }
 
 static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differentiable, double *values,
@@ -173,7 +214,8 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
   if (!open_pass(problem, pass, over, beta)) return pass;
   Job *job = &pass->job;
   const int is_traced = problem->extras.lists && !is_differentiable;
-  const uintptr_t address = address_of(problem, pass, is_traced ? TRACE : INSIDE);
+  const int is_at_once = is_differentiable && runs_at_once(problem, pass);
+  const uintptr_t address = address_of(problem, pass, is_traced ? TRACE : is_at_once ? OUTSIDE : INSIDE);
   if (!address || (is_differentiable && !(pass->outside = address_of(problem, pass, OUTSIDE)))) return pass;
   if (is_traced) {
     Slots slots = {.values = values};
@@ -186,13 +228,13 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
       values[sample] = slots.energies[sample];
     }
   } else {
-    if (is_differentiable) {
+    if (is_differentiable && !is_at_once) {
       const uintptr_t measure = address_of(problem, pass, KEPT_SIZE);
       if (!measure) return pass;
       if (((KeptSize *)measure)(job, &job->kept_size)) return NULL;
       job->kept = TAKE(problem->scratch, real, job->kept_size);
     }
-    if (((Inside *)address)(job, values)) return NULL;
+    if (is_at_once ? run_both_passes(problem, pass, values) : ((Inside *)address)(job, values)) return NULL;
     if (!has_digits(problem, job, values)) return values[0] = NAN, pass;
   }
   for (int64_t sample = 0; sample < problem->samples; sample++)
@@ -212,16 +254,12 @@ static void accumulate(real **total, real *values, int64_t count, real scale) {
 static int reduce_backward(Problem *problem, const Pass *pass, const double *weights) {
   Scratch *scratch = problem->scratch;
   const int64_t given = problem->is.given, *totals = problem->totals;
-  void **gradients = TAKE_ZEROS(scratch, void *, problem->operand_count + 1); /* a product has one more */
-  for (int64_t n = 0; n < problem->is.reals; n++) {
-    if (!problem->is_differentiated[n]) continue;
-    if (problem->is_shared[n]) gradients[n] = TAKE_ZEROS(scratch, double, totals[n]);
-    else gradients[n] = TAKE(scratch, real, totals[n]);
-  }
+  void **gradients = pass->gradients ? pass->gradients : new_gradients(problem);
   if (problem->is.variables) gradients[given] = TAKE(scratch, real, totals[given]);
   for (int64_t n = 0; n < problem->is.outputs; n++)
     if (problem->assigned[n].has_gradient) gradients[given + 1 + n] = TAKE(scratch, real, totals[given + 1 + n]);
-  if (((Outside *)pass->outside)(&pass->job, weights, gradients, NULL, NULL)) return 0;
+  if (pass->gradients) apply_weights(problem, gradients, weights);
+  else if (((Outside *)pass->outside)(&pass->job, weights, gradients, NULL, NULL)) return 0;
 
   for (int64_t n = 0; n < problem->is.reals; n++) {
     if (!gradients[n]) continue;

@@ -14,6 +14,7 @@
 /* limits.py has their values and their meanings. */
 typedef struct {
   int64_t number, integer, minimum_length, free_energy, free_energy_a_step, spare_arcs, growth, traced_arcs;
+  int64_t product_lane_states;
 } Limits;
 
 enum { SPELLS_NOTHING, SPELLS_SEQUENCE, SPELLS_SPANS };

@@ -261,6 +261,8 @@ static void outside(Run *run, i64 first, void *const *arguments) {
   Frame *f = &run->frame;
   if (open_group(run, first, FOR_OUTSIDE)) add_up_ends(run);
   else solve_group(run);
+  for (int lane = 0; lane < run->count && run->job->values; lane++)
+    run->job->values[run->samples[lane]] = value_in(run, lane);
   for (int lane = 0; lane < LANES; lane++) {
     const int own = HAS_SAMPLE_LANES ? lane : 0;
     f->sample_weights[lane] = own < run->count && isfinite(value_in(run, own)) ? weights[run->samples[own]] : 0;

@@ -14,6 +14,7 @@ typedef struct {
                            * group in turn, for the way back */
   int64_t kept_size;
   const double *unerring; /* [samples], with EBM_WRONG: the errors of a derivation that is not wrong */
+  double *values;         /* [samples], for the outside pass to set as the inside one would; or null */
 } Job;
 
 /* Where the way back writes its derivations. */

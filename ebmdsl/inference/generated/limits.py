@@ -23,6 +23,8 @@ class Limits(NamedTuple):
     spare_arcs: int = 8
     growth: int = 4
     traced_arcs: int = 1 << 26  # of all derivations together
+    # A product with more states in one sample has enough positions to fill the lanes, and is better kept in the cache.
+    product_lane_states: int = 1 << 17
 
     def largest_free_energy(self, length: int) -> int:
         """The limit for a lattice whose axes add up to this length."""

@@ -32,6 +32,7 @@ _JOB = Struct(
     kept=Out(REAL, optional=True),
     kept_size=INT64,
     unerring=In(np.float64, optional=True),
+    values=Out(np.float64, optional=True),
 )
 _SLOTS = Struct(
     "Slots",
@@ -106,7 +107,7 @@ def _grouping(sizes: Sizes) -> tuple[str, list[Array]]:
     space = sizes.space
     if _grouping not in sizes.cache:
         count, order, together = space.batch.count, np.arange(space.batch.count), np.ones(1, np.int64)
-        if sizes.recurrence.has_sample_lanes and count > 1:
+        if sizes.may_share_lanes and count > 1:
             axes, states = np.array(sizes.held_axes, np.int64), sizes.held_states.astype(np.int64)
             _GROUPING.call(_GROUP_LANES, count, len(axes), axes, states, order, together)
         groups = np.arange(count) // together
@@ -142,6 +143,7 @@ class _Call:
                 kept=np.empty(kept_size, job.dtype) if kept_size else None,
                 kept_size=kept_size,
                 unerring=job.unerring,
+                values=None,
             )
             for order, kept_size in zip(self._orders, kept_sizes, strict=True)
         ]

@@ -14,6 +14,7 @@ from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.inference.chart.space import ChartSpace
+from ebmdsl.inference.generated.limits import limits_of
 from ebmdsl.program.recurrence import Recurrence
 
 _STEPS_A_THREAD = 1 << 23  # with fewer, leaving the one native call costs more than the thread saves
@@ -43,6 +44,7 @@ class Sizes:
         self.has_empty_part: list[bool] = (sizes.min(1) == 0).tolist()
         self.states = space.measure.settings * space.measure.places
         self.held_axes, self.held_states = list(space.measure.axes), self.states  # roughly what a pass stores
+        self.may_share_lanes = recurrence.has_sample_lanes
         self.sequences: Array | None = None  # the last operand of a product
         self.cache: dict[Any, Any] = {}  # for what a back end works out from these alone
         self.longest = int(longest.max())
@@ -61,6 +63,8 @@ class Sizes:
         other.held_states = self.states * positions
         if axis is not None:
             other.held_states = other.held_states // np.maximum(other.held_axes.pop(axis), 1) * 2
+        most = limits_of(self.recurrence, self.space.batch.dtype).product_lane_states
+        other.may_share_lanes &= bool(other.held_states.max() <= most)
         return other
 
     @functools.cached_property

@@ -106,9 +106,12 @@ class RecurrencePlan(Plan):
         sizes = [batch.data.sizes[name] for name in self.lattice.sizes or ()]
         return any(n.item(n.argmax()) > LONGEST_IN_FLOAT32 for n in sizes if len(n)) and self.runs_recurrence(batch)
 
-    def run_length(self, layout: Layout, cache: Cache) -> int:
+    def run_length(self, layout: Layout, cache: Cache, beta: float) -> int:
+        """A recurrence's sums keep their exponents apart, so only its minima lose digits along a path."""
         sizes = self._sizes(layout, cache) if self.runs_recurrence(layout.batch) else None
-        return sizes.longest if sizes else self.listed_run_length(layout, cache)
+        if sizes is None:
+            return self.listed_run_length(layout, cache)
+        return sizes.longest if beta == np.inf else 1
 
     @functools.cached_property
     def _as_chart(self) -> Lattice:

@@ -37,22 +37,23 @@ static int add_sequences(const Problem *problem, Job *job) {
   return 1;
 }
 
-/* Orders the job's samples for the product with their sequences. Returns whether they are to share vectors. */
-static int group_product(const Problem *problem, Job *job) {
+/* Orders the job's samples for the product with their sequences, and counts its states roughly. Returns whether the
+ * samples are to share vectors. `Sizes.of_product` does the same. */
+static int group_product(const Problem *problem, Job *job, double *all_states) {
   Scratch *scratch = problem->scratch;
   const Settings is = problem->is;
-  const int64_t *lengths = problem->extras.sequence_lengths, **axes = TAKE(scratch, const int64_t *, is.axes + 1);
+  const int64_t **axes = TAKE(scratch, const int64_t *, is.axes + 1);
   int64_t *order = TAKE(scratch, int64_t, problem->samples), *states = TAKE(scratch, int64_t, problem->samples);
-  int64_t *positions = TAKE(scratch, int64_t, problem->samples);
+  int64_t *positions = TAKE(scratch, int64_t, problem->samples), may_share = is.has_sample_lanes;
   memcpy(axes, problem->lengths + is.variables, is.axes * sizeof *axes);
   for (int64_t sample = 0; sample < problem->samples; sample++) {
-    order[sample] = sample, positions[sample] = lengths[sample] + 1;
+    order[sample] = sample, positions[sample] = problem->extras.sequence_lengths[sample] + 1;
     states[sample] = problem->states[sample] * positions[sample];
     if (is.label_axis < is.axes && states[sample]) states[sample] = states[sample] / axes[is.label_axis][sample] * 2;
+    *all_states += states[sample], may_share &= states[sample] <= is.limits.product_lane_states;
   }
   axes[is.label_axis] = positions, job->order = order;
-  const int64_t rank = is.axes + (is.label_axis == is.axes);
-  return is.has_sample_lanes && fill_lanes(scratch, order, problem->samples, axes, rank, states);
+  return may_share && fill_lanes(scratch, order, problem->samples, axes, is.axes + (is.label_axis == is.axes), states);
 }
 
 /* Spans. The problem's one output has a row for each segment, and the layout a position for each token. */

@@ -223,12 +223,13 @@ static int start_queries(Session *session, const Query *queries, int64_t count) 
     if (!EBM_DOUBLE && (range.has_inf || range.is_invalid) && term->may_overflow) return EBM_DECLINED;
     session->tables[n].cotangent = session->tables[n].kept = NULL;
   }
-  int64_t run_length = 1;
+  int64_t run_length = 1; /* of a minimum */
   if (model->measure != NO_SLOT)
     run_length = greatest_extent(~0, session->frames[model->measure].indices, session->group.count);
   for (int64_t n = 0; n < count && !EBM_DOUBLE; n++)
     if ((!n || queries[n].sharpness != queries[n - 1].sharpness) &&
-        tables_need_float64(session->summaries, model->term_count, queries[n].sharpness, run_length))
+        tables_need_float64(session->summaries, model->term_count, queries[n].sharpness,
+                            queries[n].beta < INF ? 1 : run_length))
       return EBM_DECLINED;
   session->layout =
       lay_out(session->scratch, &session->group, session->variables, model->variable_count, model->extents);
