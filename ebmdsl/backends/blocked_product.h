@@ -11,6 +11,7 @@
 #define BLOCK_DEPTH (16384 / (2 * VECTOR_BYTES))
 #define BLOCK_ROWS (32 * TILE_ROWS)
 #define BLOCK_COLUMNS 1024
+#define ROWS_PACKED_AT_ONCE 32 /* so that their cache lines and pages serve a whole panel */
 /* The packing is repaid if no side is shorter than the first of these, and neither the columns nor both other
  * sides are as short as the second. */
 #define SHORTEST_BLOCKED_SIDE 32
@@ -45,11 +46,15 @@ static void pack_rows(Matrix x, real *out, int64_t step) {
 static void pack_panels(Matrix x, real *out, int64_t width) {
   const int64_t step = (width + LANES - 1) / LANES * LANES;
   for (int64_t column = 0; column < x.columns; column += width, out += x.rows * step)
-    for (int64_t first = 0; first < width; first += LANES)
-      if (column + first < x.columns)
-        pack_rows(part_of(x, 0, x.rows, column + first, at_most(width - first, LANES)), out + first, step);
-      else
-        for (int64_t k = 0; k < x.rows; k++) store_first(out + k * step + first, splat(0), LANES);
+    for (int64_t top = 0; top < x.rows; top += ROWS_PACKED_AT_ONCE)
+      for (int64_t first = 0; first < width; first += LANES) {
+        real *to = out + top * step + first;
+        if (column + first < x.columns)
+          pack_rows(part_of(x, top, ROWS_PACKED_AT_ONCE, column + first, at_most(width - first, LANES)), to, step);
+        else
+          for (int64_t k = 0; k < at_most(x.rows - top, ROWS_PACKED_AT_ONCE); k++)
+            store_first(to + k * step, splat(0), LANES);
+      }
 }
 
 INLINE int suits_blocking(Matrix a, Matrix b) {
@@ -59,7 +64,7 @@ INLINE int suits_blocking(Matrix a, Matrix b) {
 }
 
 /* out = a @ b, or with `adds` out += that. */
-static void blocked_product(Scratch *scratch, Matrix a, Matrix b, real *out, int adds) {
+static __attribute__((unused)) void blocked_product(Scratch *scratch, Matrix a, Matrix b, real *out, int adds) {
   enum { SLIVER = (TILE_ROWS + LANES - 1) / LANES * LANES };
   const int64_t depth = at_most(b.rows, BLOCK_DEPTH);
   real *slivers = TAKE(scratch, real, BLOCK_ROWS / TILE_ROWS * SLIVER * depth);

@@ -20,8 +20,8 @@ _THIN_SIDES, _LEAST_THIN_WORK = range(12, 65), 1 << 20
 # Skipping zeros pays where about this many rows, spread evenly, have at most this share of nonzero entries.
 _ROWS_SAMPLED, _MOST_NONZERO_SHARE = 32, 0.33
 
-_MATRIX = Struct("Matrix", rows=INT64, columns=INT64, row_step=INT64, column_step=INT64, at=In(REAL, strided=True))
-_THIN_PRODUCT = Function("ebm_thin_product", left=_MATRIX, right=_MATRIX, out=Out(REAL))
+MATRIX = Struct("Matrix", rows=INT64, columns=INT64, row_step=INT64, column_step=INT64, at=In(REAL, strided=True))
+_THIN_PRODUCT = Function("ebm_thin_product", left=MATRIX, right=MATRIX, out=Out(REAL))
 # The result goes to `tall`, or to `small` if `backward`.
 # `large` is [rows, depth], `small` is [depth, columns], and `tall` is [rows, columns].
 _MOSTLY_ZERO = Struct(
@@ -208,7 +208,7 @@ class NativeKernels(Kernels):
     def _pack_matrix(self, matrix: Array) -> Packed:
         (rows, columns), (row_step, column_step) = matrix.shape, (step // matrix.itemsize for step in matrix.strides)
         return self._products.pack(
-            _MATRIX, rows=rows, columns=columns, row_step=row_step, column_step=column_step, at=matrix
+            MATRIX, rows=rows, columns=columns, row_step=row_step, column_step=column_step, at=matrix
         )
 
     def _pack_entries(self, product: EntryProduct, rows: int, width: int) -> Packed:

@@ -55,15 +55,19 @@ class GeneralSolver(DiscreteSolver, Protocol):
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
         """The `count` best settings of the outputs, with the latents summed out at `latent_beta`."""
 
-    def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
-        """The configuration after some sweeps of Gibbs sampling from `labels`."""
-
     def estimate(self, over: Over, beta: float) -> Outcome:
         """As `Problem.estimate`."""
         return without_error(self.reduce(over, beta))
 
     def estimate_limits(self, over: Over, beta: float, chosen: Array) -> Outcome:
         """The `free_energy_bounds` of those chosen samples whose values are mere estimates."""
+
+
+class _Walker(Protocol):
+    """A solver for any graph that has its factors listed."""
+
+    def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
+        """The configuration after some sweeps of Gibbs sampling from `labels`."""
 
 
 class SolverChoice(Protocol):
@@ -114,13 +118,19 @@ class DiscreteProblem(Problem):
             return self.solver.reduce(query.configurations, query.beta, differentiable, query.side)
 
         def walked(labels: Array | None) -> Array:
-            """Gibbs sweeps from the last evaluation's `labels` if the query is persistent, or else from the data's."""
-            if labels is None or not query.persistent or not self._is_configuration(labels):
-                (start,) = self.solver.draw("truth", 1, 1, [random_state.random] * self.layout.batch.count)
-                labels = self.require_possible(start, "truth").labels
-            return self._general_solver.walk(labels, query.steps, random_state.random)
+            goes_on = query.persistent and self._is_configuration(labels)
+            return self._walked(query, labels if goes_on else None, random_state)
 
         return self.solver.score(random_state.draw(query, walked))
+
+    def _walked(self, query: Query, labels: Array | None, random_state: RandomState) -> Array:
+        """The query's Gibbs sweeps from the last evaluation's `labels`, or for None from the data's."""
+        if labels is None:
+            labels = self.require_possible(self._drawn_start(random_state), "truth").labels
+        return cast(_Walker, self._general_solver).walk(labels, query.steps, random_state.random)
+
+    def _drawn_start(self, random_state: RandomState) -> Outcome:
+        return self.solver.draw("truth", 1, 1, [random_state.random] * self.layout.batch.count)[0]
 
     def _is_configuration(self, labels: Any) -> bool:
         """Whether `labels`, which may come from a checkpoint, has a valid label for each position."""

@@ -14,6 +14,7 @@ from ebmdsl.backends.interface import Array
 # Takes a weight for each sample and the plan's own kind of gradient, and adds to that.
 # It returns False if time ran out.
 Pullback = Callable[[Array, Any], bool | None]
+BEATEN_BY = 1e-3  # an approximate value that is above its ceiling by less may be so by rounding
 
 
 @dataclass(frozen=True)

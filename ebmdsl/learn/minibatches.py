@@ -19,7 +19,7 @@ from ebmdsl.errors import NumericError
 from ebmdsl.inference.plan import Plan
 from ebmdsl.learn.corpus import Corpus, Job, Result, Samples
 from ebmdsl.learn.penalty import Penalty
-from ebmdsl.learn.state import Resumable, State
+from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import retry_on_oom
@@ -39,7 +39,6 @@ class Minibatches:
     Attributes:
         samples: The indices in the corpus of all samples, in the order of the minibatches.
         starts: Where each minibatch starts in `samples`, and where the last one ends.
-        with_random_state: Every minibatch, if the loss draws at random; otherwise none.
     """
 
     def __init__(
@@ -48,20 +47,32 @@ class Minibatches:
         count = math.ceil(corpus.count / size)
         self.starts = ops.starts((corpus.count // count + (np.arange(count) < corpus.count % count))[:most])
         self._corpus, self.samples = corpus, random.permutation(corpus.count)[: self.starts[-1]]
-        self._prepared: dict[int, Samples] = {}
-        self.with_random_state: list[SamplesWithRandomState] = []
-        if corpus.shard is None or loss.is_random:  # shards are shuffled into all the minibatches in one pass
-            parts = corpus.subsets(np.split(self.samples, self.starts[1:-1]))
-            if loss.is_random:
-                self.with_random_state = [SamplesWithRandomState(part, loss.queries) for part in parts]
-            self._prepared = dict(enumerate(self.with_random_state or parts))
+        self._loss, self._prepared = loss, dict[int, Samples]()
+        if corpus.shard is None:  # shards are shuffled into all the minibatches in one pass
+            self._prepared = dict(enumerate(self._subsets(np.split(self.samples, self.starts[1:-1]))))
+
+    def _subsets(self, groups: Sequence[Array]) -> Sequence[Samples]:
+        parts = self._corpus.subsets(groups)
+        return [SamplesWithRandomState(part, self._loss.queries) for part in parts] if self._loss.is_random else parts
+
+    def state(self) -> list[State]:
+        """The random state of each minibatch, if the loss draws at random."""
+        parts = map(self._prepared.get, range(len(self) if self._loss.is_random else 0))
+        return [part.state() if isinstance(part, SamplesWithRandomState) else {} for part in parts]
+
+    def restore(self, states: Sequence[State]) -> None:
+        """Takes back the result of `state`."""
+        require(len(states) == (len(self) if self._loss.is_random else 0))
+        for number, state in enumerate(states):
+            if state and isinstance(part := self[number], SamplesWithRandomState):
+                part.restore(state)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
 
     def __getitem__(self, number: int) -> Samples:
         if number not in self._prepared:
-            (self._prepared[number],) = self._corpus.subsets([self.samples[slice(*self.starts[number : number + 2])]])
+            (self._prepared[number],) = self._subsets([self.samples[slice(*self.starts[number : number + 2])]])
         return self._prepared[number]
 
     def weights(self) -> Array:
@@ -132,7 +143,7 @@ def native_data_of(shard: Prepared | None, loss: Loss, point: ParameterValues) -
     return (plan, shard.batch) if has_oracle(plan, shard.batch, loss) else None
 
 
-class GradientOracle:
+class GradientOracle(Resumable):
     """Gives a minibatch's loss and gradient at `point`, a copy of `start` that the optimiser changes in place.
 
     Args:
@@ -158,6 +169,26 @@ class GradientOracle:
         self._sparse = _SparseGradientJob(objective, self.point, frozen) if is_sparse else None
         self._decay = None if is_sparse or penalty is None or penalty.l2 is None else 2 * penalty.l2
         self.native = open_oracle(*native_data, objective.loss, start, self.point.flat) if native_data else None
+
+    def state(self) -> State:
+        """The random state of the steps in C."""
+        return {"carried": [array.view(f"i{array.itemsize}") for array in self._carried]}
+
+    def restore(self, state: State) -> None:
+        # A run may resume on a back end that takes the other path, whose Markov chains then start anew.
+        if state["carried"] and self._carried:
+            for array, stored in zip(self.state()["carried"], state["carried"], strict=True):
+                array[:] = like(array, stored)
+
+    @property
+    def _carried(self) -> Sequence[Array]:
+        return self.native.route.carried if self.native and self.native.route else ()
+
+    def after_native_steps(self) -> None:
+        """Must follow each run of steps in C, which have changed `point` and may have been approximate."""
+        self.point.forget_derived()
+        if self.native and self.native.route:
+            self.objective.report_exactness([self.native.route.exactness()])
 
     def gradient(self, minibatch: Samples, scale: float) -> tuple[float, Indices, Array]:
         """Returns `scale` times the minibatch's weighted loss, and its gradient as indices and values.

@@ -142,8 +142,7 @@ class Optimiser:
 
         Nets stay in Python, where their products go to BLAS a whole minibatch at a time.
         """
-        loss = self._objective.loss
-        return None if self._net_weights or loss.is_random else native_data_of(self._data.shard, loss, self.start)
+        return None if self._net_weights else native_data_of(self._data.shard, self._objective.loss, self.start)
 
     @property
     def _batch_size(self) -> int:

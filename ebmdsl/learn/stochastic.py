@@ -330,12 +330,13 @@ class Epochs(Resumable):
         self.rate = rate
 
     def state(self) -> State:
-        return super().state() | {"chances": [part.state() for part in self._descent.minibatches.with_random_state]}
+        return super().state() | {"chances": self._descent.minibatches.state(), "oracle": self._descent.oracle.state()}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        for part, random_state in zip(self._descent.minibatches.with_random_state, state["chances"], strict=True):
-            part.restore(random_state)
+        self._descent.minibatches.restore(state["chances"])
+        if "oracle" in state:
+            self._descent.oracle.restore(state["oracle"])
 
     def result(self) -> Array:
         """The point, or averaged point, after the epochs so far."""

@@ -1,5 +1,6 @@
 """Two monitors of a training run: early stopping on the validation metrics, and a warning of a collapsed energy."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
@@ -13,6 +14,7 @@ from ebmdsl.errors import EbmError, warn
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.state import Resumable
 from ebmdsl.runtime.block import Block
+from ebmdsl.runtime.blocking import table_bytes
 from ebmdsl.runtime.device_memory import each_block
 from ebmdsl.runtime.parameters import ParameterValues
 from ebmdsl.runtime.prepared import Prepared
@@ -20,6 +22,8 @@ from ebmdsl.runtime.prepared import Prepared
 _MONITORED_SAMPLES, _DRAWS = 8, 4  # the samples to measure the gap on, and the random configurations of each
 # The surface is flat if the energy gap has shrunk to this fraction of its largest value, or ends below this energy.
 _FLAT_FRACTION, _FLAT_GAP = 1e-3, 1e-5
+# Smaller tables go to the NumPy program. A run whose steps are native calls needs no other generated loops.
+_FEW_BYTES = 1 << 22
 
 
 class EarlyStopping(Resumable):
@@ -91,6 +95,9 @@ def _energy_gaps_of_shards(point: ParameterValues, shards: Iterable[Prepared], t
 
 def _energy_gaps(block: Block, point: ParameterValues) -> Array:
     """The gaps of a few random configurations of each sample; none if the model has only one configuration."""
+    batch, plan = block.batch, block.plan
+    if batch.is_fused and not batch.is_on_device and plan.has_factor_tables and table_bytes(plan, batch) < _FEW_BYTES:
+        block = Block(plan, dataclasses.replace(batch, is_fused=False))
     problem = block.energy(point)
     if block.plan.has_factor_tables and problem.layout.counts.max(initial=0) < 2:
         return np.zeros(0)

@@ -16,7 +16,7 @@ import numpy as np
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import NumericError
 from ebmdsl.inference.derived import NeedsFloat64
-from ebmdsl.inference.outcome import Exactness
+from ebmdsl.inference.outcome import BEATEN_BY, Exactness
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.block_queries import Answered, BlockQueries
@@ -94,7 +94,7 @@ def _capped(queries: BlockQueries, query: Query, answer: Answered) -> Answered:
         queries.answered(problem, ceiling).backward(weights * is_capped)
         answer.backward(weights * ~is_capped)
 
-    return Answered(values, answer.outcome, backward, int((answer.values > values + 1e-3).sum()))
+    return Answered(values, answer.outcome, backward, int((answer.values > values + BEATEN_BY).sum()))
 
 
 def _impossible_samples(queries: BlockQueries, answers: Sequence[tuple[Query, Answered]], strict: bool) -> Array:

@@ -12,6 +12,7 @@ import pytest
 from ebmdsl.backends import c_compiler, interrupts
 from ebmdsl.backends.build import build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Int64s, Library, Out, Scalar, Struct
+from ebmdsl.inference.dense.kernels.native import ROUTE
 from tests.support.c_sources import modules, sources
 
 FLOAT32 = np.dtype(np.float32)
@@ -95,6 +96,12 @@ def test_every_declaration_matches_the_c():
     defined = {name for source in sources().values() for _, name, _ in PROTOTYPE.findall(source)}
     assert defined == {*declared(), "ebm_connect"}
     assert {name: found for name, source in sources().items() if (found := complaints(source, declared()))} == {}
+
+
+def test_the_route_of_dense_models_matches_the_c():
+    """The driver takes it as bytes, so a stand-in gives it a type."""
+    source = sources()["dense_driver.c"] + "void ebm_routed(const DenseRoute *route) {}"
+    assert complaints(source, declared() | {"ebm_routed": Function("ebm_routed", is_void=True, route=ROUTE)}) is None
 
 
 TOY = """#include <stddef.h>

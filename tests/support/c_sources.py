@@ -33,6 +33,7 @@ def sources():
     found["real_driver.c"] = driver_source(FLOAT32, "inference/continuous/kernels/assembly.h", chooses_points=True)
     found["widened.c"] = widened_source()
     found["graph_driver.c"] = driver_source(FLOAT32, "inference/graph/kernels/assembly.h")
+    found["dense_driver.c"] = driver_source(FLOAT32, "inference/dense/kernels/assembly.h")
     found |= optimiser_sources(FLOAT32) | {"counts.c": counts_in_c.source(FLOAT32)}
     found["counts_sequential.c"] = counts_in_c.sequential_source()
     for module in modules("ebmdsl/inference/*/kernels/__init__.py"):

@@ -63,8 +63,8 @@ def assert_same(found, expected):
         assert found.params[name].tolist() == expected.params[name].tolist()
 
 
-def assert_resumes(source, data, options, path, epoch=4, backend="c"):
-    unbroken, broken, resumed = (ebmdsl.compile(source=source, backend=backend) for _ in range(3))
+def assert_resumes(source, data, options, path, epoch=4, backend="c", **opening):
+    unbroken, broken, resumed = (ebmdsl.compile(source=source, backend=backend, **opening) for _ in range(3))
     unbroken.fit(data, **options)
     with pytest.raises(KeyboardInterrupt), pytest.warns(ebmdsl.EbmWarning, match=f"goes on after epoch {epoch - 1}"):
         broken.fit(data, **options, checkpoint=path, callback=interrupting(epoch))

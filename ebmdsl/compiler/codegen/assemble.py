@@ -228,7 +228,7 @@ class _Assembler:
         return dataclasses.replace(
             tables,
             terms=tuple(_record(term, own, None, False) for term, own in zip(listed, values, strict=True)),
-            stage=self.function(f"{stage}_arrays", "The energy, with whole arrays for its terms.", function),
+            stage=self.function(f"{stage}_arrays", "The energy, with whole arrays for its terms.", function, "tables"),
             arrays=records.ArrayTerms(tuple(term_records), indices, tuple(shapes)),
         )
 

@@ -36,7 +36,7 @@ class Coupling(abc.ABC):
         self.placement, self.variables, self._values, self._kernels = placement, placement.variables, values, kernels
         self.is_symmetric = placement.is_within_a_variable
         self.sides = (1,) if self.is_symmetric else (0, 1)  # those that it has a field for
-        self.has_diagonal = self.is_symmetric and bool(placement.pattern.diagonal().any())
+        self.has_diagonal = placement.has_diagonal
 
     @property
     def is_shared(self) -> bool:

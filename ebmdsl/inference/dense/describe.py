@@ -8,8 +8,6 @@ import functools
 import itertools
 import math
 
-import numpy as np
-
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference import ais
 from ebmdsl.inference.dense import routing, sweeps
@@ -30,8 +28,7 @@ class DenseReport(Report):
         super().__init__(program)
         self._options, self._wiring, self._entry_bytes = options, wiring, probes.no_samples.dtype.itemsize
         self._general = functools.cache(lambda: general.report(probes))
-        self._everything = np.ones((1, wiring.size), bool)
-        self._latents = np.concatenate([np.full(v.elements, not v.is_output) for v in wiring.variables])[None]
+        self._everything, self._latents = wiring.everything, wiring.latents
 
     def energy(self) -> list[str]:
         assert self.program.energy.with_arrays is not None
@@ -79,12 +76,12 @@ class DenseReport(Report):
         options = self._options
         if not is_free.any():
             return "the energy of the labels; exact"
-        if self._wiring.are_independent(is_free)[0]:
-            return "in closed form, since the latents are independent given the labels; exact"
         named = options.method_for(beta)
-        if named == "exact" or (named == "auto" and self._is_narrow(is_free)):
-            return f"{_LISTED}elimination; exact where it fits"
-        match routing.method_for(self._wiring, options, beta, differentiable, side):
+        match routing.choose(self._wiring, options, is_free, self._entry_bytes, beta, differentiable, side):
+            case "closed_form":
+                return "in closed form, since the latents are independent given the labels; exact"
+            case "elimination":
+                return f"{_LISTED}elimination; exact where it fits"
             case "anneal":
                 return f"annealing ({options.iterations or sweeps.ANNEALING_SWEEPS} sweeps), then descent; approximate"
             case "local":

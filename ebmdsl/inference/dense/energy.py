@@ -112,8 +112,7 @@ class DenseEnergy:
 
 def _can_stay_apart(placement: Placement, label_table: Array) -> bool:
     """Whether a product's weights need not be multiplied by its table over the labels."""
-    is_symmetric = not placement.is_within_a_variable or np.array_equal(label_table, label_table.T)
-    return is_symmetric and bool(np.isfinite(label_table).all())
+    return placement.is_symmetric == placement.is_within_a_variable and bool(np.isfinite(label_table).all())
 
 
 class DenseGradient:

@@ -17,10 +17,10 @@ from ebmdsl.inference.dense.problem import DenseProblem
 from ebmdsl.inference.dense.routing import are_narrow
 from ebmdsl.inference.dense.wiring import Wiring
 from ebmdsl.inference.discrete_plan import DiscretePlan
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
 
 if TYPE_CHECKING:
-    from ebmdsl.backends.interface import Array
+    from ebmdsl.backends.interface import Array, Kernels
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.discrete import DiscreteSolver
     from ebmdsl.inference.layout import FactorTables, Layout, Widths
@@ -31,8 +31,12 @@ if TYPE_CHECKING:
     from ebmdsl.inference.tables import Parts
     from ebmdsl.program.program import ArrayTerms, Tables
 
-# Each block makes passes over the matrices and their gradients, so a thread needs many samples to gain.
-_BLOCK_POLICY = BlockPolicy(thread_scale=2)
+# Each block makes passes over the matrices and their gradients, so a thread needs many samples to gain: this many
+# entries of beliefs, or as many as the matrices have. Until then, the threads share a block's native call.
+_THREAD_ENTRIES = 1 << 18
+# The native call takes as many samples at once as have so many entries, or as many as the matrices; up to a limit.
+_GROUP_ENTRIES, _MOST_GROUP_ENTRIES = 1 << 16, 1 << 23
+_BELIEFS_IN_AN_ENTRY = 4  # as work that generated code saves: NumPy is less slow at these than at tables
 _MOST_LISTED_ENTRIES = 2048  # that a sample counts as having, since small blocks would repeat those passes
 
 
@@ -71,7 +75,37 @@ class DensePlan(DiscretePlan):
         return DenseProblem(self, self.wiring(layout.batch), layout, cache, parts, tabulate)
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
-        return _BLOCK_POLICY
+        scale = 2 * max(self._matrix_entries(widths, varies_by_sample=False) / _THREAD_ENTRIES, 1)
+        return BlockPolicy(thread_scale=scale, threads_share_a_block=True)
+
+    def _elements(self, name: str) -> int:
+        return math.prod(map(int, self.program.schema.field(name).shape))
+
+    def _matrix_entries(self, widths: Widths, varies_by_sample: bool) -> int:
+        """Those of the matrices that the samples share, or of those that one sample has."""
+        terms = [t for t in self.array_terms.terms if len(t.variables) > 1 and t.varies_by_sample == varies_by_sample]
+        return sum(
+            math.prod(self._elements(name) * (1 if term.is_weighted else widths[name]) for name in term.variables)
+            for term in terms
+        )
+
+    def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
+        terms = [term for source in sources for term in (source.with_arrays or source).terms]
+        if any(len(term.variables) > 1 or term.sums for term in terms):
+            return None
+        from ebmdsl.inference.dense import assembly
+
+        elements = [self._elements(name) for name in widths]
+        each = sum(elements) * max(widths.values()) + self._matrix_entries(widths, varies_by_sample=True)
+        entries = min(max(self._matrix_entries(widths, varies_by_sample=False), _GROUP_ENTRIES), _MOST_GROUP_ENTRIES)
+        return NativeSolver(
+            assembly.HEADER,
+            tuple,
+            ("all", "truth", "samples", "flips"),
+            group_rows=max(entries // each, 1) * max(elements),
+            reads_arrays=True,
+            route=lambda batch, *asked: assembly.route(self.wiring(batch), batch, *asked),
+        )
 
     def table_bytes(self, batch: Batch) -> Array | None:
         wiring = self.wiring(batch)
@@ -81,11 +115,14 @@ class DensePlan(DiscretePlan):
         return np.asarray(np.maximum(self._computed_entries(batch), entries) * batch.dtype.itemsize)
 
     def evaluated_bytes(self, batch: Batch) -> int | None:
-        if not self.wiring(batch).is_large:  # its pairs may be listed
+        if not (wiring := self.wiring(batch)).is_large:  # its pairs may be listed
             return None
-        # The solver's own arrays of beliefs do not count, since no generated loop makes them.
         shared = sum(math.prod(map(batch.vocabulary.extent, shape)) for shape in self.program.parameter_shapes)
-        return max(int(self._computed_entries(batch).sum()), shared) * batch.dtype.itemsize
+        beliefs = batch.count * sum(variable.elements * variable.width for variable in wiring.variables)
+        return (
+            max(int(self._computed_entries(batch).sum()), shared, beliefs // _BELIEFS_IN_AN_ENTRY)
+            * batch.dtype.itemsize
+        )
 
     def _computed_entries(self, batch: Batch) -> Array:
         """For each sample, the entries of the largest array that is computed for it alone."""

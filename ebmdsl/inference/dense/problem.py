@@ -69,6 +69,14 @@ class DenseProblem(DiscreteProblem):
     def _general_solver(self) -> GeneralSolver:
         return self.solver
 
+    def _walked(self, query: Query, labels: Array | None, random_state: RandomState) -> Array:
+        keys = (counters := random_state.keys(self.layout.batch.data.numbers)).copy()
+        counters += 1
+        if labels is None:
+            start = self.solver.chain_start(keys) or self._drawn_start(random_state)
+            labels = self.require_possible(start, "truth").labels
+        return self.solver.run_chains(labels, query.steps, keys)
+
     def conditionals(self, beta: float) -> Conditionals | None:
         if not has_conditionals(task := self.solver.task("truth")):
             return None

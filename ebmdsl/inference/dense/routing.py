@@ -12,12 +12,40 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference.dense.wiring import Wiring
 from ebmdsl.inference.options import Inference, Side
 
-Method = Literal["listing", "anneal", "local", "mean_field", "gibbs", "ais"]
+Method = Literal["closed_form", "elimination", "listing", "anneal", "local", "mean_field", "gibbs", "ais"]
 
 
 def are_narrow(wiring: Wiring, options: Inference, is_free: Array, entry_bytes: int) -> Array:
     """For each row of marks [rows, elements], whether it is narrow."""
     return wiring.may_be_narrow(is_free, options.megabytes * 2**20 / entry_bytes)
+
+
+def choose(
+    wiring: Wiring,
+    options: Inference,
+    is_free: Array,
+    entry_bytes: int,
+    beta: float,
+    differentiable: bool,
+    side: Side | None,
+) -> Method | None:
+    """The method for all rows of marks [rows, elements]; None if they need different ones."""
+    if (is_closed := wiring.are_independent(is_free)).any():
+        return "closed_form" if is_closed.all() else None
+    named = options.method_for(beta)
+    if named == "exact":
+        return "elimination"
+    if named == "auto" and (is_narrow := are_narrow(wiring, options, is_free, entry_bytes)).any():
+        return "elimination" if is_narrow.all() else None
+    return method_for(wiring, options, beta, differentiable, side)
+
+
+def chain_start(wiring: Wiring, options: Inference, is_free: Array, entry_bytes: int) -> Method:
+    """The method for the beliefs given the labels, from which a Markov chain draws its first configuration."""
+    method = choose(wiring, options, is_free, entry_bytes, 1, True, "upper")
+    return (
+        "listing" if method is None or method == "elimination" else method if method == "closed_form" else "mean_field"
+    )
 
 
 def method_for(wiring: Wiring, options: Inference, beta: float, differentiable: bool, side: Side | None) -> Method:

@@ -18,7 +18,7 @@ from ebmdsl.inference.dense import routing, sweeps
 from ebmdsl.inference.dense.energy import DenseEnergy, DenseGradient
 from ebmdsl.inference.dense.listing import ChunkQuery, Listing, SolverMaker
 from ebmdsl.inference.dense.state import State
-from ebmdsl.inference.dense.task import RandomBits, Task, random_bits
+from ebmdsl.inference.dense.task import RandomBits, Task, keyed_bits, random_bits
 from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.layout import Layout, Table
 from ebmdsl.inference.options import FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
@@ -36,6 +36,7 @@ class DenseSolver(GeneralSolver):
     def __init__(self, energy: DenseEnergy, layout: Layout, make_solver: SolverMaker, cache: Cache) -> None:
         self.energy, self._layout, self._make_solver, self._cache = energy, layout, make_solver, cache
         self._options, self._tasks = energy.batch.inference, dict[str, Task]()
+        self._entry_bytes = 4 if energy.batch.is_widened else energy.batch.dtype.itemsize
         # The last configuration that was given out. It often comes back, and its state has the fields already.
         self._latest: tuple[Array, State] | None = None
 
@@ -59,10 +60,9 @@ class DenseSolver(GeneralSolver):
         """Marks the chosen samples that the methods on matrices cannot serve, or would serve worse than elimination."""
         if not chosen.any() or self._options.method == "exact" or self.energy.forbids_pairs:
             return chosen
-        found, batch = np.zeros_like(chosen), self.energy.batch
+        found = np.zeros_like(chosen)
         if tries_exact:
-            entry_bytes = 4 if batch.is_widened else batch.dtype.itemsize
-            found[chosen] = routing.are_narrow(task.wiring, self._options, task.is_free[chosen], entry_bytes)
+            found[chosen] = routing.are_narrow(task.wiring, self._options, task.is_free[chosen], self._entry_bytes)
         return found
 
     def _with_constants(self, outcome: Outcome) -> Outcome:
@@ -165,10 +165,29 @@ class DenseSolver(GeneralSolver):
     def score(self, labels: Array) -> Outcome:
         return self._with_constants(self._outcome_of(self._state_at(labels), labels))
 
-    def walk(self, labels: Array, steps: int, random: np.random.Generator) -> Array:
+    def chain_start(self, keys: Array) -> Outcome | None:
+        """A draw that agrees with the labels, by a uint64 key for each sample; None if that needs listed pairs.
+
+        Where the free elements depend on each other, it is one sweep from the beliefs of mean field.
+        """
+        task, energy = self.task("truth"), self.energy
+        method = routing.chain_start(task.wiring, self._options, task.is_free, self._entry_bytes)
+        if method == "listing" or (method == "mean_field" and energy.forbids_pairs):
+            return None
+        bits = keyed_bits(keys[:, None], 0, task.wiring.size)
+        if method == "closed_form":
+            state = task.draw_independently(1, bits)
+        else:
+            state = sweeps.mean_field(task, task.new_outcome(), np.ones(energy.samples, bool), 1).copy()
+            sweeps.gibbs_sweep(task, state, 1, bits)
+        self._latest = state.labels().reshape(-1), state
+        return self._with_constants(Outcome.exactly(np.where(task.is_impossible, np.inf, 0), self._latest[0]))
+
+    def run_chains(self, labels: Array, steps: int, keys: Array) -> Array:
+        """The configuration after some sweeps of Gibbs sampling from `labels`, by a uint64 key for each sample."""
         task, state = self.task("all"), self._state_at(labels)
-        for _ in range(steps):
-            sweeps.gibbs_sweep(task, state, 1, random_bits(random, self.energy.samples, 1, task.wiring.size))
+        for step in range(1, steps + 1):
+            sweeps.gibbs_sweep(task, state, 1, keyed_bits(keys[:, None], step, task.wiring.size))
         self._latest = state.labels().reshape(-1), state
         return self._latest[0]
 

@@ -13,24 +13,30 @@ import numpy as np
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
+from ebmdsl.backends.semiring import random_words
 from ebmdsl.inference import ais
 from ebmdsl.inference.agreement import chains_agree
 from ebmdsl.inference.dense.energy import DenseGradient
 from ebmdsl.inference.dense.kernels.reference import VALUES, total
 from ebmdsl.inference.dense.state import State, part_of
-from ebmdsl.inference.dense.task import RandomBits, Task, random_bits
+from ebmdsl.inference.dense.task import RandomBits, Task, keyed_bits, random_bits
 from ebmdsl.inference.dense.wiring import Group
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA
+from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Inference
 from ebmdsl.inference.outcome import Outcome
 
 # The defaults of the option `iterations`, and that of `tolerance`.
 GIBBS_SWEEPS, MEAN_FIELD_SWEEPS, ANNEALING_SWEEPS, _TOLERANCE = 1000, 100, 30, 1e-4
 # The shares of the Gibbs sweeps that a chain makes before its first draw, and between two draws of the query `sample`.
 _BURN_IN, THINNING = 0.2, 0.01
-_MARGINAL_CHAINS, _ANNEALING_CHAINS = 8, 2
-_MOST_DESCENT_SWEEPS = 1000  # rounding could otherwise make two tied configurations take turns for ever
-_COOLING = 20  # the ratio of annealing's first temperature to its last
+_MARGINAL_CHAINS, ANNEALING_CHAINS = 8, 2
+MOST_DESCENT_SWEEPS = 1000  # rounding could otherwise make two tied configurations take turns for ever
+COOLING = 20  # the ratio of annealing's first temperature to its last
 _PILOT_SHARE, _SMOOTHING = 0.1, 0.05  # see `estimate`
+
+
+def tolerance(options: Inference) -> float:
+    """How far a belief may be from its update when mean field has converged."""
+    return _TOLERANCE if options.tolerance is None else options.tolerance
 
 
 def shared_bits(task: Task, chains: int) -> RandomBits:
@@ -57,8 +63,8 @@ def gibbs_sweep(
         state.update(group, task.kernels.draw(local, scale, own))
 
 
-def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:
-    """Naive mean field from uniform beliefs, an upper bound."""
+def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float) -> State:
+    """Naive mean field from uniform beliefs, an upper bound. Returns the beliefs."""
     options, batch = task.options, task.energy.batch
     state = task.started(1, lambda number: task.kernels.soft_minima(task.unary[number], NEAR_ZERO_BETA)[1])
     is_running = chosen.copy()
@@ -72,7 +78,7 @@ def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None
             new = task.kernels.soft_minima(state.local(group, task.unary[group.variable]), beta)[1]
             changes = np.maximum(changes, np.abs(new - old).max((1, 2, 3)))
             state.update(group, (1 - steps) * old + steps * new)
-        is_running &= to_host(changes) > (_TOLERANCE if options.tolerance is None else options.tolerance)
+        is_running &= to_host(changes) > tolerance(options)
         if not is_running.any():
             break
     beliefs = state.complete()
@@ -81,28 +87,30 @@ def mean_field(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None
     outcome.converged |= chosen & ~is_running
     outcome.pullbacks.append(lambda weights, to: to.add_beliefs(beliefs, (weights * chosen)[:, None]))
     outcome.credit(chosen, FOR_SOFT_MINIMA["mean_field"])
+    return state
 
 
 def _scale(task: Task, state: State) -> Array:
-    """For each sample, the mean gap between a free element's best value and its mean one, as [samples, 1, 1, 1]."""
-    sums = np.zeros(task.energy.samples)
+    """For each chain, the mean gap between a free element's best value and its mean one, as [samples, chains, 1, 1]."""
+    sums = np.zeros((task.energy.samples, 1))
     for number, unary in task.unary.items():
         local = state.local(Group(number, None), unary)
         gaps = local - local.min(VALUES, keepdims=True)
-        sums += total(np.where(np.isfinite(gaps), gaps, 0)).mean(1) / local.shape[VALUES]
-    return np.asarray(np.maximum(sums / np.maximum(task.is_free.sum(1), 1), 1e-20)[:, None, None, None])
+        sums = sums + total(np.where(np.isfinite(gaps), gaps, 0)) / local.shape[VALUES]
+    return np.asarray(np.maximum(sums / np.maximum(task.is_free.sum(1, keepdims=True), 1), 1e-20)[:, :, None, None])
 
 
 def minimise(task: Task, outcome: Outcome, chosen: Array, anneals: bool = True) -> None:
     """The best of a few chains, which anneal from random labels and then descend to a local minimum."""
     options, batch = task.options, task.energy.batch
-    bits = shared_bits(task, options.draws or _ANNEALING_CHAINS)
-    state = task.drawn(task.unary, NEAR_ZERO_BETA, bits())
+    # All samples get the same numbers, so that a result depends on neither blocks nor threads.
+    keys = random_words(np.array([[options.seed]], np.uint64), np.arange(options.draws or ANNEALING_CHAINS))
+    state = task.drawn(task.unary, NEAR_ZERO_BETA, keyed_bits(keys, 0, task.wiring.size))
     if anneals:
         hot = 0.5 / _scale(task, state)
-        for ratio in np.geomspace(1, _COOLING, options.iterations or ANNEALING_SWEEPS):
-            gibbs_sweep(task, state, batch.real(hot * ratio), bits())
-    for _ in range(_MOST_DESCENT_SWEEPS):
+        for number, ratio in enumerate(np.geomspace(1, COOLING, options.iterations or ANNEALING_SWEEPS), 1):
+            gibbs_sweep(task, state, batch.real(hot * ratio), keyed_bits(keys, number, task.wiring.size))
+    for _ in range(MOST_DESCENT_SWEEPS):
         before = state.complete()
         for group in task.groups:
             check_cancelled()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.semiring import random_words
 from ebmdsl.data.dataset import MISSING
 from ebmdsl.inference.dense.energy import DenseEnergy
 from ebmdsl.inference.dense.kernels.reference import VALUES, total
@@ -27,6 +28,12 @@ def random_bits(random: np.random.Generator, *shape: int) -> Array:
     """Random uint32 of this shape, which take a fraction of the time of reals."""
     count = math.prod(shape)
     return random.bit_generator.random_raw(-(-count // 2)).view(np.uint32)[:count].reshape(shape)
+
+
+def keyed_bits(keys: Array, sweep: int, elements: int) -> Array:
+    """For uint64 keys [samples, chains], random uint32 for each element in one sweep. kernels/sweeps.h has the same."""
+    words = random_words(random_words(keys, sweep)[:, :, None], np.arange(-(-elements // 2)))
+    return words.astype("<u8", copy=False).view("<u4")[:, :, :elements]
 
 
 class Task:

@@ -56,7 +56,7 @@ class Placement:
         self.label_table = next(fixed).astype(np.float64) if term.is_weighted else None
         self._factored: dict[np.dtype[Any], list[Array]] = {}
         is_whole = len(places) == math.prod(self._shape) and bool((places == np.arange(len(places))).all())
-        self._places = None if is_whole else places
+        self.places = None if is_whole else places  # the flat index of each turn of the loops, unless that is the turn
         self.pattern = np.zeros(self._shape, bool)  # marks the elements, or the pairs, that have an instance
         self.pattern.reshape(-1)[mask if is_whole else places[mask]] = True
 
@@ -64,6 +64,17 @@ class Placement:
     def is_within_a_variable(self) -> bool:
         """Whether it joins elements of one variable."""
         return len(set(self.variables)) < len(self.variables)
+
+    @functools.cached_property
+    def is_symmetric(self) -> bool:
+        """Whether it joins elements of one variable, and its matrix may be added to its transpose."""
+        table = self.label_table
+        return self.is_within_a_variable and (table is None or np.array_equal(table, table.T))
+
+    @functools.cached_property
+    def has_diagonal(self) -> bool:
+        """Whether it pairs some element with itself."""
+        return self.is_within_a_variable and bool(self.pattern.diagonal().any())
 
     @functools.cached_property
     def pairs(self) -> Array:
@@ -91,17 +102,17 @@ class Placement:
     def placed(self, values: Array) -> Array:
         """The term's array as [samples or 1, the elements of each variable, any axes of labels]."""
         samples, labels = self._other_axes(values.shape)
-        if self._places is None:
+        if self.places is None:
             return values.reshape(samples, *self._shape, *labels)
-        rows = values.reshape(samples, len(self._places), -1).transpose(1, 0, 2)
-        sums = ops.scatter_add(rows, (self.pattern.size, *rows.shape[1:]), to_device(values, self._places))
+        rows = values.reshape(samples, len(self.places), -1).transpose(1, 0, 2)
+        sums = ops.scatter_add(rows, (self.pattern.size, *rows.shape[1:]), to_device(values, self.places))
         return sums.transpose(1, 0, 2).reshape(samples, *self._shape, *labels)
 
     def cotangent(self, gradient: Array, shape: tuple[int, ...]) -> Array:
         """The gradient for the term's array, which has this shape, from that for the result of `placed`."""
-        if self._places is not None:
+        if self.places is not None:
             rows = gradient.reshape(len(gradient), self.pattern.size, -1)
-            gradient = rows.take(to_device(rows, self._places), axis=1)
+            gradient = rows.take(to_device(rows, self.places), axis=1)
         return gradient.reshape(shape)
 
     def _other_axes(self, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
@@ -123,6 +134,10 @@ class Wiring:
             self.variables.append(Variable(name, count, width, positions, field.role == "output"))
         self.reads_data = program.energy.reads_data
         self.size = stop  # the number of elements in a sample
+        # Rows of marks: all elements are free in a query over all, and these in one over the labels of a whole sample.
+        self.everything = np.ones((1, stop), bool)
+        self.latents = np.concatenate([np.full(v.elements, not v.is_output) for v in self.variables])[None]
+        self.cache: dict[Any, Any] = {}  # for what follows from the wiring alone
         assert program.energy.with_arrays is not None and program.energy.with_arrays.arrays is not None
         arrays = program.energy.with_arrays.arrays
         fixed = map(to_host, arrays.indices(batch.in_float64())[0])
@@ -170,6 +185,14 @@ class Wiring:
 
         It removes the elements with the fewest neighbours, and adds up their messages as if there were no fill-in.
         """
+        for known in (self.everything, self.latents):
+            if (is_free == known).all():
+                if (key := (known is self.latents, most_entries)) not in self.cache:
+                    self.cache[key] = self._may_be_narrow(known, most_entries)
+                return np.asarray(self.cache[key].repeat(len(is_free)))
+        return self._may_be_narrow(is_free, most_entries)
+
+    def _may_be_narrow(self, is_free: Array, most_entries: float) -> Array:
         is_left, entries = is_free.copy(), np.zeros(len(is_free))
         while len(rows := np.flatnonzero(is_left.any(1) & (entries <= most_entries))):
             check_cancelled()

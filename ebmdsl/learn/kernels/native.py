@@ -304,7 +304,7 @@ class NativeDescent:
         values, done = np.empty(len(order)), np.zeros(1, np.int64)
         packed = self._minibatches(minibatches, scale)
         self._library.call(_DESCENT_STEPS, self._model, packed, descent, len(order), order, rates, values, done)
-        self._oracle.point.forget_derived()
+        self._oracle.after_native_steps()
         return values[: done[0]]
 
 
@@ -364,7 +364,7 @@ class NativePlanes(Planes):
         def search(blocks: Array, slack: float) -> int:
             done = np.zeros(1, np.int64)
             self._library.call(_SEARCH_PLANES, self._dual, model, packed, len(blocks), blocks, slack, done)
-            oracle.point.forget_derived()
+            oracle.after_native_steps()
             return int(done[0])
 
         return search

@@ -28,15 +28,6 @@ def test_products(both, dtype, shape, share, orders):
         assert np.isnan(both[0].product(left, right)[:, 5]).all()
 
 
-@pytest.mark.parametrize(("count", "width"), [(11, 21), (41, 3)])
-def test_adding_the_transpose(both, dtype, count, width):
-    tables = np.random.default_rng(0).normal(size=(2, count, count, width, width)).astype(dtype)
-    outs = [np.full((2, count, width, count, width), np.nan, dtype).transpose(0, 1, 3, 2, 4) for _ in both]
-    for kernels, out in zip(both, outs, strict=True):
-        kernels.add_transpose(tables, out)
-    assert_array_equal(*outs)
-
-
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
 @pytest.mark.parametrize("leading", [(9, 5), (9, 1), (1, 1)])
 def test_independent_elements(both, dtype, width, leading):

@@ -19,6 +19,7 @@ from numpy.testing import assert_equal
 import ebmdsl
 from ebmdsl import files
 from ebmdsl.backends import build, interrupts
+from tests.support import dense as dense_models
 from tests.support import native_models, real_models
 from tests.support.both_forms import assert_forms_agree, results
 from tests.support.enumeration import randomise
@@ -320,14 +321,25 @@ def products():
 
 
 def dense():
-    """Lengths that fill no vector, with both ways round of each product, and a step that C updates."""
+    """Lengths that fill no vector, with both ways round of each product, and a step that C updates; then the
+    native call, whose threads must not change its results."""
     bits = "output v[331] : 2\nlatent h[67] : 3\nparam W[331, 67] = normal(0.1)\nfactor f: v @ W @ h\n"
     model, samples = compiled(bits + "loss contrastive_divergence()"), {"v": random.random((131, 331)) < 0.1}
     assert survives_interrupts(lambda: model.free_energy(samples, clamp=True))
     with mock.patch("ebmdsl.learn.stochastic.LEAST_ENTRIES_FOR_C", 1):
         model.fit(samples, epochs=1, batch_size=131)
-    potts = "output s[53] : 21\nparam J[53, 53, 21, 21]\nfactor f for i in 53, j in i: J[i, j, s[i], s[j]]\n"
-    compiled(potts + "loss pseudo_likelihood()").loss_and_grad({"s": random.integers(21, size=(19, 53))})
+    samples, found = dense_models.layered_samples(19, random), []
+    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"), dense_models.counting_as_large():
+        for threads in (3, 1):
+            inference = ebmdsl.Inference("mean_field", memory=1e-9, iterations=2)
+            model = dense_models.compile_as(
+                "dense", dense_models.LAYERED, dtype=dtype, inference=inference, threads=threads
+            )
+            randomise(model)
+            found.append([model.loss_and_grad(samples, loss)[1] for loss in (dense_models.LOSS, "pseudo_likelihood()")])
+        np.testing.assert_equal(*found)
+        model.marginals([samples[0] | {"v": None}], clamp=True)
+        assert survives_interrupts(lambda: len(model.loss_and_grad(samples[:2], dense_models.LOSS)))
 
 
 def windows():

@@ -1,59 +1,55 @@
-/* Sums, soft minima and draws for independent elements with a few values, with an element in each SIMD lane. Beliefs
- * are the probabilities of the values, in a contiguous array of the energies' shape. */
+/* Sums, soft minima and draws for independent elements, with an element in each SIMD lane.
+ *
+ * Their energies are an array [width, count], where `width` is the number of values. So are their beliefs, the
+ * probabilities of the values, which may take the place of the energies. */
 #ifndef EBM_DENSE_ELEMENTS_H
 #define EBM_DENSE_ELEMENTS_H
 
 #include "../../../backends/vector.h"
 
-#define FEW_VALUES 4 /* as in reference.py */
 #define VECTORS_IN_A_SUM 16 /* before it moves to float64 */
 
-/* An array [rows, width, elements]. `row_step` is 0 if the rows share one. */
-typedef struct {
-  int64_t rows, width, elements, row_step;
-  const real *at;
-} Energies;
-
-/* For each row, the sum of the energies times the beliefs, in which 0 times inf is 0. */
-int ebm_dense_means(const Energies *energies, const real *beliefs, double *means) {
-  const int64_t size = energies->width * energies->elements;
-  for (int64_t row = 0; row < energies->rows && !should_stop(size); row++, beliefs += size) {
-    const real *own = energies->at + row * energies->row_step;
-    means[row] = 0;
-    for (int64_t at = 0; at < size;) {
-      vec sum = splat(0);
-      for (int n = 0; n < VECTORS_IN_A_SUM && at < size; n++, at += LANES) {
-        const vec belief = load_first(beliefs + at, size - at);
-        sum += (vec)((mask)(belief != 0) & (mask)(belief * load_first(own + at, size - at)));
-      }
-      means[row] += sum_lanes(sum);
+/* The sum of some energies times their beliefs, in which 0 times inf is 0. */
+static double mean_energy(const real *energies, const real *beliefs, int64_t size) {
+  double mean = 0;
+  for (int64_t at = 0; at < size;) {
+    vec sum = splat(0);
+    for (int n = 0; n < VECTORS_IN_A_SUM && at < size; n++, at += LANES) {
+      const vec belief = load_first(beliefs + at, size - at);
+      sum += (vec)((mask)(belief != 0) & (mask)(belief * load_first(energies + at, size - at)));
     }
+    mean += sum_lanes(sum);
   }
-  return EBM_OK;
+  return mean;
 }
 
-/* Sets the unnormalised probabilities of the elements from `at` on, of which `left` exist. Returns the least energy. */
-INLINE vec boltzmann_weights(const real *at, int64_t step, int64_t left, int64_t width, real beta, vec *weights) {
-  vec least = splat(INF);
-  UNROLL for (int k = 0; k < FEW_VALUES; k++)
-    if (k < width) least = vec_min(least, weights[k] = load_first(at + k * step, left));
-  UNROLL for (int k = 0; k < FEW_VALUES; k++)
-    weights[k] = k < width ? exp_or_zero((least - weights[k]) * beta) : splat(0);
-  return least;
+/* For one vector of elements, of which `left` exist: sets `weights` to their unnormalised probabilities, and `least`
+ * to their least energies. Returns the sum of the weights. For beta = inf, only the first best value has any. */
+INLINE vec boltzmann_weights(const real *energies, int64_t width, int64_t count, int64_t left, real beta, real *weights,
+                             vec *least) {
+  vec sum = splat(0);
+  *least = splat(INF);
+  for (int64_t k = 0; k < width; k++) *least = vec_min(*least, load_first(energies + k * count, left));
+  for (int64_t k = 0; k < width; k++) {
+    const vec energy = load_first(energies + k * count, left);
+    const vec weight = beta == INF ? blend((mask)(energy == *least), 1 - sum, splat(0))
+                                   : exp_or_zero((*least - energy) * beta);
+    store_first(weights + k * count, weight, left);
+    sum += weight;
+  }
+  return sum;
 }
 
-int ebm_dense_soft_minima(const Energies *energies, double beta, real *minima, real *beliefs) {
-  const int64_t width = energies->width, count = energies->elements;
-  for (int64_t row = 0; row < energies->rows && !should_stop(width * count); row++)
-    for (int64_t at = 0; at < count; at += LANES) {
-      vec weights[FEW_VALUES];
-      const vec least = boltzmann_weights(energies->at + row * energies->row_step + at, count, count - at, width, beta, weights);
-      const vec sum = vec_max(weights[0] + weights[1] + weights[2] + weights[3], splat(1)), scale = 1 / sum;
-      store_first(minima + row * count + at, vec_finish_soft_min(least, sum, beta), count - at);
-      UNROLL for (int k = 0; k < FEW_VALUES; k++)
-        if (k < width) store_first(beliefs + (row * width + k) * count + at, weights[k] * scale, count - at);
-    }
-  return EBM_OK;
+/* Sets the beliefs, and unless it is NULL each element's soft minimum. */
+static void soft_minima(const real *energies, int64_t width, int64_t count, real beta, real *minima, real *beliefs) {
+  for (int64_t at = 0; at < count; at += LANES) {
+    vec least;
+    const vec sum = boltzmann_weights(energies + at, width, count, count - at, beta, beliefs + at, &least);
+    const vec scale = 1 / vec_max(sum, splat(1));
+    if (minima) store_first(minima + at, vec_finish_soft_min(least, sum, beta), count - at);
+    for (int64_t k = at; k < width * count; k += count)
+      store_first(beliefs + k, load_first(beliefs + k, count - at) * scale, count - at);
+  }
 }
 
 /* Numbers in [0, 1) from the highest 24 bits of the first `left` words. */
@@ -64,23 +60,46 @@ INLINE vec uniforms_from(const uint32_t *bits, int64_t left) {
   return __builtin_convertvector(own >> 8 & 0xffffff, vec) * (real)0x1p-24;
 }
 
-/* One-hot beliefs, by a random word for each element of each row. */
+/* Sets one-hot beliefs, by a random word for each element. */
+static void draw_values(const real *energies, int64_t width, int64_t count, real beta, const uint32_t *bits,
+                        real *beliefs) {
+  for (int64_t at = 0; at < count; at += LANES) {
+    vec least, running = splat(0), before = splat(1); /* `before` is 1 until the label is reached */
+    const vec sum = boltzmann_weights(energies + at, width, count, count - at, beta, beliefs + at, &least);
+    const vec threshold = uniforms_from(bits + at, count - at) * sum;
+    for (int64_t k = 0; k < width; k++) {
+      running += load_first(beliefs + k * count + at, count - at);
+      const vec after = k == width - 1 ? splat(0) : blend((mask)(running <= threshold), splat(1), splat(0));
+      store_first(beliefs + k * count + at, before - after, count - at);
+      before = after;
+    }
+  }
+}
+
+/* The same three for an array [rows, width, elements]. `row_step` is 0 if the rows share one. */
+typedef struct {
+  int64_t rows, width, elements, row_step;
+  const real *at;
+} Energies;
+
+int ebm_dense_means(const Energies *energies, const real *beliefs, double *means) {
+  const int64_t size = energies->width * energies->elements;
+  for (int64_t row = 0; row < energies->rows && !should_stop(size); row++)
+    means[row] = mean_energy(energies->at + row * energies->row_step, beliefs + row * size, size);
+  return EBM_OK;
+}
+
+int ebm_dense_soft_minima(const Energies *energies, double beta, real *minima, real *beliefs) {
+  const int64_t width = energies->width, count = energies->elements;
+  for (int64_t row = 0; row < energies->rows && !should_stop(width * count); row++, beliefs += width * count)
+    soft_minima(energies->at + row * energies->row_step, width, count, (real)beta, minima + row * count, beliefs);
+  return EBM_OK;
+}
+
 int ebm_dense_draw(const Energies *energies, double beta, const uint32_t *bits, real *beliefs) {
   const int64_t width = energies->width, count = energies->elements;
-  for (int64_t row = 0; row < energies->rows && !should_stop(width * count); row++)
-    for (int64_t at = 0; at < count; at += LANES) {
-      vec weights[FEW_VALUES], running = splat(0), before = splat(1); /* `before` is 1 until the label is reached */
-      boltzmann_weights(energies->at + row * energies->row_step + at, count, count - at, width, beta, weights);
-      const vec sum = weights[0] + weights[1] + weights[2] + weights[3];
-      const vec threshold = uniforms_from(bits + row * count + at, count - at) * sum;
-      UNROLL for (int k = 0; k < FEW_VALUES; k++)
-        if (k < width) {
-          running += weights[k];
-          const vec after = k == width - 1 ? splat(0) : blend((mask)(running <= threshold), splat(1), splat(0));
-          store_first(beliefs + (row * width + k) * count + at, before - after, count - at);
-          before = after;
-        }
-    }
+  for (int64_t row = 0; row < energies->rows && !should_stop(width * count); row++, beliefs += width * count)
+    draw_values(energies->at + row * energies->row_step, width, count, (real)beta, bits + row * count, beliefs);
   return EBM_OK;
 }
 

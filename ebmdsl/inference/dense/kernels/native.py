@@ -8,28 +8,52 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.build import build
-from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Library, Out, Packed, Struct
+from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, UINT64, Function, In, Library, Out, Packed, Struct
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Array, Kernels
+from ebmdsl.backends.native import MATRIX
 from ebmdsl.inference.dense.kernels.reference import FEW_VALUES, VALUES, DenseKernels
 
 # Smaller work stays with NumPy, so that a small model builds nothing.
 LEAST_ENTRIES, LEAST_PRODUCT_WORK = 1 << 13, 1 << 21
-# Skipping zeros pays if at most this share of the entries is not 0, and enough rows share the packed operand.
-_MOST_NONZERO_SHARE, _FEWEST_ROWS = 0.35, 16
+_FEWEST_ROWS = 16  # that repay packing the other operand of a product
 _MOST_SINGLE_ROWS = 3  # so few rows go one at a time, since BLAS would first pack the whole matrix for them
 
-_STRIDED = Struct("Strided", rows=INT64, columns=INT64, row_step=INT64, column_step=INT64, at=In(REAL, strided=True))
-_PRODUCT = Function(
-    "ebm_dense_sparse_product", left=_STRIDED, right=_STRIDED, most=INT64, out=Out(REAL), is_done=Out(np.int64)
-)
-_PAIR_TABLES = Struct("PairTables", row_step=INT64, column_step=INT64, value_step=INT64, at=In(REAL, strided=True))
-_ADD_TRANSPOSE = Function("ebm_dense_add_transpose", tables=_PAIR_TABLES, out=_PAIR_TABLES, count=INT64, width=INT64)
-
+_PRODUCT = Function("ebm_dense_sparse_product", left=MATRIX, right=MATRIX, out=Out(REAL), is_done=Out(np.int64))
 _ENERGIES = Struct("Energies", rows=INT64, width=INT64, elements=INT64, row_step=INT64, at=In(REAL))
 _MEANS = Function("ebm_dense_means", energies=_ENERGIES, beliefs=In(REAL), means=Out(np.float64))
 _SOFT_MINIMA = Function("ebm_dense_soft_minima", energies=_ENERGIES, beta=DOUBLE, minima=Out(REAL), beliefs=Out(REAL))
 _DRAW = Function("ebm_dense_draw", energies=_ENERGIES, beta=DOUBLE, bits=In(np.uint32), beliefs=Out(REAL))
+
+# route.h
+METHODS = ("closed_form", "mean_field", "local", "anneal", "markov_chain", "conditionals")
+UNCONVERGED, BEATEN = 1, 2
+
+
+def _fields(kind: Any, names: str) -> dict[str, Any]:
+    return dict.fromkeys(names.split(), kind)
+
+
+ARRAY_VARIABLE = Struct("ArrayVariable", **_fields(INT64, "elements width first is_output order"))
+ARRAY_TERM = Struct(
+    "ArrayTerm",
+    **_fields(INT64, "arity first second varies_by_sample turns places rank factors is_symmetric has_diagonal"),
+)
+QUERY_ROUTE = Struct("QueryRoute", **_fields(INT64, "method has_ceiling start steps"), labels=UINT64)
+ROUTE = Struct(
+    "DenseRoute",
+    **_fields(INT64, "variable_count term_count sample_count threads"),
+    **_fields(INT64, "mean_field_sweeps annealing_sweeps annealing_chains descent_sweeps"),
+    seed=UINT64,
+    **_fields(DOUBLE, "damping tolerance cooling near_zero_beta rounding"),
+    variables=In(ARRAY_VARIABLE),
+    terms=In(ARRAY_TERM),
+    queries=In(QUERY_ROUTE),
+    indices=In(np.int64),
+    factors=In(REAL),
+    keys=Out(np.uint64, optional=True),
+    notes=Out(np.int8),
+)
 
 
 @functools.cache
@@ -38,12 +62,18 @@ def dense_source(dtype: np.dtype[Any]) -> str:
     return specialised(dtype, "inference/dense/kernels/matrices.h", "inference/dense/kernels/elements.h")
 
 
+@functools.cache
+def library(dtype: np.dtype[Any]) -> Library:
+    """The kernels, which are built at their first call."""
+    return Library(functools.partial(dense_source, dtype), dtype, build)
+
+
 class NativeDenseKernels(DenseKernels):
     """`DenseKernels` for the C back end."""
 
     def __init__(self, backend: Kernels) -> None:
         super().__init__(backend)
-        self._library = Library(functools.partial(dense_source, self.dtype), self.dtype, build)
+        self._library = library(self.dtype)
 
     def product(self, left: Array, right: Array) -> Array:
         if (
@@ -52,8 +82,7 @@ class NativeDenseKernels(DenseKernels):
             and left.size * right.shape[1] >= LEAST_PRODUCT_WORK
         ):
             out, is_done = np.empty((len(left), right.shape[1]), self.dtype), np.zeros(1, np.int64)
-            most = int(_MOST_NONZERO_SHARE * left.size)
-            self._library.call(_PRODUCT, self._strided(left), self._strided(right), most, out, is_done)
+            self._library.call(_PRODUCT, self._strided(left), self._strided(right), out, is_done)
             if is_done[0]:
                 return out
         if len(left) <= _MOST_SINGLE_ROWS:
@@ -65,19 +94,7 @@ class NativeDenseKernels(DenseKernels):
             matrix = matrix.copy()
         (rows, columns), (row_step, column_step) = matrix.shape, (step // matrix.itemsize for step in matrix.strides)
         fields = {"rows": rows, "columns": columns, "row_step": row_step, "column_step": column_step}
-        return self._library.pack(_STRIDED, **fields, at=matrix)
-
-    def add_transpose(self, tables: Array, out: Array) -> None:
-        if tables[0].size < LEAST_ENTRIES or tables.strides[-1] != tables.itemsize:
-            super().add_transpose(tables, out)
-            return
-        for pair in zip(tables, out, strict=True):
-            self._library.call(_ADD_TRANSPOSE, *map(self._pair_tables, pair), tables.shape[1], tables.shape[3])
-
-    def _pair_tables(self, tables: Array) -> Packed:
-        row_step, column_step, value_step = (step // tables.itemsize for step in tables.strides[:3])
-        steps = {"row_step": row_step, "column_step": column_step, "value_step": value_step}
-        return self._library.pack(_PAIR_TABLES, **steps, at=tables)
+        return self._library.pack(MATRIX, **fields, at=matrix)
 
     def _packed(self, energies: Array, shape: tuple[int, ...]) -> Packed | None:
         """The energies as rows, for each sample and chain of this shape; None if C does not take them."""
