@@ -6,14 +6,11 @@
 #define EBM_ARENA_H
 
 #include <setjmp.h>
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
+#include "pages.h"
 #include "vector.h"
 
 #define CHUNK_BYTES 16384
-#define HUGE_PAGE_BYTES (2 << 20)
 
 /* Without these, AddressSanitizer would see a chunk as one array. */
 #ifdef __SANITIZE_ADDRESS__
@@ -35,17 +32,6 @@ typedef struct {
 /* Jumps back to the entry point if the user has interrupted. `work` is as for `should_stop` in interrupts.h. */
 INLINE void leave_if_stopped(Arena *arena, int64_t work) {
   if (should_stop(work)) longjmp(arena->failure, 1);
-}
-
-/* Page faults on fresh memory can cost more than the work on it, and huge pages make them rare. */
-static void prefer_huge_pages(void *memory, size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  size_t skipped = -(uintptr_t)memory % HUGE_PAGE_BYTES;
-  if (bytes >= skipped + HUGE_PAGE_BYTES)
-    madvise((char *)memory + skipped, (bytes - skipped) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
-#else
-  (void)memory, (void)bytes;
-#endif
 }
 
 /* Returns zeroed memory, aligned to a cache line. */

@@ -7,6 +7,7 @@
 
 #include <setjmp.h>
 
+#include "pages.h"
 #include "vector.h"
 
 #define FIRST_SCRATCH_BYTES 65536
@@ -34,6 +35,7 @@ typedef struct {
 static __attribute__((noinline)) void add_chunk(Scratch *scratch, size_t bytes) {
   Chunk *chunk = malloc(bytes + 2 * LINE_BYTES);
   if (!chunk) longjmp(*scratch->failure, 1);
+  prefer_huge_pages(chunk, bytes);
   chunk->before = scratch->newest;
   scratch->newest = chunk;
   scratch->first = scratch->next = (char *)(chunk + 1) + -(uintptr_t)(chunk + 1) % LINE_BYTES;
