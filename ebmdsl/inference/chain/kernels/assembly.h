@@ -168,28 +168,40 @@ static void add_by_runs(real *stack, Placement placement, const real *values, in
   }
 }
 
-/* The same part of a row of a stack and of a table's row: the entries for all labels from one lag on. */
+/* A run of `length` entries that a row of a stack and a table's row have in common, by its offsets in the two. */
 typedef struct {
-  real *in_stack, *in_table;
-  int64_t stack_size, table_size, lag, slot; /* `slot` is the table's first from that lag on */
+  int64_t in_stack, in_table;
+} CommonRun;
+
+typedef struct {
+  CommonRun *runs;
+  int64_t count, length;
 } Corner;
 
 /* A table covers only a corner of a row if its variables have fewer values than others. It is repeated along the lags
- * that it does not read. */
-static void exchange_corner(const Problem *problem, const Summand *summand, Corner corner, int backward) {
-  const Table *table = summand->table;
+ * that it does not read. The two rows have these sizes, and `lag` is the stack's greatest. */
+static Corner corner_of(const Problem *problem, const Table *table, int64_t stack_size, int64_t table_size, int64_t lag) {
   const int64_t labels = problem->batch.chains.labels;
-  if (!corner.lag || corner.table_size == corner.stack_size) {
-    real *to = backward ? corner.in_table : corner.in_stack, *from = backward ? corner.in_stack : corner.in_table;
-    add_scaled(to, from, summand->scale, corner.table_size);
-    return;
+  Corner corner = {TAKE_ZEROS(problem->scratch, CommonRun, 1), 1, table_size};
+  for (int64_t slot = 0; lag && corner.length != stack_size; lag--) {
+    const int is_read = table->lags[slot] == lag;
+    const int64_t values = is_read ? problem->layout->variables[table->variables[slot++]].width : labels;
+    stack_size /= labels, corner.length /= is_read ? values : 1;
+    CommonRun *runs = TAKE(problem->scratch, CommonRun, corner.count * values), *next = runs;
+    for (const CommonRun *run = corner.runs; run < corner.runs + corner.count; run++)
+      for (int64_t n = 0; n < values; n++)
+        *next++ = (CommonRun){run->in_stack + n * stack_size, run->in_table + is_read * n * corner.length};
+    corner.runs = runs, corner.count *= values;
   }
-  const int is_read = table->lags[corner.slot] == corner.lag--;
-  const int64_t count = is_read ? problem->layout->variables[table->variables[corner.slot++]].width : labels;
-  corner.stack_size /= labels, corner.table_size /= is_read ? count : 1;
-  for (int64_t n = 0; n < count; n++) {
-    exchange_corner(problem, summand, corner, backward);
-    corner.in_stack += corner.stack_size, corner.in_table += is_read * corner.table_size;
+  return corner;
+}
+
+INLINE void exchange_corner(Corner corner, real *row, real *values, real scale, int backward, int64_t length) {
+  UNROLL for (const CommonRun *run = corner.runs; run < corner.runs + corner.count; run++) {
+    real *restrict to = backward ? values + run->in_table : row + run->in_stack;
+    const real *restrict from = backward ? row + run->in_stack : values + run->in_table;
+    if (length > 2) add_scaled(to, from, scale, length);
+    for (int64_t n = 0; length <= 2 && n < length; n++) to[n] += scale * from[n];
   }
 }
 
@@ -206,10 +218,12 @@ static void exchange(const Problem *problem, int64_t number, real *stack, real *
     add_by_runs(stack, placement, values, table->is_shared != 0, width, summand->scale);
     return;
   }
+  const Corner corner = corner_of(problem, table, row_size, width, reach);
   for (int64_t n = 0; n < placement.count; n++, values += table->is_shared ? 0 : width) {
     real *row = stack + placement.rows[n] * row_size;
     if (width == row_size) add_scaled(backward ? values : row, backward ? row : values, summand->scale, width);
-    else exchange_corner(problem, summand, (Corner){row, values, row_size, width, reach, 0}, backward);
+    else if (corner.length == 2 && !backward) exchange_corner(corner, row, values, summand->scale, 0, 2); /* bits */
+    else exchange_corner(corner, row, values, summand->scale, backward, corner.length);
   }
 }
 
