@@ -18,6 +18,12 @@ fn before(t) = sum(x[u] for u in T if u < t)
 lattice pieces for t in T + 1 from 0 to T:
   arc t -> e for e in T + 1 where e >= t + 2: 20 - (before(e) - before(t)) ** 2 / (e - t)
 """,
+    "`change_points` with a sum over each piece": """
+size T
+input x[T] : real
+lattice pieces for t in T + 1 from 0 to T:
+  arc s for s in T where s + 2 <= t: 20 - sum(x[u] for u in T if s <= u < t) ** 2 / (t - s)
+""",
 }
 
 

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.compiler.codegen.recurrence import recurrence_of
 
 HEAD = "size T\ninput x[T] : real\ninput n[T] : int\noutput y[T] : 2\nparam w[2] = normal(1)\n"
 SUMS = {
@@ -68,3 +69,46 @@ def test_a_read_past_the_end_is_still_an_error():
         compiled("sum(x[u] for u in n[t])", backend="numpy").energy(
             [{"x": [1, 2], "n": [2, 0], "y": [1, 1]}, {"x": [1, 2], "n": [0, 3], "y": [1, 1]}]
         )
+
+
+SEGMENTS = """
+size T
+input x[T] : real
+input kind[T] : 3
+const rate = [0.5, 1.5, 2.5]
+param w = 0.3
+lattice pieces for t in T + 1 from 0 to T:
+  arc s for s in T where s < t: 1 + w * ({}) / (t - s)
+loss free_energy_loss()
+"""
+
+
+@pytest.mark.parametrize(
+    ("total", "is_subtracted"),
+    [
+        ("sum(x[u] for u in T if s <= u < t)", True),
+        ("sum(x[s + u] * rate[kind[s + u]] for u in t - s)", True),
+        ("sum(x[s:t])", True),
+        ("sum(x[u] * x[s] for u in T if s <= u < t)", False),
+        ("sum(w * x[u] for u in T if s <= u < t)", False),
+        ("sum(x[u] for u in T if s + 3 <= u < t)", False),
+        ("sum(x[u] for u in T if s <= u < t and u < s + 5)", False),
+    ],
+)
+def test_which_sums_over_segments_become_differences(total, is_subtracted):
+    assert ebmdsl.compile(source=SEGMENTS.format(total)).engine.program.needs_float64 == is_subtracted
+
+
+def test_differences_agree_with_the_sums_as_written(generated):
+    total = """sum(x[s + u] * rate[kind[s + u]] for u in t - s) ** 2 + sum(x[u] - x[u-1] for u in T if s < u < t)
+        + sum((x[u+1] if u + 1 < T else 5) for u in T if s <= u and u < t and x[u] > 0)
+        + min(sum(-log(abs(x[u])) for u in T if s <= u < t), 50)"""
+    model, reference = (ebmdsl.compile(source=SEGMENTS.format(total), backend=each) for each in ("c", "numpy"))
+    random, listed = np.random.default_rng(0), model.engine.plan.listed_problem
+    data = [{"x": random.normal(size=n), "kind": random.integers(3, size=n)} for n in (1, 40)]
+    assert all(len(operand.axes) < 2 for operand in recurrence_of(model.compilation.graph).tables)
+    model.engine.plan.listed_problem = None
+    (value, gradient), (expected, slopes) = (each.loss_and_grad(data) for each in (model, reference))
+    assert_allclose([value, gradient["w"]], [expected, slopes["w"]], rtol=1e-6)
+    model.engine.plan.listed_problem, data[1]["x"][7] = listed, 0  # the difference is then inf - inf
+    assert_allclose(model.free_energy(data), reference.free_energy(data))

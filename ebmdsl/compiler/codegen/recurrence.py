@@ -1,7 +1,6 @@
 """The generated functions and the record through which the runtime runs a lattice's recurrence."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Graph
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
 from ebmdsl.compiler.semantics.precision import may_overflow
+from ebmdsl.compiler.semantics.segment_sums import with_differences
 from ebmdsl.program.recurrence import FILES, SETS, file_of
 
 
@@ -31,7 +31,8 @@ def recurrence_of(graph: Graph) -> Recurrence | str:
     if graph.lattice.machines:
         return f"it is composed with the {graph.lattice.machines[0].kind}"
     try:
-        return Recurrence(spelling_rules(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules)
+        rules = spelling_rules(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules
+        return Recurrence(with_differences(rules))
     except NotGeneratedError as reason:
         return str(reason)
 
@@ -66,7 +67,7 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
     shapes = [*(operand.axes for operand in (*given, recurrence.optional[0])), *(table.axes[:-1] for table in choices)]
     work = functions.sample_numbers([_turns(recurrence.unfactored), _turns(recurrence.system)], lattice.span)
     lengths = [_size([axis]) for axis in (*lattice.variables, *lattice.axes)]
-    longest = functools.reduce(functools.partial(ex.apply, Op.ADD), lengths[len(lattice.variables) :], ex.ZERO)
+    longest = ex.total(lengths[len(lattice.variables) :])
     defaults = {each.variable.name: each.default for each in lattice.assigned if each.default}
     numbers = [longest, *recurrence.measured, *map(_size, shapes)]
     numbers += [defaults.get(name, ex.const(-1)) for name in recurrence.outputs]
@@ -95,7 +96,7 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
 def _turns(system: System) -> Expr:
     """Those of all terms' loops before any condition, as a real number."""
     sizes = (_size((*each.item.axes, *term.loops), "real") for each in system.equations for term in each.terms)
-    return functools.reduce(functools.partial(ex.apply, Op.ADD), sizes, ex.const(0.0))
+    return ex.total(sizes, ex.const(0.0))
 
 
 def _size(axes: Sequence[Index], kind: ex.Kind = "int") -> Expr:

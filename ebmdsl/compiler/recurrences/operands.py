@@ -141,8 +141,7 @@ class Operands:
         source, is_checked = read.data, any(arg.op == Op.WITHIN and arg.is_structural for arg in read.args)
         picks = any(not (arg.free and _is_plain_index(arg)) for arg in read.args)
         ragged = sum(map(differs_by_sample, read.free)) <= sum(map(differs_by_sample, source.axes))
-        is_sparse = source.role == "param" and source.content
-        if not read.free or is_sparse or (ragged and (is_checked or (picks and source.is_per_sample))):
+        if not read.free or source.is_sparse_parameter or (ragged and (is_checked or (picks and source.is_per_sample))):
             return self._operand(read, place)
         axes = self._canonical([(axis.extent, axis.name) for axis in source.axes])
         positions = [self._cut(arg, place) for arg in read.args]
@@ -229,6 +228,8 @@ def _size(expr: Expr) -> int:
 
     @functools.cache
     def size(part: Expr) -> int:
+        if part.op == Op.SUM and not _is_short_sum(part):  # it becomes an operand
+            return 1
         return 1 + sum(size(arg) for arg in part.args if arg.kind == "real")
 
     return size(expr)

@@ -276,7 +276,7 @@ class VectorRenderer(ExpressionRenderer):
         """The row-major position, added up from the outermost loop inwards so that most of it is hoisted."""
         parts = [ex.product([place, ex.product(list(lengths[n + 1 :]))]) for n, place in enumerate(places)]
         parts.sort(key=lambda part: (self.varies(part), self.level(part)))
-        return functools.reduce(functools.partial(ex.apply, Op.ADD), parts, ex.ZERO)
+        return ex.total(parts)
 
     def clamped(self, position: Expr, axis: Index) -> Expr:
         """The position, or 0 where it is outside the axis."""
@@ -329,10 +329,12 @@ class VectorRenderer(ExpressionRenderer):
         """Opens a loop along the lanes that needs no masks, since it leaves the last few turns to its caller.
 
         The conditions must all be bounds. `next_turn` is a variable that holds the first turn not yet taken.
+        Every other row runs backwards, so that it starts with what the row before left in the fastest cache.
         """
-        saved, header = (self.lane, self.masks), f"for (; {next_turn} + LANES <= {stop}; {next_turn} += LANES)"
+        saved, name = (self.lane, self.masks), self.new_name(index.name)
         self.emit(f"POLL({stop} - {next_turn});")
-        with self.opened(header, is_branch=False) as block, self.binding(index, next_turn, block):
+        header = f"FOR_FULL_VECTORS({name}, {next_turn}, {stop}, {self.names[self.layout.row]} & 1)"
+        with self.opened(header, is_branch=False) as block, self.binding(index, name, block):
             self.lane, self.masks, self._is_full = index, [], True
             with self.assuming(conditions):
                 yield

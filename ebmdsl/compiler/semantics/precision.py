@@ -9,6 +9,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Graph
+from ebmdsl.compiler.semantics.segment_sums import with_differences
 from ebmdsl.data.sparse_matrix import stored_entries
 
 
@@ -19,6 +20,8 @@ def needs_float64(graph: Graph) -> bool:
     Systems of equations and integrals over real variables lose many digits, and only nets gain much from float32.
     """
     if graph.schema.continuous and not graph.schema.has_nets:
+        return True
+    if graph.lattice and with_differences(graph.lattice.rules) is not graph.lattice.rules:
         return True
     return any(_is_large_constant(part) or _magnifies_rounding(part) for part in _parts(graph))
 

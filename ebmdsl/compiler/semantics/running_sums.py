@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.boxes import Range, with_ranges
-from ebmdsl.compiler.semantics.expr import Expr
+from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop
 
 
@@ -19,15 +19,19 @@ class Prefix(NamedTuple):
     summand: Expr
 
 
+def summed_range(index: Index, extent: Expr, summand: Expr) -> tuple[Expr, Expr, Expr]:
+    """The start and the stop of a sum, which take in the bounds of any `if`; and what is left of the summand."""
+    if summand.op != Op.IF or not ex.is_const(summand.args[2], 0):
+        return ex.ZERO, extent, summand
+    narrowed, *others = with_ranges([Loop(index, extent), summand.args[0]])
+    assert isinstance(narrowed, Range)
+    conditions = [condition for condition in others if isinstance(condition, Expr)]
+    return narrowed.start, narrowed.stop, ex.choose(ex.all_of(conditions), *summand.args[1:])
+
+
 def as_prefix(total: Expr) -> Prefix | None:
     """A SUM whose first or last summands other indices pick, by its extent or a condition; None for any other."""
-    index, (extent, summand) = total.data, total.args
-    start, stop = ex.ZERO, extent
-    if summand.op == Op.IF and ex.is_const(summand.args[2], 0):
-        narrowed, *others = with_ranges([Loop(index, extent), summand.args[0]])
-        assert isinstance(narrowed, Range)
-        conditions = [condition for condition in others if isinstance(condition, Expr)]
-        start, stop, summand = narrowed.start, narrowed.stop, ex.choose(ex.all_of(conditions), *summand.args[1:])
+    start, stop, summand = summed_range(index := total.data, *total.args)
     if bool(start.free) == bool(stop.free):
         return None
     # A suffix is a prefix from the other end.
