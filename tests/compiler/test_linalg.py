@@ -6,7 +6,9 @@ from numpy.testing import assert_allclose
 from scipy.stats import multivariate_normal
 
 import ebmdsl
+from ebmdsl.backends import linalg
 from ebmdsl.backends.arrays import to_host
+from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.errors import DataError, NumericError
 from tests.support.enumeration import assert_gradients, randomise
 
@@ -42,6 +44,16 @@ def _check_general(backend):
 
 def test_values_and_gradients(any_backend):
     _check_general(any_backend)
+
+
+def test_matrices_stay_on_the_device(emulator):
+    matrices = np.array([[[2.0, 1], [0, 3]], [[1, 2], [2, 4]], [[0, 1], [1, 0]], [[np.inf, 0], [0, 1]]])
+    counters = emulator.state.counters
+    placed, waits = the_device().put(matrices, matrices.dtype), counters.waits
+    found = linalg.inverse(placed), linalg.logdet(placed)
+    assert counters.waits == waits
+    assert_allclose(to_host(found[0]), linalg.inverse(matrices))
+    assert_allclose(to_host(found[1]), [np.log(6), -np.inf, np.nan, np.nan])
 
 
 def test_generated_code_gives_the_same(generated):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ebmdsl.backends import ops
+from ebmdsl.backends import linalg, ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.continuous.hessian import Hessian, condition_numbers, first_iterate
 from ebmdsl.inference.continuous.kernels import band_kernels
@@ -156,32 +156,56 @@ class BandedHessian(_BandFactor):
 
 
 class TriangularHessian(_BandFactor):
-    """J'J for a square, triangular Jacobian J, which a model has if each square gives one element from earlier ones.
+    """J'J for a square, block triangular Jacobian J, which a model has if its squares give elements from earlier ones.
 
-    With the elements in reverse order, J' is the factor already. So the determinant and its gradient keep their digits
-    at any condition number, as where unstable dynamics make the variance grow exponentially along a chain. It serves
-    the `chosen` samples that have such a J.
+    A *block* is some squares that give as many elements together, as under a full covariance. With the elements in
+    reverse order and each block rotated into a triangle, J' is the factor already. So the determinant and its gradient
+    keep their digits at any condition number, as where unstable dynamics make the variance grow exponentially along a
+    chain. It serves the `chosen` samples that have such a J.
     """
 
     def __init__(self, surface: Surface, pattern: BandPattern, jacobian: Coefficients, chosen: Array) -> None:
         self._jacobian, self.error = jacobian, rounding(surface.space)
-        space, sizes, size = surface.space, pattern.sizes, len(pattern.order)
-        backwards = (pattern.starts[1:] - 1).repeat(sizes) - ops.ordinals(sizes)
+        space, sizes, size, width = surface.space, pattern.sizes, len(pattern.order), pattern.width
+        lasts = (pattern.starts[1:] - 1).repeat(sizes)  # for each row, its matrix's last
+        backwards = lasts - ops.ordinals(sizes)
         firsts = space.starts[:-1] if pattern.listed is None else space.starts[pattern.listed]
         rows = np.full(len(space.segment_ids) + 1, size)  # each element's row in the band; `size` if it is not free
         rows[firsts.repeat(sizes) + pattern.order] = backwards
-        rows, (squares, of_entry) = rows[jacobian.elements[0]], np.unique(jacobian.rows, return_inverse=True)
-        leading = np.full(len(squares), size)  # each square's column in the factor: the first of its rows
-        np.minimum.at(leading, of_entry, rows)
-        columns = leading[of_entry]
-        self._diagonal_rows = np.where(rows == columns, rows, size)
-        slots = np.where(rows < size, columns * pattern.width + rows - columns, size * pattern.width)
+        rows, of_entry = rows[jacobian.elements[0]], np.unique(jacobian.rows, return_inverse=True)[1]
+        leading, places = _blocks(of_entry, rows, size)
+        # Each square's column in the factor. Surplus squares collide within their own matrix.
+        columns = np.minimum(leading + np.minimum(places, width - 1), np.append(lasts, size)[leading])
+        self._slots = np.where(rows < size, columns[of_entry] * width + rows - leading[of_entry], size * width)
         self._root = np.sqrt(surface.parts[0][1])
-        factor = self._root * np.bincount(slots, jacobian.values, size * pattern.width + 1)[:-1].reshape(size, -1)
-        is_sound = (np.bincount(leading, minlength=size + 1)[:-1] == 1) & (factor[:, 0] != 0)
-        has_failed = ops.segment_sum(~is_sound + (~np.isfinite(factor)).sum(1), sizes) > 0
-        factor[has_failed.repeat(sizes)] = np.eye(1, pattern.width)
+        factor = self._root * np.bincount(self._slots, jacobian.values, size * width + 1)[:-1].reshape(size, -1)
+        is_sound = (np.bincount(columns, minlength=size + 1)[:-1] == 1) & np.isfinite(factor).all(1)
+        is_sound = (ops.segment_sum(~is_sound * 1, sizes) == 0).repeat(sizes)
+        is_sound &= self._triangulate(factor, np.bincount(leading, minlength=size + 1)[:-1] * is_sound)
+        has_failed = ops.segment_sum(~is_sound * 1, sizes) > 0
+        factor[has_failed.repeat(sizes)] = np.eye(1, width)
         super().__init__(surface, pattern, factor, pattern.order[backwards], chosen & ~has_failed[pattern.matrices])
+
+    def _triangulate(self, factor: Array, counts: Array) -> Array:
+        """Rotates each block of the band in place, by QR. `counts` has a block's size at its first row, and else 0.
+
+        Returns the mask of the rows whose block is well conditioned.
+        """
+        is_regular, width = np.zeros(len(factor), bool), factor.shape[1]
+        self._slopes = np.zeros(factor.shape)  # of the log determinant, for J's entries
+        self._rotations = np.zeros((len(factor), max(counts.max(initial=0), 1)))  # each row's multiples of the squares
+        self._places = np.zeros(len(factor), np.int64)  # each row's within its block
+        for count in np.unique(counts[counts > 0]).tolist():
+            rows = np.flatnonzero(counts == count)[:, None] + np.arange(count)
+            blocks = factor[rows]
+            inverses, (rotations, triangles) = linalg.inverse(blocks[..., :count]), np.linalg.qr(blocks)
+            conditions = (np.abs(inverses).max(2) * np.abs(blocks[..., :count]).max(1)).max(1, keepdims=True)
+            is_regular[rows], self._places[rows] = conditions < self.error**-0.4, np.arange(count)
+            self._slopes[rows, :count] = np.nan_to_num(inverses).transpose(0, 2, 1)
+            self._rotations[rows, :count], factor[rows] = rotations.transpose(0, 2, 1), 0
+            for place in range(count):
+                factor[rows[:, place], : width - place] = triangles[:, place, place:]
+        return is_regular
 
     def root(self, jacobian: Coefficients, residuals: Coefficients) -> Array | None:
         """The point [elements, 1] at which J x + c is 0, by substitution; None if some square reads no element.
@@ -192,20 +216,33 @@ class TriangularHessian(_BandFactor):
         sizes = np.where(self.served, space.sizes, 0)
         rows = pattern.starts[pattern.matrices].repeat(sizes) + ops.ordinals(sizes)
         elements = space.starts[:-1].repeat(sizes) + self._systems.order[rows]  # in the order of the factors' rows
-        ranks = np.full(len(space.segment_ids) + 1, len(elements))
-        ranks[elements] = np.arange(len(elements))
+        ranks = np.full(len(space.segment_ids) + 1, size := len(elements))
+        ranks[elements] = np.arange(size)
         is_read = jacobian.elements[0] >= 0
         squares, of_entry = np.unique(jacobian.rows[is_read], return_inverse=True)
         is_set = residuals.values != 0
         if not np.isin(residuals.rows[is_set], squares).all():
             return None
-        leading = np.full(len(squares), len(elements))  # the rank of the element that each square gives
-        np.minimum.at(leading, of_entry, ranks[jacobian.elements[0][is_read]])
-        of_residual, constants = leading[np.searchsorted(squares, residuals.rows[is_set])], np.zeros(len(ranks) - 1)
-        constants[elements] = np.bincount(of_residual, residuals.values[is_set], len(elements) + 1)[:-1]
+        columns = np.minimum(np.add(*_blocks(of_entry, ranks[jacobian.elements[0][is_read]], size)), size)
+        of_residual, constants = columns[np.searchsorted(squares, residuals.rows[is_set])], np.zeros(len(ranks) - 1)
+        by_square = np.bincount(of_residual, residuals.values[is_set], size + 1)
+        in_block = (np.arange(size) - self._places[rows])[:, None] + np.arange(self._rotations.shape[1])
+        constants[elements] = ops.times(self._rotations[rows], by_square[np.minimum(in_block, size)]).sum(1)
         return self.correlated(-self._root * constants[:, None])
 
     def cotangents(self, weights: Array) -> Cotangents:
-        """Half the log determinant is the sum of the logarithms of J's diagonal."""
-        by_row = self._root * self._by_row(weights) / self._factor[:, 0]
-        return self._jacobian.cotangents(np.append(by_row, 0).take(self._diagonal_rows))
+        """Half the log determinant is the sum of those of J's diagonal blocks."""
+        weighted = self._root * self._by_row(weights)[:, None] * self._slopes
+        return self._jacobian.cotangents(np.append(weighted, 0).take(self._slots))
+
+
+def _blocks(squares: Array, rows: Array, size: int) -> tuple[Array, Array]:
+    """For each square: the first row that it reads, or `size` for none; and its place among the squares with that row.
+
+    The arguments have the square and the row of each entry of a Jacobian.
+    """
+    leading = np.full(squares.max(initial=-1) + 1, size)
+    np.minimum.at(leading, squares, rows)
+    places = np.empty_like(leading)
+    places[np.argsort(leading, kind="stable")] = ops.ordinals(np.bincount(leading))
+    return leading, places

@@ -27,7 +27,7 @@ _GRID_CANDIDATES = 3  # how many of a grid's dips are refined, beyond those aske
 _FEWEST_UNSTABLE = 16
 _OR_IS_UNSTABLE = (
     " (if it only rises too slowly to measure, as on a long chain with unstable dynamics, "
-    "normalise the energy and train with free_energy_loss())"
+    "write it as squares, such as sqnorm(solve(L, gap)), or normalise it and train with free_energy_loss())"
 )
 
 

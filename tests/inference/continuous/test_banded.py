@@ -192,6 +192,28 @@ def test_an_overflow_is_not_taken_for_an_answer(backend, first, steps):
         assert model.free_energy([{"T": 100}])[0] == pytest.approx(-50 * math.log(math.pi))
 
 
+@pytest.mark.parametrize("shift", ["0", "c"])
+def test_unstable_dynamics_with_a_full_covariance(backend, shift):
+    source = f"""size T
+output y[T] : real[2]
+param A[2, 2] = [[1.5, 0.2], [-0.1, 1.3]]
+param L[2, 2] = [[1, 2], [0.5, -1]]
+param c[2] = [1, -2]
+factor first: sqnorm(y[0]) / 2
+factor move for t in T: sqnorm(solve(L, y[t] - A @ y[t-1] - {shift})) / 2"""
+    model, random = ebmdsl.compile(source=source, backend=backend, dtype="float64"), np.random.default_rng(0)
+    data = [{"y": random.normal(size=(n, 2))} for n in (200, 1, 200, 150)]
+    lengths, (step, root, c) = np.array([len(sample["y"]) for sample in data]), model.params.values()
+    assert_allclose(model.free_energy(data), -lengths * math.log(math.tau) - (lengths - 1) * math.log(2))
+    assert max(model.check_gradients(data, "nll()").values()) < 1e-5
+    mean, variance = np.zeros(2), np.eye(2)
+    for _ in range(199):
+        mean, variance = step @ mean + c * (shift == "c"), step @ variance @ step.T + root @ root.T
+    found = model.marginals(data)[2]
+    assert found.exact
+    assert_allclose(found["y"][-1], np.column_stack([mean, np.diag(variance)]), rtol=1e-9)
+
+
 def test_a_weight_that_overflows_fails_only_its_own_sample():
     source = "input a : real\noutput z[3] : real\nfactor f: sqnorm(z)\nfactor g for t in 3: (z[t] - a * z[t-1]) ** 2"
     with pytest.raises(ebmdsl.NumericError, match="sample 1"):

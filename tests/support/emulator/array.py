@@ -166,7 +166,7 @@ def _scatter(values, index, new):
 def result(values, keep_layout=False):
     """What NumPy gave, on the device: a view stays a view, and a scalar becomes an array."""
     if isinstance(values, tuple | list):
-        return type(values)(map(result, values))
+        return (tuple if isinstance(values, tuple) else list)(map(result, values))
     if memory.allocation_of(values) is None or isinstance(values, np.generic):
         counters.operations += 1
         values = memory.stored(np.asarray(values), keep_layout)

@@ -26,6 +26,7 @@ SIGNATURES = {
     "concatenate stack": "+tup axis @out * dtype",
     "expand_dims": "@a axis",
     "lib.stride_tricks.as_strided": "@x shape strides",
+    "linalg.inv linalg.slogdet": "@a",
     "linalg.norm": "@x",
     "matmul": "@x1 @x2 * @out",
     "moveaxis": "@a source destination",
