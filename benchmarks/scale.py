@@ -71,16 +71,23 @@ def _fit(paths, threads, keep, output=None, client=None, dtype="float32"):
     return Run(*spent, history[-1]["objective"], quickest(record["seconds"] for record in history), quickest(cpu))
 
 
+def _require_same_gradient(trained, shards, threads):
+    model = ebmdsl.load(trained, dtype="float64", threads=threads)
+    (one, expected), (many, gradients) = (model.loss_and_grad(paths) for paths in (shards[:1], shards))
+    error = max(abs(many - one), *(np.abs(gradients[name] - expected[name]).max() for name in expected))
+    require(error < 1e-10, f"in float64, the copies change the objective or its gradient by {error}")
+
+
 def training(shards, threads, output):
     in_fresh_process(_fit, shards[:1], threads, None, output)  # builds the kernels
+    # Sums in float32 round differently on more data, and L-BFGS magnifies that. It also starts on a subset, which the
+    # copies change. So one copy and ten must agree at the same parameters, and in float64 so must whole runs on the
+    # same data.
+    in_fresh_process(_require_same_gradient, output, shards, threads)
+    held, streamed = (in_fresh_process(_fit, shards, threads, keep, None, None, "float64").value for keep in (None, 0))
+    require(abs(streamed / held - 1) < 1e-8, f"the objectives {held} and, streamed, {streamed} in float64")
     for way, keep in {"in memory": None, "streamed": 0}.items():
         small, large = (in_fresh_process(_fit, paths, threads, keep, output) for paths in (shards[:1], shards))
-        # Sums in float32 round differently on more data, and each step of L-BFGS magnifies that. So the two runs must
-        # agree step for step in float64, and in float32 at the same parameters.
-        one, many = (
-            in_fresh_process(_fit, paths, threads, keep, None, None, "float64") for paths in (shards[:1], shards)
-        )
-        require(abs(many.value / one.value - 1) < 1e-8, f"the objectives {one.value} and {many.value} in float64")
         here, _ = ebmdsl.load(output).loss_and_grad(shards[0])
         require(abs(large.value / here - 1) < 1e-5, f"the objectives {here} and {large.value} at the same parameters")
         yield Finding(f"CoNLL-2000 1x, {way}: {ITERATIONS} iterations", small.seconds, str(small))

@@ -161,7 +161,7 @@ def loopy(data, threads):
     # stand out from that, and so it also pays for decoding after every tenth iteration.
     many, very_many = 9, 49
     short = side_by_side(lambda: theirs(1), lambda: ours(1), rounds=3)
-    long = side_by_side(lambda: theirs(many), lambda: ours(very_many), rounds=3)
+    long = side_by_side(lambda: theirs(many), lambda: ours(very_many), rounds=2)
     their_time, our_time = (long[0] - short[0]) / (many - 1), (long[1] - short[1]) / (very_many - 1)
     require(not ours(very_many).converged, "our long run stopped early")
     their_labels = np.asarray(infer.decode_map_states(peer.get_beliefs(theirs(many)))[cells])
