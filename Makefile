@@ -93,7 +93,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.demo: EXTRAS = draw
-.venv/.bench: EXTRAS = bench,plot
+.venv/.bench: EXTRAS = bench
 .venv/.demo .venv/.bench: pyproject.toml | $(BIN)/python
 	$(PIP_INSTALL) --editable ".[$(EXTRAS)]"
 	touch $@
