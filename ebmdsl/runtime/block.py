@@ -127,21 +127,25 @@ class Block:
 
     def quick_energy(self, point: ParameterValues, beta: float = math.inf) -> Problem:
         """As `energy`, for a caller that wants only answers. The tables may then never leave C."""
-        if beta == math.inf and self.batch.dtype != FLOAT64 and self.plan.minimises_in_float64(self.batch):
-            return self.in_float64.energy(point, beta)
-        return self.native_problem(point, beta) or self.energy(point, beta)
+        block = self._wide_enough(beta)
+        return block.native_problem(point, beta) or block.energy(point, beta)
+
+    def _wide_enough(self, beta: float) -> Block:
+        """This block, or its twin in float64 where the sizes alone call for that."""
+        is_long = beta == math.inf and self.batch.dtype != FLOAT64 and self.plan.minimises_in_float64(self.batch)
+        return self.in_float64 if is_long else self
 
     def native_problem(self, point: ParameterValues, beta: float) -> Problem | None:
         """The problem of the energy alone, if its queries can run in one call into C."""
-        if (native := self.native(None, point)) is None:
+        if (native := (block := self._wide_enough(beta)).native(None, point)) is None:
             return None
         from ebmdsl.runtime.native.problem import NativeProblem
 
-        return NativeProblem(self.layout, native, point, lambda: self.energy(point, beta))
+        return NativeProblem(self.layout, native, point, lambda: block.energy(point, beta))
 
     def native(self, loss: Loss | None, point: ParameterValues) -> NativeBlock | None:
         """What runs this loss on the block in one call into C; for None, the queries. None if nothing does."""
-        if not self.batch.is_fused or point.dtype != self.batch.dtype:
+        if not self.batch.is_fused or (point.dtype != self.batch.dtype and loss is not None):
             return None
         from ebmdsl.runtime.native.block import native_block
         from ebmdsl.runtime.native.model import native_model

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl.compiler.codegen.recurrence import recurrence_of
+from tests.support.native_models import only_in_c
 
 HEAD = "size T\ninput x[T] : real\ninput n[T] : int\noutput y[T] : 2\nparam w[2] = normal(1)\n"
 SUMS = {
@@ -47,9 +48,12 @@ def test_values_and_gradients(total):
     assert model.check_gradients(samples([5, 1, 3]))["w"] < 1e-6
 
 
-def test_generated_code_agrees(generated):
-    total = list(SUMS)[5]
-    assert_right(total, compiled(total, backend="c", dtype="float64"))
+@pytest.mark.parametrize("total", [list(SUMS)[2], list(SUMS)[6]])
+def test_one_native_call_agrees(generated, total):
+    model = compiled(total, backend="c", dtype="float64")
+    with only_in_c():
+        assert_right(total, model)
+        assert model.check_gradients(samples([5, 1, 3]))["w"] < 1e-6
 
 
 def test_the_device_agrees(generated_cuda):

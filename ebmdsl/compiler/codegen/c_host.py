@@ -31,7 +31,7 @@ from ebmdsl.compiler.ir.tensor import (
 )
 from ebmdsl.compiler.loops.nest import Nest, identifier, is_number
 from ebmdsl.compiler.loops.scalars import ELEMENT_TYPES, INFIX, WITH_C_FORM
-from ebmdsl.compiler.operations import ARITHMETIC, CONTRACTIONS, REDUCTIONS, Op
+from ebmdsl.compiler.operations import ARITHMETIC, CONTRACTIONS, REDUCTIONS, SCANS, Op
 from ebmdsl.program.native import Product
 from ebmdsl.program.schema import Schema
 
@@ -40,7 +40,7 @@ _LAYERS |= {Op.NORMALISED, Op.NORMALISED_BACKWARD}
 # These give the same whether their operands or their results are rounded.
 _EXACT = (Op.RELABEL, Op.ARRANGE, Op.GATHER, Op.NEGATIVE, Op.WHERE)
 # The calls that `_Writer` has C for, besides those that list the rows of an axis.
-_CALLS_IN_C = ("batch.size", "len", "ops.last", "ops.longest", "ops.firsts")
+_CALLS_IN_C = ("batch.size", "len", "ops.last", "ops.longest", "ops.longest_by_segment", "ops.firsts")
 # Each set of points gets a copy of what the forward pass kept, since several may be waiting for their backward pass.
 _NEW_KEPT = {"forward": "NEW(Kept, 1)", "at": "memcpy(NEW(Kept, 1), frame->kept, sizeof(Kept))"}
 
@@ -89,7 +89,8 @@ def _prepared_tensors(function: ArrayFunction, shared: Collection[Tensor]) -> se
     for tensor in topological_order(function.roots):
         if tensor.stage > Stage.BATCH or tensor in shared or tensor in checks:
             continue
-        has_c_form = has_nest(tensor) or tensor.op in (Op.INPUT, *CONTRACTIONS) or tensor.calls(*_CALLS_IN_C)
+        has_c_form = has_nest(tensor) or tensor.op in (Op.INPUT, *CONTRACTIONS, *SCANS)
+        has_c_form |= tensor.calls(*_CALLS_IN_C)
         has_c_form |= tensor.op == Op.MEMBER and not tensor.args
         if not has_c_form or not uncut.isdisjoint(tensor.args):
             is_by_row = tensor.axes[:1] == (tensor.ragged_axis,) and all(a.length in shared for a in tensor.dense_axes)
@@ -284,6 +285,8 @@ class _Writer:
                 return self._define(tensor, f"frame->driver->feature_product(frame, {self._product_number(tensor)})")
             case Op.CONTRACT | Op.CONTRACT_COTANGENT if not self._is_formula:
                 return self._multiply(tensor)
+            case Op.PREFIX_SUM | Op.SUFFIX_SUM:
+                return self._scan(tensor, *args)
             case _ if op in _LAYERS and not self._is_formula:
                 return self._run_layer(tensor, args)
         if _is_number(tensor) and all(map(_is_number, tensor.args)):
@@ -328,6 +331,13 @@ class _Writer:
         self._lines.append(f"loops_{nest.name}({', '.join([*args, result])}, 0, 1);")
         return f"{result}[0]" if _is_number(tensor) else result
 
+    def _scan(self, tensor: Tensor, values: str, counts: str) -> str:
+        element, shape = _element_type(tensor), (self._size(tensor.args[1].axes), self._size(tensor.axes[1:]))
+        result = self._define(tensor, f"NEW({element}, {self._size(tensor.axes)})", f"{element} *")
+        is_suffix = int(tensor.op == Op.SUFFIX_SUM)
+        self._lines.append(f"scan_{element}({values}, {counts}, {', '.join(shape)}, {is_suffix}, {result});")
+        return result
+
     def _call(self, tensor: Tensor, args: Sequence[str]) -> str:
         function, literals = tensor.get(Call)
         match function:
@@ -341,6 +351,9 @@ class _Writer:
                 return self._define(tensor, f"{args[0]}[frame->count]")
             case "ops.longest":
                 return self._define(tensor, f"longest({args[0]}, {self._size(tensor.args[0].axes)})")
+            case "ops.longest_by_segment":
+                rows = self._size(tensor.args[0].axes)
+                return self._define(tensor, f"longest_by_segment(frame, {', '.join(args)}, {rows})")
             case "require_none" | "limits.require_entries":
                 is_size = function != "require_none"
                 failure = f"{' * '.join(['1.0', *args[1:]])} > MOST_ENTRIES" if is_size else args[0]

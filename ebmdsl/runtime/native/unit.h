@@ -78,6 +78,27 @@ INLINE i64 longest(const i64 *counts, i64 segments) {
   return most;
 }
 
+INLINE const i64 *longest_by_segment(Frame *frame, const i64 *counts, const i64 *ids, i64 segments, i64 rows) {
+  i64 *most = NEW_ZEROS(i64, segments);
+  for (i64 row = 0; row < rows; row++) most[ids[row]] = int_maximum(most[ids[row]], counts[row]);
+  return most;
+}
+
+/* For each row of `width` numbers, the sum of the earlier or the later rows of its segment. It adds up as `Total`. */
+#define DEFINE_SCAN(type, Total)                                                                                  \
+  INLINE void scan_##type(const type *values, const i64 *counts, i64 segments, i64 width, int is_suffix, type *sums) { \
+    for (i64 n = 0, first = 0; n < segments; first += counts[n++])                                                \
+      for (i64 column = 0; column < width; column++) {                                                            \
+        Total total = 0;                                                                                          \
+        for (i64 turn = 0; turn < counts[n]; turn++) {                                                            \
+          const i64 at = (first + (is_suffix ? counts[n] - 1 - turn : turn)) * width + column;                    \
+          sums[at] = (type)total, total += values[at];                                                            \
+        }                                                                                                         \
+      }                                                                                                           \
+  }
+DEFINE_SCAN(real, double)
+DEFINE_SCAN(i64, u64)
+
 /* Copies between the model's dtype and the unit's, for a formula. */
 
 INLINE const real *widened(Frame *frame, const model_real *values, i64 count) {
