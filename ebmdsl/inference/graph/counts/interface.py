@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.inference.graph.counts.code_layout import code_layout
 from ebmdsl.inference.graph.counts.count_graph import CountGraph
 from ebmdsl.inference.graph.counts.diagrams import Diagrams, Layers
 from ebmdsl.inference.graph.kernels.interface import Search
@@ -59,7 +60,7 @@ class Propagated:
 def graph_fields(graph: CountGraph, is_code: bool) -> dict[str, Any]:
     """The fields of the struct `CountGraph` of messages.h, in their order."""
     order, layer_starts = graph.schedule
-    return {
+    fields = {
         "variables": len(graph.counts),
         "factors": len(graph.table_at),
         "layers": len(graph.layers),
@@ -70,12 +71,15 @@ def graph_fields(graph: CountGraph, is_code: bool) -> dict[str, Any]:
         "table_at": graph.table_at,
         "workspace_starts": graph.workspace_starts,
         "layer_starts": layer_starts,
-        "parities": graph.parities.entries if is_code and graph.parities else None,
+        "parities": None,
         "slot_variables": graph.variables,
         "increments": graph.increments,
         "spans": graph.spans,
         "order": order,
+        "variable_places": None,
+        "slot_origins": None,
     }
+    return fields | code_layout(graph)._asdict() if is_code else fields
 
 
 class Propagate(Protocol):

@@ -14,11 +14,12 @@
 /* Around cycles of hard constraints finite messages may grow without end, and must not overflow into "impossible". */
 #define LARGEST_MESSAGE ((real)(EBM_DOUBLE ? 1e290 : 1e30))
 
-/* Mirrors the Python class. `order` and `layer_starts` are its schedule, and `parities` is NULL unless it is a code. */
+/* Mirrors the Python class. `order` and `layer_starts` are its schedule. Only a code has `parities` and the last two
+ * arrays, and its checks and bits have the numbers of code_layout.py. */
 typedef struct {
   int64_t variables, factors, layers, size;
   const int64_t *value_starts, *slot_starts, *message_starts, *table_at, *workspace_starts, *layer_starts, *parities;
-  const int32_t *slot_variables, *increments, *spans, *order;
+  const int32_t *slot_variables, *increments, *spans, *order, *variable_places, *slot_origins;
 } CountGraph;
 
 /* Mirrors the Python class. */
@@ -63,7 +64,7 @@ INLINE State new_state(const CountGraph *g, const Settings *settings, vec *memor
 INLINE void load_sample(const CountGraph *g, const State *s, const real *row, int lane) {
   EACH(n, message_count(g)) IN_LANE(s->messages[n], lane) = 0;
   if (g->parities) {
-    EACH(v, g->variables) IN_LANE(s->beliefs[v], lane) = row[2 * v + 1] - row[2 * v];
+    EACH(v, g->variables) IN_LANE(s->beliefs[g->variable_places[v]], lane) = row[2 * v + 1] - row[2 * v];
     EACH(f, g->factors) IN_LANE(s->energies[f], lane) = row[g->parities[2 * f + 1]] - row[g->parities[2 * f]];
   } else {
     EACH(n, g->size) IN_LANE(s->energies[n], lane) = row[n];
@@ -82,7 +83,10 @@ INLINE void store_sample(const CountGraph *g, const State *s, const Results *res
   EACH(v, g->variables) {
     real *belief = beliefs + g->value_starts[v];
     int32_t label = 0, count = g->value_starts[v + 1] - g->value_starts[v];
-    if (g->parities) store_pair(belief, IN_LANE(s->beliefs[v], lane)), label = IN_LANE(s->beliefs[v], lane) < 0;
+    if (g->parities) {
+      const real difference = IN_LANE(s->beliefs[g->variable_places[v]], lane);
+      store_pair(belief, difference), label = difference < 0;
+    }
     for (int32_t k = 0; k < count && !g->parities; k++) {
       belief[k] = IN_LANE(s->beliefs[g->value_starts[v] + k], lane);
       if (belief[k] < belief[label]) label = k;
@@ -92,7 +96,7 @@ INLINE void store_sample(const CountGraph *g, const State *s, const Results *res
   if (!results->messages) return;
   real *messages = results->messages + sample * g->message_starts[g->slot_starts[g->factors]];
   EACH(n, message_count(g)) {
-    if (g->parities) store_pair(messages + 2 * n, IN_LANE(s->messages[n], lane));
+    if (g->parities) store_pair(messages + 2 * (int64_t)g->slot_origins[n], IN_LANE(s->messages[n], lane));
     else messages[n] = IN_LANE(s->messages[n], lane);
   }
 }

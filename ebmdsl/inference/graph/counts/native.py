@@ -30,6 +30,7 @@ _GRAPH = Struct(
     layer_starts=In(np.int64),
     parities=In(np.int64, optional=True),
     **dict.fromkeys(("slot_variables", "increments", "spans", "order"), In(np.int32)),
+    **dict.fromkeys(("variable_places", "slot_origins"), In(np.int32, optional=True)),
 )
 _SETTINGS = Struct("Settings", **{field.name: DOUBLE for field in dataclasses.fields(Settings)})
 _RESULTS = Struct(

@@ -41,12 +41,12 @@ KERNEL __launch_bounds__(MOST_THREADS)
        propagate(i64 variables, i64 factors, i64 layers, i64 size, const i64 *value_starts, const i64 *slot_starts,
                  const i64 *message_starts, const i64 *table_at, const i64 *workspace_starts, const i64 *layer_starts,
                  const i64 *parities, const i32 *slot_variables, const i32 *increments, const i32 *spans,
-                 const i32 *order, i64 distinct_layers, const Settings *settings, i64 samples, const real *energies,
-                 const double *units, real *memory, i64 stride, i32 *labels, real *beliefs, real *messages,
-                 i8 *converged) {
-  const CountGraph g = {variables,      factors,    layers,           size,         value_starts, slot_starts,
-                        message_starts, table_at,   workspace_starts, layer_starts, parities,     slot_variables,
-                        increments,     spans,      order};
+                 const i32 *order, const i32 *variable_places, const i32 *slot_origins, i64 distinct_layers,
+                 const Settings *settings, i64 samples, const real *energies, const double *units, real *memory,
+                 i64 stride, i32 *labels, real *beliefs, real *messages, i8 *converged) {
+  const CountGraph g = {variables,      factors,  layers,           size,            value_starts, slot_starts,
+                        message_starts, table_at, workspace_starts, layer_starts,    parities,     slot_variables,
+                        increments,     spans,    order,            variable_places, slot_origins};
   const Results results = {labels, beliefs, messages, converged};
   State s = new_state(&g, settings, memory + blockIdx.x * stride);
   vec *workspace = memory + blockIdx.x * stride + state_size(&g);
