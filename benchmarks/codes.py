@@ -86,11 +86,20 @@ def parity_code(data, threads):
 
 
 def long_code(data, threads):
+    yield iteration_cost("`parity_code` at 12,960 bits, an iteration on 32 frames", lambda rows, _: rows, threads)
+    yield iteration_cost(
+        "`parity_code` at 12,960 bits with its checks shuffled",
+        lambda rows, random: rows[random.permutation(rows.shape[0])],
+        threads,
+    )
+
+
+def iteration_cost(work, arranged, threads):
     """An iteration's cost is the difference between runs of two lengths, on frames too noisy to decode."""
     random, frames, runs, seconds = np.random.default_rng(0), 32, (10, 110), {}
     models, evidence = {}, {}
     for length in (LENGTH, 10 * LENGTH):
-        consts = {"checks": gallager_checks(length, random)}
+        consts = {"checks": arranged(gallager_checks(length, random), random)}
         evidence[length] = {"evidence": received(np.zeros((frames, length)), -3, random)}
         for iterations in runs:
             inference = ebmdsl.Inference("loopy", iterations, polish=False)
@@ -102,4 +111,4 @@ def long_code(data, threads):
         seconds[key] = min(time.perf_counter() - start, seconds.get(key, np.inf))
     short, long = ((seconds[n, runs[1]] - seconds[n, runs[0]]) / (runs[1] - runs[0]) for n in evidence)
     result = f"{long / short:.1f} times the {1000 * short:.3g} ms at 1,296 bits"
-    yield Finding(f"`parity_code` at 12,960 bits, an iteration on {frames} frames", long, result)
+    return Finding(work, long, result)

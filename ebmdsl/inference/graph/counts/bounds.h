@@ -89,7 +89,8 @@ int ebm_ascend(const Layers *g, const Diagrams *d, const Dual *s, double tempera
     EACH_LAYER(l, v) {
       const double *shares = s->shares + g->label_starts[l], divisor = temperature ? temperature * s->weights[l] : 1;
       if (!is_backward) {
-        EACH_REGRET(l, s->before[targets[k]] = combined(s->before[targets[k]], s->before[node] + regret, temperature > 0))
+        double *before = s->before;
+        EACH_REGRET(l, before[targets[k]] = combined(before[targets[k]], before[node] + regret, temperature > 0))
         continue;
       }
       EACH_NODE(node, l) {

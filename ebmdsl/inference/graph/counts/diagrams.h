@@ -23,7 +23,10 @@ typedef struct {
 #define EACH_NODE(node, l) for (int64_t node = d->node_starts[l]; node < d->node_starts[(l) + 1]; node++)
 
 INLINE int64_t count_of(const Layers *g, int64_t v) { return g->value_starts[v + 1] - g->value_starts[v]; }
-INLINE int64_t first_terminal(const Layers *g, const Diagrams *d) { return d->node_starts[g->starts[g->variable_count]]; }
+
+INLINE int64_t first_terminal(const Layers *g, const Diagrams *d) {
+  return d->node_starts[g->starts[g->variable_count]];
+}
 
 /* The number of a node's edge for label 0. */
 INLINE int64_t first_edge(const Layers *g, const Diagrams *d, int64_t l, int64_t node) {

@@ -23,10 +23,11 @@ from ebmdsl.inference.graph.kernels.interface import Search
 from ebmdsl.inference.options import FOR_MINIMA, Inference
 from ebmdsl.inference.outcome import Outcome
 
-ASCENT = "dual ascent with search"
-ASCENT_ITERATIONS, _SEARCH_GAP = 100, 10  # the default limit, and how many lie between two searches
-_STALLED_RISE = 1e-6  # of a bound in so many iterations, as a share of its rise in all
-RERUNS = 8  # for a runner-up, each with another variable made to differ; they fill the SIMD lanes
+_ASCENT = "dual ascent with search"
+_ASCENT_ITERATIONS, _SEARCH_GAP = 100, 10  # the default limit, and how many lie between two searches
+# A bound has stalled once it moves by this share of its whole rise between two searches: for minima, and for the rest.
+_STALLED_RISE, _STALLED_SPREAD = 1e-6, 1e-3
+_RERUNS = 8  # for a runner-up, each with another variable made to differ; they fill the SIMD lanes
 _MOST_RERUN_ENTRIES = 1 << 24  # in the energies of the reruns that run together
 
 
@@ -65,29 +66,28 @@ class Queries:
         if (decomposition := self.decomposition(samples, sample, math.inf)) is None:
             return
         assert solved.beliefs is not None
-        is_named, is_integer = self.options.method == "loopy", (energies == energies.round()).all()
-        limit, bounds = ASCENT_ITERATIONS if is_named else self.options.iterations or ASCENT_ITERATIONS, list[float]()
-        floor, resolution, is_proven, can_search = samples.floor(sample), 4 * np.finfo(energies.dtype).eps, False, True
+        # With the method "loopy", the option `iterations` is for min-sum alone.
+        limit = (self.options.method != "loopy" and self.options.iterations) or _ASCENT_ITERATIONS
+        floor, is_integer = samples.floor(sample), (energies == energies.round()).all()
+        bounds, result, is_proven = list[float](), Search.FOUND, False
         while not is_proven and len(bounds) < limit:
             bounds += [decomposition.ascend() for _ in range(min(_SEARCH_GAP, limit - len(bounds)))]
             if is_proven := (bound := max(floor, *bounds)) == np.inf:
                 break
-            result, labels = decomposition.search() if can_search else (Search.GAVE_UP, outcome.labels[sample])
-            can_search = result == Search.FOUND
-            if (
-                can_search
-                and (energy := estimates.energies_of(graph, energies, labels[None])[0]) < outcome.values[sample]
-            ):
-                outcome.values[sample], outcome.labels[sample] = energy, labels
-            value = outcome.values[sample]
-            allowance = 0.999 if is_integer else resolution * min(abs(bound), bound - floor)
-            is_proven = result == Search.NONE_EXISTS or value - bound <= allowance
+            if result == Search.FOUND:  # a search that gave up would do so again
+                result, labels = decomposition.search()
+                energy = estimates.energies_of(graph, energies, labels[None])[0] if result == Search.FOUND else np.inf
+                if energy < outcome.values[sample]:
+                    outcome.values[sample], outcome.labels[sample] = energy, labels
+            # Integers differ by at least 1. Other energies count as equal if their dtype cannot tell them apart.
+            allowance = 0.999 if is_integer else 4 * np.finfo(energies.dtype).eps * min(abs(bound), bound - floor)
+            is_proven = result == Search.NONE_EXISTS or outcome.values[sample] - bound <= allowance
             if bound - bounds[-_SEARCH_GAP:][0] <= _STALLED_RISE * (bound - bounds[0]):
                 break
         is_this = np.arange(len(outcome.values)) == sample
         outcome.bounds[sample], solved.beliefs[sample] = min(bound, outcome.values[sample]), decomposition.beliefs
         outcome.settle(is_this & is_proven)
-        outcome.credit(is_this, ASCENT)
+        outcome.credit(is_this, _ASCENT)
 
     def wrong(self, samples: Samples, avoided: Array) -> Solved:
         """The best configuration with a value that is not `avoided`. Those marks are [samples, declared values].
@@ -104,21 +104,17 @@ class Queries:
         regrets = others - np.nan_to_num(np.minimum.reduceat(beliefs, starts[:-1], 1), posinf=0)
         order, choices = regrets.argsort(1, kind="stable"), np.isfinite(regrets).sum(1)  # the others are impossible
         outcome.values[left], outcome.exact[left] = np.inf, True
-        rows, tried, width = np.arange(len(left)), 0, 1 if graph.is_forest else RERUNS
+        rows, tried, width = np.arange(len(left)), 0, 1 if graph.is_forest else _RERUNS
         while len(rows := rows[(choices[rows] > tried) & (outcome.values[left[rows]] == np.inf)]):
             reruns = np.minimum(choices[rows] - tried, width)
             owners, step = rows.repeat(reruns), max(_MOST_RERUN_ENTRIES // graph.size, 1)
             variables = order[owners, tried + ops.ordinals(reruns)]
-            for first in range(0, len(owners), step):
-                self._rerun(
-                    samples, avoided, left[owners[first : first + step]], variables[first : first + step], outcome
-                )
+            for run in (slice(first, first + step) for first in range(0, len(owners), step)):
+                self._rerun(samples, avoided, left[owners[run]], variables[run], outcome)
             tried += width
-            outcome.exact[left[rows]] &= (
-                graph.is_forest | (choices[rows] <= tried) | (outcome.values[left[rows]] == np.inf)
-            )
-            if not graph.is_forest:  # a search that gave up would do so again
-                rows = rows[outcome.exact[left[rows]]]
+            has_none = outcome.values[left[rows]] == np.inf
+            outcome.exact[left[rows]] &= graph.is_forest | (choices[rows] <= tried) | has_none
+            rows = rows[outcome.exact[left[rows]]]  # it goes on only where those reruns were proven impossible
         outcome.settle(outcome.exact)
         outcome.approximations = set() if outcome.exact.all() else {FOR_MINIMA["loopy"], *outcome.approximations}
         return samples.with_labels(outcome)
@@ -150,18 +146,14 @@ class Queries:
                 return joint
             free = self.propagate(part.keeping(agreeing(joint.labels))[is_possible], latent_beta).outcome
             joint.values[is_possible], joint.bounds[is_possible] = free.values, -np.inf
-            joint.exact[is_possible], joint.converged[is_possible] = (
-                False,
-                joint.converged[is_possible] & free.converged,
-            )
+            joint.exact[is_possible] = False
+            joint.converged[is_possible] &= free.converged
             joint.credit(is_possible, "comparing a few candidates")
             return joint
 
         def runners_up(forbidden: Array, chosen: Array, avoided: Array) -> Outcome:
-            outcome, is_kept = (
-                Outcome.unknown(rows, np.zeros((rows, len(graph.counts)), np.int32)),
-                np.ones((rows, len(labels)), bool),
-            )
+            outcome = Outcome.unknown(rows, np.zeros((rows, len(graph.counts)), np.int32))
+            is_kept = np.ones((rows, len(labels)), bool)
             is_kept.flat[forbidden] = False
             if chosen.any():
                 part = samples.keeping(is_kept)[chosen]
@@ -190,24 +182,20 @@ class Queries:
         if beta == math.inf:
             return outcome
         outcome.exact &= outcome.values == np.inf
+        # No free energy is further below the minimum than the largest entropy takes it.
         outcome.bounds -= np.log(graph.counts[: graph.declared]).sum() / beta
         for sample in np.flatnonzero(~outcome.exact).tolist():
             if (decomposition := self.decomposition(samples, sample, beta)) is None:
                 continue
             lower = [decomposition.ascend()]
-            while len(lower) < (self.options.iterations or ASCENT_ITERATIONS) and lower[-1] < np.inf:
+            while len(lower) < (self.options.iterations or _ASCENT_ITERATIONS) and lower[-1] < np.inf:
                 lower.append(decomposition.ascend())
-                if len(lower) > _SEARCH_GAP and np.ptp(lower[-_SEARCH_GAP:]) <= 1e-3 * np.ptp(lower):
+                if len(lower) > _SEARCH_GAP and np.ptp(lower[-_SEARCH_GAP:]) <= _STALLED_SPREAD * np.ptp(lower):
                     break
+            upper, indicators = outcome.values[sample], estimates.masses_of(graph, outcome.labels[sample, None])[0]
             # Uniform probabilities can be a saddle point, or break a hard factor.
-            starts = [
-                1 / graph.counts.repeat(graph.counts),
-                ops.ordinals(graph.counts) == outcome.labels[sample].repeat(graph.counts),
-            ]
-            upper = min(
-                outcome.values[sample],
-                *(decomposition.mean_field(start, loopy.ITERATIONS, loopy.TOLERANCE) for start in starts),
-            )
+            for start in (1 / graph.counts.repeat(graph.counts), indicators[: graph.value_starts[-1]]):
+                upper = min(upper, decomposition.mean_field(start, loopy.ITERATIONS, loopy.TOLERANCE))
             outcome.values[sample], outcome.bounds[sample] = upper, min(max(outcome.bounds[sample], *lower), upper)
         return outcome
 

@@ -40,6 +40,8 @@ def draw(queries: Queries, sample: Samples, beta: float, count: int, random: np.
 def _start(queries: Queries, sample: Samples, costs: Array) -> tuple[Search, Array]:
     """Allowed labels, near those of least cost."""
     none = np.zeros(len(sample.graph.counts), np.int32)
+    if sample.floor(0) == np.inf:  # a constant may forbid everything
+        return Search.NONE_EXISTS, none
     if sample.is_hard_code and len(sample.graph.table_at) <= ordered_statistics.MOST_CHECKS:
         is_open = (costs.reshape(-1, 2) < np.inf).any(1).all()
         found = sample.codeword_near(0, costs) if is_open else None
@@ -51,29 +53,22 @@ def _start(queries: Queries, sample: Samples, costs: Array) -> tuple[Search, Arr
 def _by_chains(queries: Queries, sample: Samples, beta: float, count: int, random: np.random.Generator) -> Outcome:
     """Each chain starts near its own draw from the marginals of belief propagation."""
     graph, options, layers = sample.graph, queries.options, layers_of(sample.graph)
-    kernels, energies, size = (
-        sequential_kernels(queries.backend),
-        sample.energies[0].astype(np.float64),
-        len(graph.counts),
-    )
+    kernels, size = sequential_kernels(queries.backend), len(graph.counts)
+    energies = sample.energies[0].astype(np.float64)
     beliefs = Queries(Inference(memory=options.memory), queries.backend).propagate(sample, beta).beliefs
     assert beliefs is not None
     is_named = options.method == "gibbs"
     sweeps = (is_named and options.iterations) or gibbs.SWEEPS
     chains = (is_named and options.draws) or min(max(count, gibbs.FEWEST_CHAINS), gibbs.MOST_CHAINS)
     tuning, gap = (max(1, round(share * sweeps)) * size for share in (gibbs.BURN_IN / 2, gibbs.THINNING))
-    outcome, longest = (
-        Outcome.unknown(count, np.zeros((count, size), np.int32)),
-        64 + 4 * int(np.diff(graph.slot_starts).max()),
-    )
+    outcome = Outcome.unknown(count, np.zeros((count, size), np.int32))
+    longest = 64 + 4 * int(np.diff(graph.slot_starts).max())  # enough to try each variable of a broken factor
     frequencies, first, is_scattered = np.zeros((chains, len(beliefs[0]))), None, True
     for number in range(chains):
         if is_scattered:
             result, labels = _start(queries, sample, beliefs[0] - random.gumbel(0, 1 / beta, len(beliefs[0])))
             is_scattered = result == Search.FOUND
-        if first is None and (
-            not is_scattered or estimates.energies_of(graph, sample.energies, labels[None])[0] == np.inf
-        ):
+        if first is None and not is_scattered:
             outcome.exact[:] = outcome.converged[:] = result != Search.GAVE_UP
             return outcome
         first = labels.copy() if first is None else first

@@ -20,7 +20,7 @@ PLAN_WORDS = 2
 # The offsets of a bucket's fields: its variable, or -1 at the root; that variable's number of pieces; its message's
 # offset, entries and axes; and its numbers of factors and children. From BUCKET_WORDS on, it lists its separator, its
 # factors and its children.
-VARIABLE, PIECES, MESSAGE_AT, SIZE, WIDTH, FACTOR_COUNT, CHILD_COUNT, BUCKET_WORDS = range(8)
+VARIABLE, PIECES, _, SIZE, WIDTH, FACTOR_COUNT, CHILD_COUNT, BUCKET_WORDS = range(8)
 
 
 @dataclass(frozen=True)
