@@ -272,8 +272,8 @@ def counts_and_spins():
     for rule in (f"forbid f {total} != 7", f"factor f {total} > 3"):
         model = compiled(head + rule, inference=ebmdsl.Inference(iterations=3, memory=0.3))
         wide = [{"x": random.normal(size=40), "at": np.array([random.permutation(40)[:14] for _ in range(9)])}]
-        model.nbest(wide, 2), model.free_energy_bounds(wide)
-        compiled(head + rule, inference=ebmdsl.Inference("gibbs", iterations=20)).sample(wide, 2)
+        exercise(model, wide, "predict", "free_energy_bounds")
+        exercise(compiled(head + rule, inference=ebmdsl.Inference("gibbs", 5, draws=1)), wide, ("sample", {"n": 2}))
     spins = head + "factor f for m in M, k in 13: y[at[m, k]] == y[at[m, k + 1]]"
     exercise(compiled(spins, inference=ebmdsl.Inference("anneal", iterations=3)), samples[:3], "predict")
 

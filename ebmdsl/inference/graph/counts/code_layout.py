@@ -52,4 +52,6 @@ def _lay_out(graph: CountGraph) -> CodeLayout:
     starts, slots = ops.starts(arities[checks]), slots_of(checks).astype(np.int32)
     # A forest visits its layers inward first.
     order = np.argsort(checks)[np.concatenate((layers[::-1] if graph.is_forest else []) + layers)].astype(np.int32)
-    return CodeLayout(starts, 2 * starts, graph.parities.entries[checks], places[graph.variables[slots]], order, places, slots)
+    return CodeLayout(
+        starts, 2 * starts, graph.parities.entries[checks], places[graph.variables[slots]], order, places, slots
+    )

@@ -6,7 +6,6 @@ for a row of energies: each entry's probability. A *cavity* is a variable's mess
 
 import collections
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -80,39 +79,16 @@ class Beliefs:
                 (totals,) = collections.deque(forward(alike, self._cavities(alike, run), self._beta), 1)
                 yield alike, run, totals + self._energies[alike.entries, run]
 
-    def free_energies(self, is_code: bool) -> Array:
+    def free_energies(self) -> Array:
         """Bethe's free energies, in the form whose error is of second order in that of the messages."""
         graph = self._graph
         of_variables = soft_minimum(by_variable(graph, self._beliefs), self._beta, 1)
         degrees, is_possible = np.bincount(graph.variables, minlength=len(graph.counts)), (of_variables < np.inf).all(0)
-        sums = (1 - degrees) @ np.where(is_possible, of_variables, 0) + self._energies[graph.constants].sum(
-            0, np.float64
-        )
-        of_factors = self._free_energies_of_checks() if is_code else np.full(len(sums), np.inf)
-        if (of_factors[is_possible] == np.inf).any():
-            of_factors[:] = 0
-            for _, run, beliefs in self._factor_beliefs():
-                of_factors[run] += soft_minimum(beliefs, self._beta, 1).sum(0)
-        return np.where(is_possible, sums + of_factors, np.inf)
-
-    def _free_energies_of_checks(self) -> Array:
-        """The factors' share in a code, from the probabilities of an even and an odd sum. An underflow gives inf."""
-        assert self._graph.parities is not None
-        beta, sums = self._beta, np.zeros(self._beliefs.shape[1])
-        for run, alike in itertools.product(self._runs(self._beliefs.shape[1]), self._graph.all_alike):
-            even, odd = np.ones(1), np.zeros(1)
-            for cavity in self._cavities(alike, run):
-                least = np.nan_to_num(np.minimum(cavity[:, 0], cavity[:, 1]), posinf=0)
-                zero, one = (np.exp(beta * (least - cavity[:, label])) for label in (0, 1))
-                total = np.maximum(zero + one, 1)
-                even, odd = (even * zero + odd * one) / total, (odd * zero + even * one) / total
-                sums[run] += (least - np.log(total) / beta).sum(0)
-            with np.errstate(divide="ignore"):
-                beliefs = (
-                    self._energies[self._graph.parities.entries[alike.factors].T, run] - np.log([even, odd]) / beta
-                )
-            sums[run] += soft_minimum(beliefs, beta, 0).sum(0)
-        return sums
+        sums = (1 - degrees) @ np.where(is_possible, of_variables, 0)
+        sums += self._energies[graph.constants].sum(0, np.float64)
+        for _, run, beliefs in self._factor_beliefs():
+            sums[run] += soft_minimum(beliefs, self._beta, 1).sum(0)
+        return np.where(is_possible, sums, np.inf)
 
     def masses(self, has_tables: bool) -> Array:
         """The marginals of the variables; and with `has_tables`, those of the factors' totals."""

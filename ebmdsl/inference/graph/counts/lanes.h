@@ -16,7 +16,7 @@ INLINE vec vec_abs(vec x) { return (vec)((mask)x & ~(mask)splat((real)-0.0)); }
 
 #include "messages.h"
 
-#define CHECKS_AHEAD 4
+#define CHECKS_AHEAD 3
 
 /* A long code's beliefs do not fit in the cache, and are read in no order that the processor could foresee. */
 INLINE void prefetch_check(const CountGraph *g, const State *s, int64_t f) {

@@ -129,7 +129,7 @@ class Samples:
             self._finish_min_sum(outcome, run)
             return self.with_labels(outcome, run.beliefs)
         beliefs = self._beliefs(run, slice(None), beta)
-        outcome.values = beliefs.free_energies(self._parities is not None)
+        outcome.values = beliefs.free_energies()
         outcome.settle((outcome.values == np.inf) | self.graph.is_forest)
         return Solved(outcome, beliefs.masses, run.beliefs)
 

@@ -1,8 +1,8 @@
 /* A `Row` holds a number for each label of one variable, padded to EBM_WIDTH, in the registers of a group of EBM_TEAM
  * threads.
  *
- * With few labels a group is one thread, which needs no shuffle. With more it is a warp, and with many a whole block, so
- * that no thread needs much local memory. A group's lanes take the labels in turn, a chunk of GROUP labels at a time.
+ * With few labels a group is one thread, which needs no shuffle. With more it is a warp, and with many a whole block,
+ * so that no thread needs much local memory. A group's lanes take the labels in turn, a chunk of GROUP at a time.
  * Different groups may diverge, but the threads of one group must not. */
 #ifndef EBM_SWEEP_ROWS_CUH
 #define EBM_SWEEP_ROWS_CUH

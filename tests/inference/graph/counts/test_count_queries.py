@@ -105,6 +105,13 @@ def test_the_best_wrong_answer_has_its_gradient(rule, too_wide):
     assert_allclose([found[0], found[1]["w"]], [value, gradients["w"]])
 
 
+def test_cuda_passes_the_messages_and_leaves_the_rest_to_the_host(cuda, too_wide):
+    too_wide()
+    models = [compiled(RULES["hard"], Inference(iterations=3), name) for name in ("cuda", "c")]
+    assert_allclose(*(energies(model.nbest(SAMPLES[:1], 2)) for model in models))
+    assert_allclose(*(energies(model.sample(SAMPLES[:1], 2)) for model in models))
+
+
 def test_latents_are_summed_out_of_the_candidates(too_wide):
     head = HEAD.replace("output y", "latent y")
     wanted = compiled(RULES["soft"], "exact", head=head).nbest(SAMPLES, 9, latents="sum")
