@@ -27,6 +27,7 @@ from ebmdsl.errors import DataError, did_you_mean
 from ebmdsl.program.schema import Field, Label, Schema
 
 PLAIN = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)  # a number as a program writes it
+_FEW_STRINGS = 256
 _INTEGER_LIMIT = 2**62  # on the magnitude of an `int` input
 # Makes the error for an element, from its index and what is wrong with it.
 MakeError = Callable[[int, str], DataError]
@@ -88,8 +89,10 @@ class ColumnReader:
             numbers, magnitude = _reals(values, self.dtype, make_error)
             if not dataset.is_transient and isinstance(values, np.ndarray) and np.may_share_memory(numbers, values):
                 numbers = numbers.copy()
-            column = numbers.reshape(shape)
+            column: Any = numbers.reshape(shape)
             dataset.magnitudes[field.name] = column, magnitude
+        elif field.kind == "text" and dataset.is_transient and _are_a_few_strings(values):
+            column = Coded(np.arange(len(values)).reshape(shape), values)  # finding the repeats would save nothing
         elif isinstance(values, label_sets.Masks):
             column = self._from_masks(field, values.allowed, make_error).reshape(shape)
         elif given is False and field.role == "output" and field.kind in ("label", "index"):
@@ -113,11 +116,10 @@ class ColumnReader:
             uses = sum(map(len, rows)) if type(rows) is list else math.inf
         except TypeError:
             uses = math.inf
-        if not native.is_used(uses, self.strings_for_c) or not (copied := native.copy_rows(rows, int(uses))):
+        if not native.is_used(uses, self.strings_for_c) or not (copied := native.copy_rows(rows, int(uses), self.dtype)):
             return _features_in_python(rows, self.dtype, make_error)
-        starts, content, bounds, values = copied
+        starts, content, bounds, scales = copied
         names = Spans(content, bounds[:-1], bounds[1:])
-        scales = None if values is None else narrowed(values, self.dtype)[0]
         if self.dataset.is_transient:  # each is looked up once, so finding the distinct ones saves nothing
             return FeatureRows(starts, np.arange(len(bounds) - 1), scales, names)
         coded = names.coded(self.strings_for_c)
@@ -210,6 +212,10 @@ class ColumnReader:
                 limit = f"{field.values} = {bounds[element]}" if isinstance(field.values, str) else field.values
                 raise make_error(element, f"is {value}: it must be at least 0 and less than {limit}")
         return self._with_sets(field, numbers, sets).reshape(shape)
+
+
+def _are_a_few_strings(values: Any) -> bool:
+    return type(values) is list and len(values) <= _FEW_STRINGS and set(map(type, values)) == {str}
 
 
 def _is_number(value: Any) -> bool:

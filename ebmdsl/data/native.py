@@ -153,11 +153,11 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def copy_rows(rows: list[Any], uses: int) -> tuple[Array, Array, Array, Array | None] | None:
+def copy_rows(rows: list[Any], uses: int, dtype: np.dtype[Any]) -> tuple[Array, Array, Array, Array | None] | None:
     """Reads rows of features that hold `uses` in all. None unless they are plain lists or dicts, with finite values.
 
     Returns where each row starts, the names' UTF-8 with some padding, their bounds in that, and their values unless all
-    are 1.
+    are 1. Those are in `dtype` if it holds each exactly, and otherwise in float64.
     """
     first_bound = len(rows) + 1
     first_value = first_bound + uses + 2
@@ -165,10 +165,11 @@ def copy_rows(rows: list[Any], uses: int) -> tuple[Array, Array, Array, Array | 
     while True:
         content = np.empty(room + PADDING_BYTES, np.uint8)
         _library.call(_COPY_ROWS, _python_api(), id(rows), len(rows), uses, room, numbers, content)
-        if (has_values := numbers.item(first_value - 1)) < 0:
+        if (status := numbers.item(first_value - 1)) < 0:
             return None
         if (needed := numbers.item(first_value - 2)) <= room:
-            values = numbers[first_value:].view(np.float64) if has_values else None
+            values = numbers[first_value:].view(np.float64) if status else None
+            values = values.astype(dtype) if values is not None and status == 1 else values
             return numbers[:first_bound], content, numbers[first_bound : first_value - 1], values
         room = needed
 

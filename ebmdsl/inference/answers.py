@@ -96,10 +96,13 @@ def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
     if not field.shape:
         return list(values.tolist())
     if len(field.shape) == 1:
+        if (count := len(data.numbers)) == 1:
+            return [values.tolist()]
+        starts = data.starts(field.shape).tolist()
+        if len(values) and starts[1] and starts == list(range(0, len(values) + 1, starts[1])):
+            return values.reshape(count, -1).tolist()  # type: ignore[no-any-return]
         flat = values.tolist()
-        if len(data) == 1:
-            return [flat]
-        return [flat[start:stop] for start, stop in itertools.pairwise(data.starts(field.shape).tolist())]
+        return [flat[start:stop] for start, stop in itertools.pairwise(starts)]
     if len(data) and all(isinstance(n, int) or not np.ptp(data.sizes[n]) for n in field.shape):
         return list(values.reshape(len(data), *data.shape_of(field, 0)).tolist())
     spans = itertools.pairwise(data.starts(field.shape).tolist())

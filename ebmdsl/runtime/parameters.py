@@ -52,6 +52,7 @@ class Parameters(MutableMapping[str, Array]):
         self._values: dict[str, Array] = {}  # on the host, until something needs them on the device
         self.place: Callable[[Any], Array] = to_host  # moves an array to the back end's device
         self._kept_rows: KeptRows | None = {}
+        self.revision = object()  # another object takes its place whenever an array is replaced
         for declared in self._declared.values():
             if declared.start == "constant":
                 self._widen_if_needed(np.asarray(declared.arguments[0], FLOAT64))
@@ -63,7 +64,7 @@ class Parameters(MutableMapping[str, Array]):
 
     def move_to_float64(self) -> None:
         """From now on, hold every parameter in float64."""
-        self._dtype = FLOAT64
+        self._dtype, self.revision = FLOAT64, object()
         self._values = {name: values.astype(FLOAT64, copy=False) for name, values in self._values.items()}
 
     def _widen_if_needed(self, values: Array) -> None:
@@ -95,9 +96,7 @@ class Parameters(MutableMapping[str, Array]):
         require_parameter(name, pattern.shape, self._dtype)  # a sparse one may be too large to write out
         dense = pattern.dense(self._on_device(name, self.place))
         if not is_on_device(dense):
-            dense = (
-                dense.view()
-            )  # it shares the numbers, but a change to its shape or flags cannot reach generated code
+            dense = dense.view()  # so that a change to its shape or flags cannot reach generated code
             dense.flags.writeable = pattern.keys is None
         return dense
 
@@ -142,6 +141,7 @@ class Parameters(MutableMapping[str, Array]):
         """Set a parameter's pattern and stored values, unchecked. All move to float64 if these need the digits."""
         self._widen_if_needed(values := as_array(values))
         self._patterns[name], self._values[name] = pattern, values.astype(self._dtype, order="C")
+        self.revision = object()
 
     def move_to(self, point: "ParameterValues") -> None:
         """Take the values of every parameter from `point`."""
@@ -158,7 +158,7 @@ class Parameters(MutableMapping[str, Array]):
     def viewing(self, patterns: Mapping[str, Pattern], values: dict[str, Array]) -> "Parameters":
         """A copy that reads these very arrays, which must have its dtype and their patterns' stored shapes."""
         view = object.__new__(Parameters)
-        vars(view).update(vars(self), _patterns=dict(patterns), _values=values, _kept_rows=None)
+        vars(view).update(vars(self), _patterns=dict(patterns), _values=values, _kept_rows=None, revision=object())
         return view
 
     def reset(self, name: str, pattern: Pattern) -> None:
@@ -251,6 +251,11 @@ class ParameterValues:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept_rows": None, "_derived": {}}  # a pickle would not keep the rows aligned
+
+    @property
+    def holds_copies(self) -> bool:
+        """Whether it has cached some form of the values, which would not follow a change to them in place."""
+        return bool(self._derived)
 
     def in_float64(self) -> "ParameterValues":
         """The same values in float64; a copy is made at most once."""

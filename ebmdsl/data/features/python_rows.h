@@ -6,6 +6,7 @@
 #ifndef EBM_PYTHON_ROWS_H
 #define EBM_PYTHON_ROWS_H
 
+#include <float.h>
 #include <string.h>
 
 #include "../../backends/interrupts.h"
@@ -24,7 +25,7 @@ typedef struct {
 
 typedef struct {
   const PythonApi *api;
-  int64_t uses, most_uses, bytes, most_bytes, has_values;
+  int64_t uses, most_uses, bytes, most_bytes, has_values, needs_double;
   int64_t *bounds;
   uint8_t *content;
   double *values;
@@ -50,6 +51,7 @@ static inline int copy_feature(Copying *to, void *name, void *value) {
   if (number != 1 && !to->has_values++) /* until now, `values` has taken no memory */
     for (int64_t use = 0; use < to->uses; use++) to->values[use] = 1;
   if (to->has_values) to->values[to->uses] = number;
+  to->needs_double |= number < -FLT_MAX || number > FLT_MAX || (float)number != number;
   to->bounds[++to->uses] = to->bytes += length;
   return 1;
 }
@@ -76,11 +78,12 @@ static inline int copy_row(Copying *to, void *row) {
  *
  * `numbers` gets, in turn: where each row starts, [count + 1]; the bounds of the names in `content`, [uses + 1]; a
  * status; and the values as doubles, [uses]. The status is -1 if it declines, 0 if all values are 1 and so were not
- * written, or else 1. If the last bound is above `room`, the size of `content`, the names did not fit. */
+ * written, 1 if a float holds each exactly, or else 2. If the last bound is above `room`, the size of `content`, the
+ * names did not fit. */
 int ebm_copy_rows(const PythonApi *api, uint64_t rows, int64_t count, int64_t uses, int64_t room, int64_t *numbers,
                   uint8_t *content) {
   int64_t *bounds = numbers + count + 1;
-  Copying to = {api, 0, uses, 0, room, 0, bounds, content, (double *)(bounds + uses + 2)};
+  Copying to = {api, 0, uses, 0, room, 0, 0, bounds, content, (double *)(bounds + uses + 2)};
   int gil = interpreter->acquire_gil(), is_plain = 1;
   numbers[0] = to.bounds[0] = 0;
   for (int64_t n = 0; n < count && is_plain; n++) {
@@ -91,7 +94,7 @@ int ebm_copy_rows(const PythonApi *api, uint64_t rows, int64_t count, int64_t us
   }
   api->clear_error();
   interpreter->release_gil(gil);
-  to.bounds[uses + 1] = is_plain && to.uses == uses ? to.has_values > 0 : -1;
+  to.bounds[uses + 1] = is_plain && to.uses == uses ? (to.has_values > 0) + to.needs_double : -1;
   return 0;
 }
 

@@ -33,7 +33,7 @@ from ebmdsl.data.features.pending import looked_up
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
-
+_FEW_ROWS = 256  # for so few, finding the parts that templates share takes longer than copying them
 # For each template of a statement, its source text and its number of parts.
 Signatures = Sequence[tuple[str, int]]
 
@@ -136,8 +136,9 @@ class TemplateFeatures:
         repay its hash tables.
         """
         if native.is_used(len(parts[0]) * len(self.tries) + (len(self) if next(self._calls) else 0), strings_for_c):
-            distinct_parts, part_of = _distinct_parts(parts)
-            atoms = self._atoms_of(strings).astype(np.int32).take(np.array(distinct_parts))
+            arrays, part_of = (parts, range(len(parts))) if len(parts[0]) <= _FEW_ROWS else _distinct_parts(parts)
+            atoms = self._atoms_of(strings).astype(np.int32).take(np.concatenate(arrays))
+            atoms = atoms.reshape(len(arrays), len(parts[0]))
             look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
             return looked_up(atoms.shape[1], look_up, may_wait)
         data_tries, found = _DataTries(self._atoms_of(strings)), []
