@@ -116,7 +116,9 @@ class ColumnReader:
             uses = sum(map(len, rows)) if type(rows) is list else math.inf
         except TypeError:
             uses = math.inf
-        if not native.is_used(uses, self.strings_for_c) or not (copied := native.copy_rows(rows, int(uses), self.dtype)):
+        if not native.is_used(uses, self.strings_for_c) or not (
+            copied := native.copy_rows(rows, int(uses), self.dtype)
+        ):
             return _features_in_python(rows, self.dtype, make_error)
         starts, content, bounds, scales = copied
         names = Spans(content, bounds[:-1], bounds[1:])

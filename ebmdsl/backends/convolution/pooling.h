@@ -62,25 +62,16 @@ INLINE void each_window(const Window *p, const real *images, real *pooled, const
   }
 }
 
-/* Specialises `each_window` for 2 x 2 max pooling, whose loops then unroll. */
-INLINE void pool_or_backward(Window p, const real *images, real *pooled, const real *cotangent, real *gradient) {
-  if (p.size[0] == 2 && p.size[1] == 2 && !p.is_mean) {
-    Window usual = p;
-    usual.size[0] = usual.size[1] = 2, usual.is_mean = 0;
-    each_window(&usual, images, pooled, cotangent, gradient);
-  } else {
-    each_window(&p, images, pooled, cotangent, gradient);
-  }
-}
-
 int ebm_pool(const Window *window, const real *images, real *out) {
-  pool_or_backward(*window, images, out, NULL, NULL);
+  const Window copy = *window; /* which no store can change */
+  each_window(&copy, images, out, NULL, NULL);
   return EBM_OK;
 }
 
 int ebm_pool_for_images(const Window *window, const real *cotangent, const real *images, const real *pooled,
                         real *out) {
-  if (out) pool_or_backward(*window, images, (real *)pooled, cotangent, out);
+  const Window copy = *window;
+  if (out) each_window(&copy, images, (real *)pooled, cotangent, out);
   return EBM_OK;
 }
 

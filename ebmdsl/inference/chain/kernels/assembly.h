@@ -149,25 +149,6 @@ static int64_t number_rows(Problem *problem, int stack, const int32_t **result) 
   return 1;
 }
 
-/* A shared row of up to this many entries is too short for vectors, and is repeated. */
-#define SHORT_ROW 16
-
-/* Adds a table to its rows of a stack, a run of consecutive rows at a time. Both have rows of `width` entries. A shared
- * table's must be short. */
-static void add_by_runs(real *stack, Placement placement, const real *values, int is_shared, int64_t width,
-                        real scale) {
-  enum { COPIES = 32 };
-  real repeated[COPIES * SHORT_ROW];
-  for (int64_t n = 0; is_shared && n < COPIES && n < placement.count; n++)
-    memcpy(repeated + n * width, values, width * sizeof *values);
-  for (int64_t first = 0, end; first < placement.count; first = end) {
-    const int64_t limit = is_shared && first + COPIES < placement.count ? first + COPIES : placement.count;
-    for (end = first + 1; end < limit && placement.rows[end] == placement.rows[end - 1] + 1;) end++;
-    add_scaled(stack + placement.rows[first] * width, is_shared ? repeated : values + first * width, scale,
-               (end - first) * width);
-  }
-}
-
 /* A run of `length` entries that a row of a stack and a table's row have in common, by its offsets in the two. */
 typedef struct {
   int64_t in_stack, in_table;
@@ -214,10 +195,6 @@ static void exchange(const Problem *problem, int64_t number, real *stack, real *
   const int64_t row_size = problem->row_sizes[kind], reach = kind == WINDOWS ? problem->batch.order : kind - UNARY;
   int64_t width = 1;
   for (int64_t slot = 0; slot < table->arity; slot++) width *= problem->layout->variables[table->variables[slot]].width;
-  if (!backward && width == row_size && width <= SHORT_ROW) {
-    add_by_runs(stack, placement, values, table->is_shared != 0, width, summand->scale);
-    return;
-  }
   const Corner corner = corner_of(problem, table, row_size, width, reach);
   for (int64_t n = 0; n < placement.count; n++, values += table->is_shared ? 0 : width) {
     real *row = stack + placement.rows[n] * row_size;
@@ -270,11 +247,8 @@ static void add_constants(double *constants, const Table *table, real scale) {
 
 /* Adds up the windows. Returns 0 if they and the longest sample's messages would take too much memory. */
 static int add_windows(Problem *problem) {
-  const Layout *layout = problem->layout;
   HigherOrderChains *batch = &problem->batch;
-  int64_t longest = 0, *row_size = &problem->row_sizes[WINDOWS];
-  for (int64_t sample = 0; sample < layout->samples; sample++)
-    if (length_of(&batch->chains, sample) > longest) longest = length_of(&batch->chains, sample);
+  int64_t longest = longest_sample(&batch->chains), *row_size = &problem->row_sizes[WINDOWS];
   *row_size = problem->row_sizes[LINKS];
   for (int64_t n = 1; n < batch->order; n++) *row_size *= batch->chains.labels;
   batch->window_count = problem->rows[WINDOWS] = number_rows(problem, WINDOWS, &batch->window_at);

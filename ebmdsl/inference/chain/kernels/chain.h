@@ -53,10 +53,8 @@ int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *m
     return restore_subnormals(mode), EBM_OK;
   }
   Transition transition;
-  Workspace for_messages, for_transition;
-  Message *reused = open_workspace(&for_messages, bytes_for_longest(chains));
-  if (!reused || !open_transition(&transition, chains, NULL, &for_transition))
-    return free_lines(for_messages.on_heap), EBM_NO_MEMORY;
+  Message *reused = allocate_lines(bytes_for_longest(chains));
+  if (!reused || !open_transition(&transition, chains, NULL)) return free_lines(reused), EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
   Segments unsaved, *segments = saved ? &saved->segments : &unsaved;
   int uses_lanes = beta < INF ? plan_segments(chains, segments, &transition, (real)beta)
@@ -91,7 +89,7 @@ int ebm_chain_forward(const Chains *chains, double beta, Saved *saved, int8_t *m
   }
   restore_subnormals(before);
   close_transition(&transition, chains);
-  free_lines(for_messages.on_heap);
+  free_lines(reused);
   return EBM_OK;
 }
 
@@ -149,8 +147,7 @@ int ebm_chain_backward(const Chains *chains, double beta, const Saved *saved, co
     return restore_subnormals(mode), EBM_OK;
   }
   Transition transition;
-  Workspace workspace;
-  if (!open_transition(&transition, chains, table_gradients, &workspace)) return EBM_NO_MEMORY;
+  if (!open_transition(&transition, chains, table_gradients)) return EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
   int status = beta < INF && saved && saved->uses_lanes
                    ? all_backward_lanes(chains, (real)beta, saved, methods, weights, &transition, unary_gradient)
@@ -169,10 +166,9 @@ int ebm_chain_was_stopped(void) { return should_stop(0); }
 int ebm_chain_paths(const Chains *chains, double beta, int64_t count, const double *uniforms, int32_t *paths,
                     double *energies) {
   Transition transition;
-  Workspace workspace;
   Message *messages = allocate_lines(bytes_for_longest(chains));
   Deviation *queue = malloc(2 * count * sizeof *queue);
-  if (!messages || !queue || !open_transition(&transition, chains, NULL, &workspace))
+  if (!messages || !queue || !open_transition(&transition, chains, NULL))
     return free_lines(messages), free(queue), EBM_NO_MEMORY;
   int64_t positions = chains->starts[chains->samples];
   for (int64_t sample = 0; sample < chains->samples && !should_stop(0); sample++) {

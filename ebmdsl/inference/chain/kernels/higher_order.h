@@ -184,8 +184,7 @@ static int run(Work *work, const HigherOrderChains *batch, double beta, Call cal
                    .middles = 1, .beta = (real)beta, .unary_gradient = call.unary_gradient,
                    .window_gradients = call.window_gradients};
   for (int64_t n = 1; n < batch->order; n++) tuples.middles *= tuples.labels;
-  Workspace workspace;
-  if (!open_transition(&tuples.transition, tuples.chains, call.link_gradients, &workspace)) return EBM_NO_MEMORY;
+  if (!open_transition(&tuples.transition, tuples.chains, call.link_gradients)) return EBM_NO_MEMORY;
   unsigned before = flush_subnormals();
   int status = attempt(work, &tuples, &call);
   close_transition(&tuples.transition, tuples.chains);

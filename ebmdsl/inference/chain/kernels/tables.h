@@ -102,23 +102,6 @@ INLINE const real *transition_table(const Chains *chains, int64_t index) {
 /* The scaled backward pass needs the most: a row of marginals, and one for each of 64 steps. */
 #define SCRATCH_ROWS 65
 
-/* Working memory that is on the stack if it is small, since `malloc` takes as long as a short sample does. */
-#ifdef __SANITIZE_ADDRESS__ /* which then knows its size */
-#define LOCAL_BYTES LINE_BYTES
-#else
-#define LOCAL_BYTES 24576
-#endif
-typedef struct {
-  void *on_heap;
-  _Alignas(LINE_BYTES) char local[LOCAL_BYTES];
-} Workspace;
-
-/* Returns NULL if there is no memory. The caller frees `on_heap`. */
-INLINE void *open_workspace(Workspace *workspace, size_t bytes) {
-  workspace->on_heap = NULL;
-  return bytes <= LOCAL_BYTES ? workspace->local : (workspace->on_heap = allocate_lines(bytes));
-}
-
 /* The transition table in use, in the forms that the algorithms need, and some scratch rows. Each form is made once for
  * all consecutive positions that share the table. Rows can be too large for the stack. */
 typedef struct {
@@ -133,18 +116,17 @@ typedef struct {
   const Row *transposed_from;
   Row *gradient; /* not yet added to `gradients` */
   real *gradients; /* the caller's, in the shape of `links`; NULL if none is wanted */
-  void *on_heap;
 } Transition;
 
 /* Returns 0 if there is no memory. */
-static int open_transition(Transition *transition, const Chains *chains, real *gradients, Workspace *workspace) {
+static int open_transition(Transition *transition, const Chains *chains, real *gradients) {
   int64_t rows = chains->link_count ? chains->labels : 0;
-  Row *memory = open_workspace(workspace, (SCRATCH_ROWS + 2 + 4 * rows) * sizeof(Row));
+  Row *memory = allocate_lines((SCRATCH_ROWS + 2 + 4 * rows) * sizeof(Row));
   if (!memory) return 0;
   Row *tables = memory + SCRATCH_ROWS + 2;
   *transition = (Transition){.index = NO_TRANSITION, .scratch = memory, .range = tables - 2, .energy = tables,
                              .potentials = tables + rows, .transpose = tables + 2 * rows, .gradient = tables + 3 * rows,
-                             .gradients = gradients, .on_heap = workspace->on_heap};
+                             .gradients = gradients};
   return 1;
 }
 
@@ -159,7 +141,7 @@ static void flush_gradient(Transition *transition, const Chains *chains) {
 
 static void close_transition(Transition *transition, const Chains *chains) {
   flush_gradient(transition, chains);
-  free_lines(transition->on_heap);
+  free_lines(transition->scratch);
 }
 
 static void switch_transition(Transition *transition, const Chains *chains, int64_t index) {
