@@ -120,7 +120,7 @@ class Engine:
     @property
     def kernels(self) -> Kernels:
         """The back end's kernels for the present dtype."""
-        return self._kernels.in_float64 if self.params.dtype == np.float64 else self._kernels
+        return self._kernels.in_float64 if self.params.dtype.itemsize == 8 else self._kernels
 
     @property
     def is_fused(self) -> bool:

@@ -5,7 +5,9 @@ sentence that takes several times as long as the arithmetic. This path encodes t
 """
 
 import math
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
+
+import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.data.batch import Batch
@@ -18,12 +20,21 @@ from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.plan import Plan
 from ebmdsl.program.program import Loss
 from ebmdsl.runtime.native.block import NativeBlock, native_block
-from ebmdsl.runtime.native.model import native_model
+from ebmdsl.runtime.native.model import NativeModel, native_model
 from ebmdsl.runtime.native.problem import NativeProblem
 from ebmdsl.runtime.parameters import Gradient, Parameters, ParameterValues
 
 # With more entries than this in the unary tables, the usual path costs nothing to speak of, and may use threads.
 _MOST_ENTRIES = 1 << 17
+_PLAIN_ARRAYS = {np.ndarray}  # the types of columns that need no encoding
+
+
+class _Known(NamedTuple):
+    """What stays the same from call to call, for one revision of the parameters."""
+
+    revision: object
+    point: ParameterValues
+    model: NativeModel | None
 
 
 def _decline() -> NoReturn:
@@ -41,6 +52,8 @@ class ShortPath:
         widths, fields = known_widths(template.vocabulary), plan.program.schema.with_role("output", "latent")
         entries = sum(math.prod(n for n in f.shape if isinstance(n, int)) * widths.get(f.name, 1) for f in fields)
         self._has_text = bool(plan.program.templates) or any(f.kind == "text" for f in plan.program.schema.fields)
+        self._always_encodes = bool(plan.program.templates or template.inference.candidates)
+        self._known: dict[Loss | None, _Known] = {}
         # The blocks of a lattice are small enough to list its arcs, which only costs time if no threads share them.
         self._takes_any_size = bool(plan.paths) and template.threads == 1
         self._most_rows = _MOST_ENTRIES // max(entries, 1)
@@ -95,11 +108,16 @@ class ShortPath:
         is_any_size = self._takes_any_size and dataset.is_transient
         if not (0 < rows <= self._most_rows or (rows and is_any_size)) or dataset.prepared is not None:
             return None
-        point = params.point(template.kernels)
-        if (model := native_model(plan, template, loss, point)) is None or over not in model.sets:
+        known = self._known.get(loss)
+        if known is None or known.revision is not params.revision or known.point.holds_copies:
+            point = params.point(template.kernels)
+            known = self._known[loss] = _Known(params.revision, point, native_model(plan, template, loss, point))
+        _, point, model = known
+        if model is None or over not in model.sets:
             return None
-        pool = TextPool() if self._has_text else template.pool
-        batch = encode(plan.program, replaced(template, data=dataset, pool=pool, shared={}))
+        batch = replaced(template, data=dataset, pool=TextPool() if self._has_text else template.pool, shared={})
+        if self._always_encodes or set(map(type, dataset.columns.values())) != _PLAIN_ARRAYS:
+            batch = encode(plan.program, batch)
         if plan.minimises_in_float64(batch):  # a sample so long gains nothing here
             return None
         block = native_block(plan, model, batch, loss, point, is_repeated=False)
@@ -108,4 +126,6 @@ class ShortPath:
 
 def _has_names(dataset: Dataset) -> bool:
     """Whether some labels come as names, which may call for a warning."""
-    return any(type(dataset.columns[field.name]) is Coded for field in dataset.fields if field.role == "output")
+    return Coded in map(type, dataset.columns.values()) and any(
+        type(dataset.columns[field.name]) is Coded for field in dataset.fields if field.role == "output"
+    )

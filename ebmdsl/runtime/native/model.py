@@ -115,6 +115,7 @@ class NativeModel:
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
         self._reads_text = any(function.reads_text for function in described.functions)
         self._last_parameters: Pointers | None = None
+        self._last_point: tuple[ParameterValues, tuple[Pointers, list[Array | None]]] | None = None
         self._shared: tuple[list[Array], bool] | None = None
         self._columns = [(field.name, field.kind) for field in described.columns]
         self._real_columns = {name for name, kind in self._columns if kind == "real"}
@@ -329,10 +330,14 @@ class NativeModel:
 
     def _parameters_for(self, batch: Batch, point: ParameterValues) -> tuple[Pointers, list[Array | None]]:
         """The table `parameters`, which is made anew only for other arrays; and the wide rows in it."""
+        if (known := self._last_point) and known[0] is point:
+            return known[1]
         wide_rows = self._wide_rows(batch, point) if self._products else []
         arrays, last = [*point.values.values(), *wide_rows], self._last_parameters
         if last is None or not all(map(operator.is_, arrays, last.arrays)):
             last = self._last_parameters = self._parameter_table.pack(arrays)
+        is_for_any_call = not point.holds_copies and all(rows is not None for rows in wide_rows)
+        self._last_point = (point, (last, wide_rows)) if is_for_any_call else None
         return last, wide_rows
 
     def route(self, batch: Batch, purpose: Purpose, random_state: RandomState | None) -> Route | None:

@@ -102,6 +102,9 @@ class NativeProblem(Problem, Solver):
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self._general.free_energy_bounds(over, beta)
 
+    def estimate(self, over: Over, beta: float) -> Outcome:
+        return self._general.estimate(over, beta)
+
     def arcs(self, over: Over, beta: float) -> tuple[Outcome, list[Arcs]]:
         return self._general.arcs(over, beta)
 

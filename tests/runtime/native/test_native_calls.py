@@ -228,6 +228,19 @@ def test_other_queries_and_changed_parameters_are_served():
         assert native.predict(data) == reference.predict(data) and native.nbest(data, 3) == reference.nbest(data, 3)
 
 
+def test_repeated_queries_see_each_change_to_the_parameters():
+    native, reference = (randomise(model, "linked") for model in both(MODELS["linked"]))
+    data = samples("linked", 3, np.random.default_rng(5))
+    for name in native.params:
+        for model in (native, reference):
+            model.free_energy(data)
+            model.params[name][...] *= -2
+        assert_allclose(native.free_energy(data), reference.free_energy(data), **TOLERANCE)
+        for model in (native, reference):
+            model.params[name] = model.params[name] + 0.5
+        assert_allclose(native.free_energy(data), reference.free_energy(data), **TOLERANCE)
+
+
 @pytest.mark.parametrize("sizes", [(3, 14), (14, 3)])
 def test_a_graph_that_is_too_wide_for_a_quick_elimination_goes_to_python(sizes):
     source = "size N\ninput x[N, N] : real\noutput y[N] : 3\nfactor f for i in N, j in i: x[i, j] * (y[i] == y[j])"
