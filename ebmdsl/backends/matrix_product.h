@@ -77,12 +77,12 @@ static void multiply_by_rows(Matrix a, Matrix b, real *out) {
 /* Runs mostly_zero.h if the row-major `large` is mostly zeros and the other operand is finite. Says whether it did. */
 static int skips_zeros(Matrix large, int64_t columns, int backward, const real *small, const real *tall) {
   if (large.rows < ROWS_TO_REPAY_TRANSPOSING || columns > MOST_SKIPPING_COLUMNS || !is_row_major(large)) return 0;
-  int64_t nonzero = 0, sampled = 0, is_finite = 0;
+  int64_t nonzero = 0, sampled = 0;
   for (int64_t row = 0; row < large.rows; row += large.rows / ROWS_SAMPLED_FOR_ZEROS + 1, sampled += large.columns)
     for (int64_t k = 0; k < large.columns; k += 64)
       nonzero += __builtin_popcountll(present(large.at + row * large.columns + k, large.columns - k));
   const MostlyZero product = {large.rows, large.columns, columns, backward, large.at, (real *)small, (real *)tall};
-  return 3 * nonzero <= sampled && ebm_mostly_zero_product(&product, &is_finite) == EBM_OK && is_finite;
+  return 3 * nonzero <= sampled && mostly_zero_product(product);
 }
 
 /* out = a @ b, where a is the transpose of a tall, thin matrix and b is large, as in the gradient of a row of weights
@@ -92,10 +92,10 @@ static void multiply_for_few_rows(Scratch *scratch, Matrix a, Matrix b, real *ou
   real *flipped = TAKE(scratch, real, a.rows * b.columns);
   if (!skips_zeros(b, a.rows, 1, flipped, a.at)) {
     if (a.rows > STRIP_COLUMNS) {
-      ebm_thin_product(&a, &b, out);
+      thin_product(&a, &b, out);
       return;
     }
-    ebm_thin_product(&large, &thin, flipped);
+    thin_product(&large, &thin, flipped);
   }
   for (int64_t i = 0; i < a.rows; i++)
     for (int64_t j = 0; j < b.columns; j++) out[i * b.columns + j] = flipped[j * a.rows + i];
@@ -127,8 +127,23 @@ static void matrix_product(Scratch *scratch, Matrix a, Matrix b, real *out) {
   } else if (a.rows < ROWS_TO_REPAY_PACKING) {
     multiply_by_rows(a, b, out);
   } else if (!skips_zeros(a, b.columns, 0, b.at, out) && !skips_zeros(transpose_of(a), b.columns, 1, out, b.at)) {
-    ebm_thin_product(&a, &b, out);
+    thin_product(&a, &b, out);
   }
+}
+
+/* A function of its own, so that the jump after a failed allocation leaves the caller's variables intact. */
+static __attribute__((noinline, unused)) int attempt_product(Scratch *scratch, Matrix a, Matrix b, real *out) {
+  if (setjmp(*scratch->failure)) return EBM_NO_MEMORY;
+  matrix_product(scratch, a, b, out);
+  return EBM_OK;
+}
+
+int ebm_matrix_product(const Matrix *left, const Matrix *right, real *out) {
+  jmp_buf failure;
+  Scratch scratch = {.failure = &failure};
+  const int status = attempt_product(&scratch, *left, *right, out);
+  free_scratch(&scratch);
+  return status;
 }
 
 #endif

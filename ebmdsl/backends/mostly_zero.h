@@ -58,11 +58,11 @@ INLINE vec skip_zeros(const MostlyZero p, int64_t column, int vectors, int backw
   return check;
 }
 
-/* The result counts only if `is_finite` comes back set, since a dense product makes NaN of 0 times inf. */
-int ebm_mostly_zero_product(const MostlyZero *product, int64_t *is_finite) {
-  const MostlyZero p = *product;
+/* Returns whether the result counts. It does not if memory ran out, or if the other operand is not finite, since a
+ * dense product makes NaN of 0 times inf. */
+static int mostly_zero_product(const MostlyZero p) {
   vec *table = allocate_lines((size_t)p.depth * VECTORS_AT_ONCE * sizeof(vec)), check = splat(0);
-  if (!table) return EBM_NO_MEMORY;
+  if (!table) return 0;
   for (int64_t column = 0; column < p.columns; column += VECTORS_AT_ONCE * LANES) {
     int64_t left = p.columns - column;
     int vectors = left > VECTORS_AT_ONCE * LANES ? VECTORS_AT_ONCE : (int)((left + LANES - 1) / LANES);
@@ -83,9 +83,8 @@ int ebm_mostly_zero_product(const MostlyZero *product, int64_t *is_finite) {
       for (int v = 0; v < vectors; v++)
         store_first(p.small + k * p.columns + column + v * LANES, table[k * vectors + v], left - v * LANES);
   }
-  *is_finite = sum_lanes(check) == 0;
   free_lines(table);
-  return EBM_OK;
+  return sum_lanes(check) == 0;
 }
 
 #endif

@@ -15,19 +15,11 @@ from ebmdsl.backends.c_calls import INT64, REAL, Build, Function, In, Library, O
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
 
-# Products that `thin.h` does faster than BLAS: this many rows or columns, and enough work to pay for the call.
+# Products that `matrix_product.h` takes from BLAS: this many rows or columns, and enough work to pay for the call.
 _THIN_SIDES, _LEAST_THIN_WORK = range(12, 65), 1 << 20
-# Skipping zeros pays where about this many rows, spread evenly, have at most this share of nonzero entries.
-_ROWS_SAMPLED, _MOST_NONZERO_SHARE = 32, 0.33
 
 MATRIX = Struct("Matrix", rows=INT64, columns=INT64, row_step=INT64, column_step=INT64, at=In(REAL, strided=True))
-_THIN_PRODUCT = Function("ebm_thin_product", left=MATRIX, right=MATRIX, out=Out(REAL))
-# The result goes to `tall`, or to `small` if `backward`.
-# `large` is [rows, depth], `small` is [depth, columns], and `tall` is [rows, columns].
-_MOSTLY_ZERO = Struct(
-    "MostlyZero", rows=INT64, depth=INT64, columns=INT64, backward=INT64, large=In(REAL), small=In(REAL), tall=In(REAL)
-)
-_MOSTLY_ZERO_PRODUCT = Function("ebm_mostly_zero_product", product=_MOSTLY_ZERO, is_finite=Out(np.int64))
+_MATRIX_PRODUCT = Function("ebm_matrix_product", left=MATRIX, right=MATRIX, out=Out(REAL))
 
 _SPARSE = Struct(  # `_SPLIT_USES` fills the arrays
     "SparseProduct",
@@ -81,7 +73,7 @@ _NORMALISE_BACKWARD = Function(
 @functools.cache
 def products_source(dtype: np.dtype[Any]) -> str:
     """The C of the sparse and dense matrix products."""
-    return specialised(dtype, "backends/sparse.h", "backends/thin.h", "backends/mostly_zero.h")
+    return specialised(dtype, "backends/sparse.h", "backends/matrix_product.h")
 
 
 @functools.cache
@@ -98,7 +90,7 @@ class NativeKernels(Kernels):
 
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self.dtype, self._build = dtype, build
-        self._products = Library(functools.partial(products_source, dtype), dtype, build)
+        self._products = Library(functools.partial(products_source, dtype), dtype, build, [[_MATRIX_PRODUCT]])
         self._fused = Library(functools.partial(fused_source, dtype), dtype, build)
 
     @property
@@ -114,46 +106,12 @@ class NativeKernels(Kernels):
 
     def matrix_product(self, a: Array, b: Array) -> Array:
         is_ours = a.ndim == 2 and a.dtype == b.dtype == self.dtype and a.size * b.shape[1] >= _LEAST_THIN_WORK
-        if is_ours and len(a) < b.shape[1] and not b.flags.c_contiguous:
-            return self.matrix_product(b.T, a.T).T
         if not is_ours or min(len(a), b.shape[1]) not in _THIN_SIDES:
             return np.asarray(a @ b)
-        if (skipping := self._skipping_zeros(a, b)) is not None:
-            return skipping
-        a, b = np.require(a, requirements="A"), np.require(b, requirements=["A", "C"])
+        a, b = np.require(a, requirements="A"), np.require(b, requirements="A")
         out = np.empty((len(a), b.shape[1]), self.dtype)
-        self._products.call(_THIN_PRODUCT, self._pack_matrix(a), self._pack_matrix(b), out)
+        self._products.call(_MATRIX_PRODUCT, self._pack_matrix(a), self._pack_matrix(b), out)
         return out
-
-    def _skipping_zeros(self, a: Array, b: Array) -> Array | None:
-        """`a @ b` for mostly zero inputs times weights, or for that product's gradient either way round.
-
-        None if the inputs have too few zeros, or if the other operand has an inf or a NaN, which a 0 must not hide.
-        """
-        if len(a) > a.shape[1]:
-            large, other, is_backward = a, b, False
-        else:
-            (large, other), is_backward = (a.T, b) if len(a) > b.shape[1] else (b, a.T), True
-        sampled = large[:: len(large) // _ROWS_SAMPLED + 1]
-        if not large.flags.carray or np.count_nonzero(sampled) > _MOST_NONZERO_SHARE * sampled.size:
-            return None
-        other, is_finite = np.require(other, requirements=["A", "C"]), np.zeros(1, np.int64)
-        out = np.empty((large.shape[is_backward], other.shape[1]), self.dtype)
-        small, tall = (out, other) if is_backward else (other, out)
-        product = self._products.pack(
-            _MOSTLY_ZERO,
-            rows=len(large),
-            depth=large.shape[1],
-            columns=other.shape[1],
-            backward=is_backward,
-            large=large,
-            small=small,
-            tall=tall,
-        )
-        self._products.call(_MOSTLY_ZERO_PRODUCT, product, is_finite)
-        if not is_finite[0]:
-            return None
-        return out.T if large is b else out
 
     def split_product(self, whole: EntryProduct, form_of: Array, columns: int) -> SparseProduct:
         packed = self._pack_entries(whole, len(whole.starts) - 1, columns)

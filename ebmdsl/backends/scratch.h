@@ -94,7 +94,7 @@ static void free_scratch(Scratch *scratch) {
 }
 
 /* Makes all its memory available again, as one chunk. */
-static void clear_scratch(Scratch *scratch) {
+static __attribute__((unused)) void clear_scratch(Scratch *scratch) {
   const size_t capacity = scratch->capacity;
   release_held(scratch);
   if (scratch->newest && scratch->newest->before) {

@@ -79,7 +79,7 @@ static void multiply_panel(Matrix a, Matrix b, real *out, int64_t out_step, int 
 }
 
 /* out = left @ right. `out` and the rows of `right` are contiguous, and `right` has at least one row. */
-int ebm_thin_product(const Matrix *left, const Matrix *right, real *out) {
+static void thin_product(const Matrix *left, const Matrix *right, real *out) {
   for (int64_t column = 0; column < right->columns; column += PANEL_COLUMNS) {
     const int64_t width = right->columns - column < PANEL_COLUMNS ? right->columns - column : PANEL_COLUMNS;
     const int64_t deepest = PANEL_VECTORS / 2 / ((width + STRIP_COLUMNS - 1) / STRIP_COLUMNS);
@@ -91,7 +91,6 @@ int ebm_thin_product(const Matrix *left, const Matrix *right, real *out) {
       multiply_panel(a, b, out + column, right->columns, first > 0);
     }
   }
-  return EBM_OK;
 }
 
 #endif

@@ -61,6 +61,16 @@ def test_losses_and_gradients(monkeypatch, loss, samples):
             assert_allclose(found[name], gradient, rtol=1e-7, atol=1e-10, err_msg=name)
 
 
+def test_an_estimate_anneals_and_does_not_take_the_mean_field():
+    found = []
+    for backend in ("numpy", "c"):
+        inference = Inference("mean_field", memory=1e-9, iterations=6, draws=4)
+        randomise(model := compile_as("dense", LAYERED, backend=backend, dtype="float64", inference=inference))
+        found.append(model.free_energy_estimate(SAMPLES[:2]))
+    assert (found[0][:, 1] > 0).all()
+    assert_allclose(*found, rtol=1e-6)
+
+
 @pytest.mark.parametrize(("samples", "clamp"), [(SAMPLES, True), (PARTLY_LABELLED, True), (SAMPLES[:3], False)])
 @pytest.mark.parametrize("method", ["auto", "local"])
 def test_queries(monkeypatch, samples, clamp, method):
