@@ -76,6 +76,7 @@ int ebm_eliminate_backward(const Graphs *graphs, const Question *question, doubl
     used += run.plan->entries * run.layers;
     if (weights[sample] == 0) continue;
     if (!saved) eliminate_sample(&run, MARGINALS, NULL);
+    else if (run.is_scaled) clear_sent(&run), place_in_segments(&run);
     const Bucket *root = bucket_of(run.plan, run.plan->bucket_count - 1);
     for (int64_t v = run.first; v < graphs->starts[sample + 1]; v++)
       if (question->fixed[v] >= 0) gradient->energies[graphs->value_starts[v] + question->fixed[v]] += weights[sample];
@@ -85,6 +86,7 @@ int ebm_eliminate_backward(const Graphs *graphs, const Question *question, doubl
     }
     message_of(&run, root)[0] = 0, message_of(&run, root)[run.layers - 1] = 1;
     for (int64_t b = run.plan->bucket_count; b-- && !isnan(weights[sample]);) {
+      if (run.has_segments) restore_segment(&run, b);
       if (run.layers == 2) pass_back_two_layers(&run, bucket_of(run.plan, b), labels, weights[sample], gradient);
       else pass_back_bucket(&run, bucket_of(run.plan, b), weights[sample], gradient);
       if (is_past_deadline(&run)) weights[sample] = NAN;

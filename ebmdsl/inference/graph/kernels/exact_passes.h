@@ -122,14 +122,16 @@ INLINE real sum_of_vectors(const vec *row, int64_t vectors) {
 static void pass_to_message(const Elimination *run, const vec *tile, const Input *input) {
   int64_t length = run->row_length, vectors = run->row_vectors;
   real *to = input->mass + input->at;
+  const int adds = input->mass != input->values;
   for (int64_t x = 0; x < run->values; x++, to += input->step, tile += vectors) {
     if (input->form == BROADCAST)
-      *to += sum_of_vectors(tile, vectors);
+      *to = (adds ? *to : 0) + sum_of_vectors(tile, vectors);
     else if (input->form == CONTIGUOUS)
       for (int64_t at = 0; at < length; at += LANES)
-        store_first(to + at, load_first(to + at, length - at) + tile[at / LANES], length - at);
+        store_first(to + at, (adds ? load_first(to + at, length - at) : splat(0)) + tile[at / LANES], length - at);
     else
-      for (int64_t at = 0; at < length; at++) to[input->offsets[at]] += ((const real *)tile)[at];
+      for (int64_t at = 0; at < length; at++)
+        to[input->offsets[at]] = (adds ? to[input->offsets[at]] : 0) + ((const real *)tile)[at];
   }
 }
 
@@ -171,10 +173,18 @@ static void pass_to_inputs(const Elimination *run, const vec *tile, int varies, 
   }
 }
 
-/* Zeroed workspace for the marginals of the bucket's children, in their order. */
+/* Whether a child's message spans the whole bucket. Each entry is then read once, and its marginal can replace it. */
+INLINE int spans_bucket(const Elimination *run, const Bucket *bucket, const Bucket *child) {
+  return run->layers == 1 && child->width > bucket->width;
+}
+
+/* Zeroed workspace for the marginals of the bucket's other children, in their order. */
 static real *open_masses(Elimination *run, const Bucket *bucket) {
   int64_t sum = 0;
-  for (int64_t n = 0; n < bucket->child_count; n++) sum += bucket_of(run->plan, children_of(bucket)[n])->size;
+  for (int64_t n = 0; n < bucket->child_count; n++) {
+    const Bucket *child = bucket_of(run->plan, children_of(bucket)[n]);
+    sum += spans_bucket(run, bucket, child) ? 0 : child->size;
+  }
   return memset(RESERVE(&run->arena, &run->masses, real, sum * run->layers), 0, sum * run->layers * sizeof(real));
 }
 
@@ -183,6 +193,7 @@ static void close_masses(Elimination *run, const Bucket *bucket) {
   const real *mass = run->masses.memory;
   for (int64_t n = 0; n < bucket->child_count; n++) {
     const Bucket *child = bucket_of(run->plan, children_of(bucket)[n]);
+    if (spans_bucket(run, bucket, child)) continue;
     memcpy(message_of(run, child), mass, child->size * run->layers * sizeof *mass);
     mass += child->size * run->layers;
   }
@@ -202,8 +213,11 @@ static void pass_back_bucket(Elimination *run, const Bucket *bucket, double weig
   int64_t across = run->row_vectors, vectors = run->values * across;
   vec *base = RESERVE(&run->arena, &run->tiles, vec, 3 * vectors), *sums = base;
   real *mass = open_masses(run, bucket), beta = beta_of(run, bucket), scale = (real)(1 / mass_sum(run, bucket));
-  for (Input *input = run->inputs; input < run->inputs + run->input_count; input++)
-    if (input->factor < 0) input->mass = mass, mass += input->size;
+  for (int64_t n = 0; n < bucket->child_count; n++) {
+    Input *input = run->inputs + run->input_count - bucket->child_count + n;
+    if (spans_bucket(run, bucket, bucket_of(run->plan, children_of(bucket)[n]))) input->mass = (real *)input->values;
+    else input->mass = mass, mass += input->size;
+  }
   if (run->is_scaled) scale_factors(run, &(Range){1, 1});
   fill_base(run, bucket, base);
   if (run->outer_axes) sums = memset(base + 2 * vectors, 0, vectors * sizeof(vec));

@@ -41,12 +41,13 @@ typedef struct Sent {
   double low, high;   /* its least entry, of probabilities the least above 0; its largest probability */
   int64_t choices_at; /* its first word of `choices` */
   int64_t row_length;
+  int64_t segment, is_checkpoint; /* see `place_in_segments` */
 } Sent;
 
 /* One of the tables that a bucket adds up: a factor, or a child's message. */
 typedef struct {
   const real *values;
-  real *mass;     /* a message's probabilities, in the backward pass */
+  real *mass;     /* a message's probabilities, in the backward pass; `values` if they overwrite it at once */
   int64_t factor; /* -1 for a message */
   real weight, shift; /* an entry counts as weight * entry - shift */
   int form, varies;       /* `varies`: whether it differs from tile to tile */
@@ -70,6 +71,7 @@ typedef struct {
   const int32_t *counts;
   real *messages; /* NULL if each one's memory is recycled */
   int is_scaled;  /* they hold unnormalised probabilities in place of energies */
+  int has_segments; /* each has its place in `sent`, which most share with others; see `place_in_segments` */
   Sent *sent;     /* by the bucket's variable plus 1 */
   Sent bottom, top; /* the ends of the list of live messages */
   /* The bucket. */
@@ -89,13 +91,14 @@ static void open_sample(Elimination *run, int64_t sample) {
   run->first = run->graphs->starts[sample];
   run->first_factor = run->graphs->factor_starts[sample];
   run->counts = run->graphs->counts + run->first;
-  run->messages = NULL, run->is_scaled = 0;
+  run->messages = NULL, run->is_scaled = run->has_segments = 0;
   RESERVE(&run->arena, &run->axis_of, int32_t, run->graphs->starts[sample + 1] - run->first);
 }
 
 /* Gives every message a place of its own: in `saved`, unless that is NULL. A vector's worth must follow them. */
 static void keep_messages(Elimination *run, real *saved) {
   int64_t entries = run->plan->entries * run->layers + LANES;
+  run->has_segments = 0;
   run->messages = saved ? saved : RESERVE(&run->arena, &run->message_memory, real, entries);
 }
 

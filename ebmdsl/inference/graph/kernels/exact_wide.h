@@ -1,8 +1,9 @@
 /* A quicker upward pass of bucket elimination, for plans whose buckets are large.
  *
- * Fresh pages cost more than the arithmetic on them. So unless a downward pass needs the messages, each one's memory is
- * recycled once its parent has read it. For the way back, min-sum keeps only `choices`: for each entry of a message, a
- * bit for each value but the first, which says whether it beat all values before it.
+ * Fresh pages cost more than the arithmetic on them. So each message's memory is recycled once its parent has read it.
+ * For the way back, min-sum keeps only `choices`: for each entry of a message, a bit for each value but the first,
+ * which says whether it beat all values before it. Sum-product keeps a few messages as checkpoints, from which the
+ * downward pass makes the others again.
  *
  * Sum-product works on scaled probabilities, and so needs no exp or log for each entry. Each message's range is known,
  * which bounds every product. If one could underflow, the pass gives up, and the caller works in log space.
@@ -20,6 +21,9 @@
 #define MOST_DRIFT 256
 #define ALWAYS_SCALED 1024
 #define GAPS_TRIED 32
+#ifndef LEAST_SEGMENTED_BYTES /* the sanitizers' builds define it, to keep their graphs small */
+#define LEAST_SEGMENTED_BYTES (32 << 20) /* the C library keeps less than this for its next use */
+#endif
 #define OUT_OF_RANGE (-INFINITY)
 
 #if VECTOR_BYTES / (4 + 4 * EBM_DOUBLE) > 8
@@ -66,6 +70,45 @@ static void place_message(Elimination *run, const Bucket *bucket, Sent *sent) {
 }
 
 INLINE void recycle_message(const Sent *sent) { sent->above->below = sent->below, sent->below->above = sent->above; }
+
+static void clear_sent(Elimination *run) {
+  const int64_t count = run->graphs->starts[run->sample + 1] - run->first + 1;
+  run->sent = memset(RESERVE(&run->arena, &run->sent_memory, Sent, count), 0, count * sizeof(Sent));
+}
+
+INLINE Sent *sent_by(const Elimination *run, int64_t bucket) {
+  return run->sent + bucket_of(run->plan, bucket)->variable + 1;
+}
+
+/* For probabilities that are kept for a downward pass, and take much memory. It cuts the buckets into segments, whose
+ * messages all take the first part of that memory in turn. Only a checkpoint, whose parent is in a later segment, has
+ * a place of its own. Both parts then grow as the square root of the whole. */
+static void place_in_segments(Elimination *run) {
+  const Plan *plan = run->plan;
+  if (plan->entries * sizeof(real) < LEAST_SEGMENTED_BYTES) return;
+  double largest = 0;
+  for (int64_t b = 0; b < plan->bucket_count; b++) largest = fmax(largest, bucket_of(plan, b)->size);
+  int64_t shared = 0, checkpoints = 0;
+  for (int64_t b = 0, segment = 0, used = 0; b < plan->bucket_count; b++) {
+    const Bucket *bucket = bucket_of(plan, b);
+    if (used + bucket->size > 1.5 * sqrt(largest * plan->entries)) segment++, used = 0;
+    sent_by(run, b)->segment = segment, used += padded_size(bucket), shared = used > shared ? used : shared;
+    for (int64_t n = 0; n < bucket->child_count; n++) {
+      Sent *child = sent_by(run, children_of(bucket)[n]);
+      child->is_checkpoint = child->segment != segment;
+      checkpoints += child->is_checkpoint ? padded_size(bucket_of(plan, children_of(bucket)[n])) : 0;
+    }
+  }
+  if (2 * (shared + checkpoints) > plan->entries) return;
+  real *next[2] = {run->messages, run->messages + shared};
+  for (int64_t b = 0; b < plan->bucket_count; b++) {
+    Sent *sent = sent_by(run, b);
+    if (b && sent->segment != sent_by(run, b - 1)->segment) next[0] = run->messages;
+    sent->message = next[sent->is_checkpoint], next[sent->is_checkpoint] += padded_size(bucket_of(plan, b));
+    sent->low = sent->high = 1; /* for a checkpoint in another call, whose range has been checked */
+  }
+  run->messages = NULL, run->has_segments = 1;
+}
 
 /* Bounds on a product of probabilities, unless it is 0, and on the product of any of its factors. */
 typedef struct {
@@ -221,7 +264,8 @@ static double eliminate_wide_bucket(Elimination *run, const Bucket *bucket, int6
   }
   vec *base = RESERVE(&run->arena, &run->tiles, vec, (2 * run->values + 1) * run->row_vectors);
   if (!((taken += fill_base(run, bucket, base)) < INF)) return INFINITY;
-  if (!run->messages) place_message(run, bucket, sent);
+  const int is_recycled = !run->messages && !run->has_segments;
+  if (is_recycled) place_message(run, bucket, sent);
   Reduction reduction = {.out = message_of(run, bucket), .low = splat(INF)};
   if (!run->is_scaled) {
     sent->choices_at = *choices_used, sent->row_length = run->row_length;
@@ -229,7 +273,7 @@ static double eliminate_wide_bucket(Elimination *run, const Bucket *bucket, int6
     reduction.choices = RESERVE(&run->arena, &run->choices, Choices, *choices_used) + sent->choices_at;
   }
   if (!reduce_tiles(run, bucket, base, &reduction)) return NAN;
-  for (int64_t n = 0; n < bucket->child_count && !run->messages; n++) recycle_message(sent_by_child(run, bucket, n));
+  for (int64_t n = 0; n < bucket->child_count && is_recycled; n++) recycle_message(sent_by_child(run, bucket, n));
   sent->low = min_lanes(reduction.low), sent->high = -min_lanes(reduction.negated_high);
   return taken + (run->is_scaled ? rescale_message(run, bucket, sent) : sent->low);
 }
@@ -237,10 +281,11 @@ static double eliminate_wide_bucket(Elimination *run, const Bucket *bucket, int6
 /* The (soft) minimum of the terms that read a free variable; NaN if time ran out; or OUT_OF_RANGE. */
 static double eliminate_wide_sample(Elimination *run) {
   const Plan *plan = run->plan;
-  int64_t count = run->graphs->starts[run->sample + 1] - run->first + 1, choices_used = 0;
-  run->sent = memset(RESERVE(&run->arena, &run->sent_memory, Sent, count), 0, count * sizeof(Sent));
-  run->is_scaled = run->beta < INFINITY;
-  if (!run->messages) { /* there is room for all, but pages that stay untouched cost nothing */
+  int64_t choices_used = 0;
+  clear_sent(run), run->is_scaled = run->beta < INFINITY;
+  if (run->messages) {
+    place_in_segments(run);
+  } else { /* there is room for all, but pages that stay untouched cost nothing */
     int64_t entries = plan->entries + 2 * LANES * plan->bucket_count;
     run->bottom = (Sent){.end = RESERVE(&run->arena, &run->message_memory, real, entries), .above = &run->top};
     run->top = (Sent){.below = &run->bottom};
@@ -255,6 +300,16 @@ static double eliminate_wide_sample(Elimination *run) {
   for (int64_t b = 0; b < plan->bucket_count && isfinite(sum); b++)
     sum += eliminate_wide_bucket(run, bucket_of(plan, b), &choices_used);
   return sum;
+}
+
+/* Before the downward pass reaches this bucket: if it ends an earlier segment, makes that one's messages again. */
+static void restore_segment(Elimination *run, int64_t last) {
+  const int64_t segment = sent_by(run, last)->segment;
+  if (last + 1 == run->plan->bucket_count || sent_by(run, last + 1)->segment == segment) return;
+  int64_t b = last;
+  while (b && sent_by(run, b - 1)->segment == segment) b--;
+  for (; b <= last; b++)
+    if (!sent_by(run, b)->is_checkpoint) eliminate_wide_bucket(run, bucket_of(run->plan, b), NULL);
 }
 
 /* After min-sum: the best value of the bucket's variable, where its separator has the labels of this entry. */

@@ -298,10 +298,13 @@ static void start_greedy(GreedyOrder *greedy) {
     if (graph->shape->counts[v] > 1) rescore(greedy, v);
 }
 
+/* An order this many times over the limit is worth trying to improve. */
+#define NEAR_MISS 1024
+
 enum { COMPLETE, GIVEN_UP, HOPELESS };
 
 /* Fills `order` and `cost`. It is GIVEN_UP once the messages pass `to_beat` entries, and HOPELESS if those of the first
- * quarter of the variables pass `limit`. */
+ * quarter of the variables pass `limit`, or those of the first half are no near miss. */
 static int greedy_order(GreedyOrder *greedy, double to_beat, double limit, int32_t *order, Cost *cost) {
   const Neighbours *graph = greedy->graph;
   int64_t n = graph->shape->variables;
@@ -314,7 +317,7 @@ static int greedy_order(GreedyOrder *greedy, double to_beat, double limit, int32
     const Vertex *vertex = remaining_neighbours(greedy, v);
     double size = exp2(vertex->bits);
     entries += size;
-    if (entries > limit && 4 * at < graph->free_count) return HOPELESS;
+    if (entries > limit && (entries > limit * NEAR_MISS ? 2 : 4) * at < graph->free_count) return HOPELESS;
     if (entries > to_beat || vertex->bits > MAX_BITS) return GIVEN_UP;
     cost->steps += size * graph->shape->counts[v];
     if (vertex->length > cost->width) cost->width = vertex->length;
@@ -324,8 +327,6 @@ static int greedy_order(GreedyOrder *greedy, double to_beat, double limit, int32
   return COMPLETE;
 }
 
-/* An order this many times over the limit is worth trying to improve. */
-#define NEAR_MISS 1024
 #define MAX_TRIES 300
 #define MIN_PROBED 1024 /* the fewest variables in the subgraph that `best_order` tries first */
 
