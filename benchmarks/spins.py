@@ -9,6 +9,7 @@ from dwave.samplers import SimulatedAnnealingSampler
 
 import ebmdsl
 from benchmarks.report import Finding, Row, require, side_by_side
+from ebmdsl.inference.graph import elimination_plans
 
 SPINS, BONDS, SEEDS = 2000, 12_000, range(8)
 HEAD = "size N, M\ninput edge[M, 2] : N\ninput J[M] : real\n"
@@ -37,10 +38,11 @@ def spin_glass(data, threads):
 
     their_energy = np.mean([theirs(seed) for seed in SEEDS])
     for work, factors in WAYS.items():
-        options = [ebmdsl.Inference("anneal", seed=seed) for seed in SEEDS]
+        options = [ebmdsl.Inference(seed=seed) for seed in SEEDS]
         models = [ebmdsl.compile(source=HEAD + factors, inference=each, threads=threads) for each in options]
 
         def ours(model=models[0]):
+            elimination_plans.cache.clear()  # so that it meets the graph anew, as the peer does
             return model.predict([sample])[0].energy
 
         energy = np.mean(list(map(ours, models)))

@@ -8,9 +8,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+import ebmdsl
 from ebmdsl.inference.graph import exact
 from ebmdsl.inference.graph.kernels.interface import GraphGradient
 from tests.support.networks import dense_task
+
+GRID = """
+size H, W
+input x[H, W] : real
+output y[H, W] : 2
+factor own for i in H, j in W: x[i, j] * y[i, j]
+factor across for i in H, j in W: y[i, j] != y[i, j+1]
+factor down for i in H, j in W: y[i, j] != y[i+1, j]
+"""
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -30,3 +40,16 @@ def test_wide_buckets_give_what_numpy_gives(dtype, seed, scale, hard, keep):
     tolerance = 1e-4 if dtype == "float32" else 1e-11
     assert_allclose(results[0][0], results[1][0], atol=tolerance)
     assert_allclose(results[0][1], results[1][1], atol=tolerance * max(scale, 1))
+
+
+def test_marginals_from_checkpoints_are_ratios_of_partition_functions():
+    """The messages of this grid take about 100 MB, of which the downward pass makes most again."""
+    model = ebmdsl.compile(source=GRID, backend="c", threads=1)
+    x = np.random.default_rng(0).normal(size=(16, 40))
+    (marginals,), (total,) = model.marginals([{"x": x}]), model.free_energy([{"x": x}])
+    assert marginals.exact
+    for i, j in ((0, 0), (7, 13), (9, 27), (15, 39)):
+        y = np.full(x.shape, None)
+        y[i, j] = 1
+        (part,) = model.free_energy([{"x": x, "y": y.tolist()}], clamp=True)
+        assert_allclose(marginals["y"][i, j, 1], math.exp(total - part), atol=1e-4)

@@ -19,6 +19,7 @@ FLAGS = [
     *("-Dalways_inline=unused", "-fno-sanitize-address-use-after-scope"),
     "--param=asan-instrumentation-with-call-threshold=0",
     *("-DWORK_BETWEEN_CLOCK_READS=64", "-DSECONDS_BETWEEN_QUESTIONS=0"),  # so that small work can be interrupted
+    "-DLEAST_SEGMENTED_BYTES=0",  # and small eliminations keep only checkpoints
     "-DWORK_OF_A_THREAD=64",  # and shared
 ]
 

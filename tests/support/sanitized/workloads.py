@@ -20,6 +20,7 @@ import ebmdsl
 from ebmdsl import files
 from ebmdsl.backends import build, interrupts
 from tests.support import dense as dense_models
+from ebmdsl.inference.graph.solver import GraphSolver
 from tests.support import native_models, real_models
 from tests.support.both_forms import assert_forms_agree, results
 from tests.support.enumeration import randomise
@@ -299,8 +300,28 @@ def searches(labels):
 def wide_buckets(labels):
     """Messages of thousands of entries take the pass on recycled memory and scaled probabilities."""
     side = max(2, round(math.log(3000, max(labels, 2))))
-    samples = [{"x": random.normal(size=(n, n + 2)), "y": some_labels((n, n + 2), labels)} for n in (side, side - 1)]
+    samples = [{"x": random.normal(size=s), "y": some_labels(s, labels)} for s in [(side, 3 * side), (side - 1, side)]]
     exercise(compiled(GRID, labels), samples, "predict", "free_energy", ("loss_and_grad", {"loss": "nll()"}))
+
+
+def native_graphs(labels):
+    """Graphs that are too wide to eliminate, in one native call: from stencils of pairs, and listed."""
+    shapes = [(5, 6), (0, 2), (1, 1), (2, 2)]
+    samples = [{"x": random.normal(size=shape), "y": some_labels(shape, labels)} for shape in shapes]
+    for rules, method in (("", "auto"), ("", "cuts"), (WIDE, "auto")):
+        with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
+            model = compiled(GRID + rules, labels, inference=ebmdsl.Inference(method, iterations=2, memory=1e-4))
+        exercise(model, samples, "predict", "marginals", *[("loss_and_grad", {"loss": "nll()"})] * (not rules))
+
+
+def single_steps(labels):
+    """The kernels of one iteration, which the C back end's own runs do not call."""
+    model = compiled(GRID, labels)
+    (block,) = model.engine.prepare(model.read([{"x": random.normal(size=(3, 3))}]), uses_labels=False).blocks
+    task = GraphSolver.of(block.energy(model.engine.parameter_values()).factor_tables).task
+    dual, loopy, field = (task.sweeper(one := task.everyone) for _ in range(3))
+    dual.tighten(one), loopy.propagate(one, 1, 0.5, False, np.ones(1))
+    field.start_mean_field(one, None), field.mean_field(one, 1, 0)
 
 
 def shared_sweeps(labels):
@@ -544,6 +565,8 @@ if __name__ == "__main__":
         cuts(count)
         searches(count)
         wide_buckets(count)
+        native_graphs(count)
+        single_steps(count)
         shared_sweeps(count)
     counts_and_spins()
     products()
