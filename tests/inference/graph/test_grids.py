@@ -162,6 +162,23 @@ def test_sweeps_leave_a_volume_unlisted(method, monkeypatch):
     assert results[0] == pytest.approx(results[1])
 
 
+@pytest.mark.parametrize("method", ["trws", "loopy", "anneal"])
+def test_sweeps_leave_stencils_of_three_and_four_variables_unlisted(method, monkeypatch):
+    source = grid_source(2, 3, [(0, 1)], [(0, 1)] * 2, [1], "{0}")
+    source += "\nfactor bend for j in Y, i in X{0}: w * v[i, j] * abs(s[i-1, j] - 2 * s[i, j] + s[i+1, j])"
+    source += "\nfactor block for i in X, j in Y{0}: c * (s[i, j] + s[i+1, j+1] > s[i, j+1] + 2 * s[i+1, j])"
+    source = source.replace("perceptron", "nll") if method == "loopy" else source
+    random, options = np.random.default_rng(0), ebmdsl.Inference(method, iterations=3)
+    data = [{"v": random.random(n), "s": random.integers(3, size=n)} for n in [(6, 5), (1, 7), (2, 2), (4, 7)]]
+    results = []
+    for condition in (" where v[i, j] < 9", ""):
+        model = ebmdsl.compile(source=source.format(condition), backend="c", dtype="float64", inference=options)
+        loss, gradient = model.loss_and_grad(data)
+        results.append([loss, float(gradient["w"]), float(gradient["c"])])
+        monkeypatch.setattr(Stencil, "listed", None)
+    assert results[0] == pytest.approx(results[1])
+
+
 def test_a_torus_is_made_of_stencils(monkeypatch):
     source = HEADER + "factor f for i in X, j in Y: 0.1 * v[i, (j + 1) % Y] * "
     source += "(s[i, j] != s[i, (j + 1) % Y])\nfactor g for i in X, j in Y: 0.1 * (s[i, j] != s[(i - 1) % X, j])"

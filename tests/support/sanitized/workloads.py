@@ -19,8 +19,8 @@ from numpy.testing import assert_equal
 import ebmdsl
 from ebmdsl import files
 from ebmdsl.backends import build, interrupts
-from tests.support import dense as dense_models
 from ebmdsl.inference.graph.solver import GraphSolver
+from tests.support import dense as dense_models
 from tests.support import native_models, real_models
 from tests.support.both_forms import assert_forms_agree, results
 from tests.support.enumeration import randomise
@@ -321,6 +321,8 @@ def single_steps(labels):
     task = GraphSolver.of(block.energy(model.engine.parameter_values()).factor_tables).task
     dual, loopy, field = (task.sweeper(one := task.everyone) for _ in range(3))
     dual.tighten(one), loopy.propagate(one, 1, 0.5, False, np.ones(1))
+    dual.decode(one, found := task.new_outcome().labels)
+    task.kernels.expand(task.graphs, task.fixed, one, 1, False, found)
     field.start_mean_field(one, None), field.mean_field(one, 1, 0)
 
 

@@ -64,7 +64,7 @@ static int is_grid(const uint8_t *edges, int64_t corner, int64_t down, int64_t a
 /* True only if every order has a message that is too large. The proof is a square grid, whose treewidth is its side. */
 static int has_wide_grid(const Wiring *w, const Settings *settings, int64_t sample, const int32_t *fixed) {
   const Graphs *graphs = &w->graphs;
-  const PairStencil *stencils = graphs->stencils + sample * graphs->stencil_count;
+  const Stencil *stencils = graphs->stencils + sample * graphs->stencil_count;
   const int64_t first = graphs->starts[sample], count = graphs->starts[sample + 1] - first;
   int64_t values = INT32_MAX, side = 0;
   for (const Variable *each = w->layout->variables; each < w->layout->variables + w->layout->variable_count; each++)
@@ -72,7 +72,7 @@ static int has_wide_grid(const Wiring *w, const Settings *settings, int64_t samp
   for (double entries = 1; entries <= settings->most_entries; entries *= values) side++;
   if (side < 2 || count < side * side) return 0;
   EdgeMarks marks = {fixed, TAKE_ZEROS(w->scratch, uint8_t, count), first};
-  for_each_pair(graphs, sample, mark_edge, &marks);
+  for_each_factor(graphs, sample, mark_edge, &marks);
   for (int a = 0; a < graphs->stencil_count && a < MOST_STENCILS_TRIED; a++)
     for (int b = 0; b < a; b++) {
       const int64_t down = stencils[a].offset, across = stencils[b].offset;

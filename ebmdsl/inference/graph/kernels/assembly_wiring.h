@@ -19,7 +19,7 @@ typedef struct Placed {
   int64_t size;          /* the entries of one instance's table */
   int64_t *slots;        /* the table's slot for each axis of the joint's */
   int64_t *positions;    /* [axes, instances]; NULL if it has stencils */
-  PairStencil *stencils; /* [samples] */
+  Stencil *stencils; /* [samples] */
   RowLoop *row_loops;    /* [samples, the graphs' `row_loop_count`] */
   struct Placed *joint;  /* NULL if it reads fewer than two variables, or has no instance */
   int64_t members, is_shared, start; /* of a joint: its summands; whether one table serves all; that table's place */
@@ -108,10 +108,10 @@ static int find_stencils(const Wiring *w, Placed *own) {
     if (variable->axis < variable->rank - 1) return 0; /* its positions are not row-major */
   }
   const int64_t *const *a = reads_of(table, own->slots[0]), *const *b = reads_of(table, own->slots[1]);
-  own->stencils = TAKE_ZEROS(w->scratch, PairStencil, w->layout->samples);
+  own->stencils = TAKE_ZEROS(w->scratch, Stencil, w->layout->samples);
   own->row_loops = TAKE(w->scratch, RowLoop, w->layout->samples * depth);
   EACH_SAMPLE {
-    PairStencil *stencil = own->stencils + sample;
+    Stencil *stencil = own->stencils + sample;
     RowLoop *outer = own->row_loops + sample * depth;
     for (int64_t n = 0; n < depth; n++) outer[n] = (RowLoop){1, 0};
     if (own->firsts[sample] == own->firsts[sample + 1]) continue;
@@ -143,7 +143,7 @@ static int have_same_scopes(const Wiring *w, const Placed *a, const Placed *b) {
 
 /* The lowest variable of the first pair of a sample's stencil, or of the last. */
 static int64_t end_of_stencil(const Wiring *w, const Placed *own, int64_t sample, int is_last) {
-  const PairStencil *stencil = own->stencils + sample;
+  const Stencil *stencil = own->stencils + sample;
   const RowLoop *outer = own->row_loops + sample * w->graphs.row_loop_count;
   int64_t reach = stencil->step * (stencil->length - 1);
   for (int64_t n = 0; n < w->graphs.row_loop_count; n++) reach += outer[n].step * (outer[n].extent - 1);
@@ -208,12 +208,13 @@ static void number_factors(Wiring *w, int as_stencils) {
     weights += count;
   }
   if (!as_stencils || !w->joint_count) return;
-  PairStencil *stencil = TAKE(w->scratch, PairStencil, samples * w->joint_count);
+  Stencil *stencil = TAKE(w->scratch, Stencil, samples * w->joint_count);
   RowLoop *loops = TAKE(w->scratch, RowLoop, samples * w->joint_count * depth);
   graphs->stencil_count = w->joint_count, graphs->stencils = stencil, graphs->row_loops = loops;
   EACH_SAMPLE EACH_JOINT(joint) {
     *stencil = joint->stencils[sample];
     stencil->factor = joint->first_factors[sample], stencil->table_at = table_of(joint, joint->firsts[sample]);
+    stencil->arity = 2, stencil->slot = 2 * stencil->factor;
     stencil++->table_step = joint->is_shared ? 0 : joint->size;
     memcpy(loops, joint->row_loops + sample * depth, depth * sizeof *loops), loops += depth;
   }

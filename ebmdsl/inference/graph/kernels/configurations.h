@@ -20,13 +20,18 @@ INLINE void read_entry(Reading *reading, int64_t factor, int64_t entry) {
 
 INLINE int read_pair(void *state, const Pair *pair) {
   Reading *reading = state;
-  int64_t row = (int64_t)reading->labels[pair->a] * reading->graphs->counts[pair->b];
-  return read_entry(reading, pair->factor, pair->table_at + row + reading->labels[pair->b]), 1;
+  const int32_t *counts = reading->graphs->counts, *labels = reading->labels;
+  int64_t entry = (int64_t)labels[pair->a] * counts[pair->b] + labels[pair->b];
+  for (int64_t p = 2; pair->larger && p < pair->larger->arity; p++) {
+    const int32_t v = STENCIL_SCOPE(pair->larger, pair->a)[p];
+    entry = entry * counts[v] + labels[v];
+  }
+  return read_entry(reading, pair->factor, pair->table_at + entry), 1;
 }
 
 INLINE double read_factors(Reading reading, int64_t sample) {
   const Graphs *graphs = reading.graphs;
-  if (!graphs->scopes) return for_each_pair(graphs, sample, read_pair, &reading), reading.sum;
+  if (!graphs->scopes) return for_each_factor(graphs, sample, read_pair, &reading), reading.sum;
   for (int64_t f = graphs->factor_starts[sample]; f < graphs->factor_starts[sample + 1]; f++)
     read_entry(&reading, f, entry_of(graphs, f, reading.labels));
   return reading.sum;

@@ -53,7 +53,7 @@ static __attribute__((noinline)) double finite_infinity(Move *move, const real *
     move->huge = 2;
     for (int64_t v = move->first; v < graphs->starts[move->sample + 1]; v++)
       measure_table(move, graphs->energies + graphs->value_starts[v], graphs->counts[v]), move->huge += 2 * move->range;
-    for_each_pair(graphs, move->sample, add_range, move);
+    for_each_factor(graphs, move->sample, add_range, move);
   }
   return measure_table(move, table, size), move->minimum + move->huge;
 }
@@ -120,7 +120,7 @@ static void allocate_network(Move *move) {
   } else {
     flow->arc_starts = ALLOC(move->arena, int32_t, count + 1), move->cursors = ALLOC(move->arena, int32_t, count);
     flow->arcs = ALLOC(move->arena, Arc, 2 * factors), flow->capacities = ALLOC(move->arena, double, 2 * factors);
-    for_each_pair(graphs, move->sample, count_arcs, move);
+    for_each_factor(graphs, move->sample, count_arcs, move);
     for (int64_t v = 0; v < count; v++) flow->arc_starts[v + 1] += flow->arc_starts[v];
   }
   flow->nodes = ALLOC(move->arena, Node, count + 2 * margin) + margin;
@@ -129,7 +129,7 @@ static void allocate_network(Move *move) {
 /* Not inlined, since a function that calls `setjmp` is optimised less. */
 static __attribute__((noinline)) int expand(Move *move, int32_t *labels) {
   allocate_network(move);
-  if (!for_each_pair(move->graphs, move->sample, add_pair, move)) return 0;
+  if (!for_each_factor(move->graphs, move->sample, add_pair, move)) return 0;
   Node *nodes = move->flow.nodes;
   for (int64_t n = 0, v = move->first; n < move->flow.count; n++, v++)
     nodes[n].excess += unary_entry(move, v, moved_label(move, v)) - unary_entry(move, v, labels[v]);

@@ -51,9 +51,11 @@ from ebmdsl.inference.graph.kernels.interface import (
 )
 from ebmdsl.inference.options import Inference
 
-_PAIR_STENCIL = Struct(
-    "PairStencil",
-    **dict.fromkeys(("rows", "length", "first", "step", "offset", "factor", "table_at", "table_step"), INT64),
+_OFFSETS = ("offset", "third", "fourth")  # of the later variables of a stencil's factor
+_STENCIL = Struct(
+    "Stencil",
+    **dict.fromkeys(("rows", "length", "first", "step", "arity", *_OFFSETS), INT64),
+    **dict.fromkeys(("factor", "slot", "table_at", "table_step"), INT64),
 )
 _ROW_LOOP = Struct("RowLoop", extent=INT64, step=INT64)
 _GRAPHS = Struct(
@@ -70,7 +72,7 @@ _GRAPHS = Struct(
     weights=In(REAL, optional=True),
     stencil_count=INT64,
     row_loop_count=INT64,
-    stencils=In(_PAIR_STENCIL, optional=True),
+    stencils=In(_STENCIL, optional=True),
     row_loops=In(_ROW_LOOP, optional=True),
 )
 _GRADIENT = Struct("Gradient", has_tables=INT64, energies=Out(np.float64), weights=Out(np.float64, optional=True))
@@ -552,41 +554,45 @@ def _close(library: Library, opened: Array) -> None:
         library.release(_CLOSE, address)
 
 
-class _PairStencils(NamedTuple):
+class _Stencils(NamedTuple):
     """A structure's stencils, as tables.h has them."""
 
     stencils: Array  # [samples, stencils]
     row_loops: Array  # [samples, stencils, loops]
 
 
-_known_stencils: weakref.WeakKeyDictionary[Structure, _PairStencils] = weakref.WeakKeyDictionary()
+_known_stencils: weakref.WeakKeyDictionary[Structure, _Stencils] = weakref.WeakKeyDictionary()
 
 
-def _pair_stencils(structure: Structure) -> _PairStencils | None:
-    """None unless stencils describe the factors, and those are all pairs."""
-    if not structure.stencils or not structure.has_only_pairs.all():
+def _stencils_of(structure: Structure) -> _Stencils | None:
+    """None unless stencils describe the factors, and those have at most four variables."""
+    if not structure.stencils or any(each.scopes.firsts.shape[1] > 1 + len(_OFFSETS) for each in structure.stencils):
         return None
     if (known := _known_stencils.get(structure)) is not None:
         return known
-    stencils = np.zeros((structure.samples, len(structure.stencils)), _PAIR_STENCIL.dtype())
+    stencils = np.zeros((structure.samples, len(structure.stencils)), _STENCIL.dtype())
     depth = max(factors.scopes.extents.shape[1] for factors in structure.stencils) - 1
     row_loops, numbers = np.ones((*stencils.shape, depth), _ROW_LOOP.dtype()), structure.factor_starts[:-1]
+    slots = ops.firsts(structure.slot_counts)
     for factors, stencil, loops in zip(structure.stencils, stencils.T, row_loops.swapaxes(0, 1), strict=True):
         scopes = factors.scopes
         extents, steps = scopes.extents[:, ::-1], scopes.steps[:, 0, ::-1]  # the innermost loop first
         stencil["rows"], stencil["length"], stencil["step"] = extents[:, 1:].prod(1), extents[:, 0], steps[:, 0]
-        stencil["first"], stencil["offset"] = scopes.firsts[:, 0], scopes.firsts[:, 1] - scopes.firsts[:, 0]
+        stencil["first"], stencil["arity"], stencil["slot"] = scopes.firsts[:, 0], scopes.firsts.shape[1], slots
+        slots = slots + scopes.counts * scopes.firsts.shape[1]
+        for name, later in zip(_OFFSETS, scopes.firsts.T[1:], strict=False):
+            stencil[name] = later - scopes.firsts[:, 0]
         stencil["table_at"] = factors.first_table + factors.table_step * ops.firsts(scopes.counts)
         stencil["table_step"], stencil["factor"], numbers = factors.table_step, numbers, numbers + scopes.counts
         outer = loops[:, : extents.shape[1] - 1]
         outer["extent"], outer["step"] = extents[:, 1:], steps[:, 1:]
-    return _known_stencils.setdefault(structure, _PairStencils(stencils, row_loops))
+    return _known_stencils.setdefault(structure, _Stencils(stencils, row_loops))
 
 
 def _pack_graphs(library: Library, graphs: Graphs, takes_stencils: bool = False) -> Packed:
-    """For a function that `takes_stencils`, the factors are not listed if they are pairs that have stencils."""
+    """For a function that `takes_stencils`, the factors are not listed if they have stencils."""
     structure = graphs.structure
-    pairs = _pair_stencils(structure) if takes_stencils else None
+    found = _stencils_of(structure) if takes_stencils else None
     return library.pack(
         _GRAPHS,
         samples=structure.samples,
@@ -594,15 +600,15 @@ def _pack_graphs(library: Library, graphs: Graphs, takes_stencils: bool = False)
         counts=structure.counts,
         value_starts=structure.value_starts,
         factor_starts=structure.factor_starts,
-        slot_starts=None if pairs else structure.slot_starts,
-        scopes=None if pairs else structure.scopes,
-        table_at=None if pairs else structure.table_at,
+        slot_starts=None if found else structure.slot_starts,
+        scopes=None if found else structure.scopes,
+        table_at=None if found else structure.table_at,
         energies=graphs.energies,
         weights=graphs.weights,
-        stencil_count=pairs.row_loops.shape[1] if pairs else 0,
-        row_loop_count=pairs.row_loops.shape[2] if pairs else 0,
-        stencils=pairs.stencils if pairs else None,
-        row_loops=pairs.row_loops if pairs else None,
+        stencil_count=found.row_loops.shape[1] if found else 0,
+        row_loop_count=found.row_loops.shape[2] if found else 0,
+        stencils=found.stencils if found else None,
+        row_loops=found.row_loops if found else None,
     )
 
 

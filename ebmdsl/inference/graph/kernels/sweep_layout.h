@@ -15,7 +15,7 @@ typedef struct {
   Sweeper *s;
   int32_t *table_of; /* for each factor; NULL while the tables are only counted */
   int64_t count, table_at;
-  int32_t arity, pair[2];
+  int32_t arity, short_scope[MOST_STENCIL_ARITY];
   const int32_t *scope; /* with `table_at` and `arity`, that of the last new table */
 } TableList;
 
@@ -33,7 +33,7 @@ INLINE void list_table(TableList *list, int64_t factor, int64_t table_at, const 
   Sweeper *s = list->s;
   if (!repeats_table(list, table_at, scope, arity)) {
     if (s->tables) s->tables[list->count] = describe_table(s, s->graphs.energies + table_at, scope, arity);
-    list->scope = arity == 2 ? memcpy(list->pair, scope, sizeof list->pair) : scope;
+    list->scope = arity <= MOST_STENCIL_ARITY ? memcpy(list->short_scope, scope, arity * sizeof *scope) : scope;
     list->count++, list->arity = arity;
   }
   list->table_at = table_at;
@@ -42,7 +42,8 @@ INLINE void list_table(TableList *list, int64_t factor, int64_t table_at, const 
 
 INLINE int list_pair_table(void *state, const Pair *pair) {
   TableList *list = state;
-  list_table(list, pair->factor, pair->table_at, (int32_t[]){pair->a, pair->b}, 2);
+  if (!pair->larger) list_table(list, pair->factor, pair->table_at, (int32_t[]){pair->a, pair->b}, 2);
+  else list_table(list, pair->factor, pair->table_at, STENCIL_SCOPE(pair->larger, pair->a), pair->larger->arity);
   return list->table_of || !list->s->tables; /* otherwise there is one table, which is now described */
 }
 
@@ -51,10 +52,11 @@ INLINE int list_pair_table(void *state, const Pair *pair) {
 static int64_t describe_tables(Sweeper *s, const int8_t *chosen, int32_t *table_of) {
   const Graphs *graphs = &s->graphs;
   TableList list = {.s = s, .table_of = table_of};
+  const int is_walked = s->links || graphs->stencils;
   for (int64_t sample = 0; sample < graphs->samples; sample++) {
     if (!chosen[sample]) continue;
-    if (s->links) for_each_pair(graphs, sample, list_pair_table, &list);
-    for (int64_t f = graphs->factor_starts[sample]; !s->links && f < graphs->factor_starts[sample + 1]; f++)
+    if (is_walked) for_each_factor(graphs, sample, list_pair_table, &list);
+    for (int64_t f = graphs->factor_starts[sample]; !is_walked && f < graphs->factor_starts[sample + 1]; f++)
       list_table(&list, f, graphs->table_at[f], graphs->scopes + graphs->slot_starts[f],
                  graphs->slot_starts[f + 1] - graphs->slot_starts[f]);
   }
@@ -128,19 +130,41 @@ INLINE void place_listed_factors(Sweeper *s, Incidence *incidence, int64_t done)
   }
 }
 
-/* The same from stencils. Each may give a variable two factors: one forth from it, and one back. */
+/* Whether a variable comes after the one with the new number `done`, as an unseen one will. */
+#define IS_LATER(other) ((uint32_t)*cell_of(incidence, other) - 1 > (uint32_t)done)
+
+/* The same for stencil n of a sample, if that has more than two slots. The variable may be in each of them. */
+static NOINLINE void place_larger_factors(Sweeper *s, Incidence *incidence, int64_t sample, int64_t n, int64_t done) {
+  const Stencil *stencil = s->graphs.stencils + sample * s->graphs.stencil_count + n;
+  for (int32_t last = 0, next, next_first = 0;; last = next) {
+    next = INT32_MAX;
+    for (int p = 0; p < stencil->arity; p++) {
+      const int64_t first = (int64_t)s->original[done] - STENCIL_SCOPE(stencil, 0)[p];
+      int32_t f = first >= s->graphs.starts[sample] && first < s->graphs.starts[sample + 1]
+                      ? cell_of(incidence, first)[1 + n] : 0;
+      for (int q = 0; q < stencil->arity && f; q++) f = q == p || IS_LATER(STENCIL_SCOPE(stencil, first)[q]) ? f : 0;
+      if (f > last && f < next) next = f, next_first = first;
+    }
+    if (next == INT32_MAX) return;
+    place_factor(s, incidence, next - 1, STENCIL_SCOPE(stencil, next_first), stencil->arity);
+  }
+}
+
+/* The same from all stencils. One of pairs may give a variable two factors: one forth from it, and one back. */
 INLINE void place_stencil_factors(Sweeper *s, Incidence *incidence, int64_t sample, int64_t done) {
   const Graphs *graphs = &s->graphs;
-  const PairStencil *stencils = graphs->stencils + sample * graphs->stencil_count;
+  const Stencil *stencils = graphs->stencils + sample * graphs->stencil_count;
   int64_t v = s->original[done], first = graphs->starts[sample], end = graphs->starts[sample + 1];
   int64_t soon = done + QUEUE_AHEAD < incidence->next_variable ? s->original[done + QUEUE_AHEAD] : v;
   for (int64_t n = 0; n < graphs->stencil_count; n++) {
+    if (stencils[n].arity > 2) {
+      place_larger_factors(s, incidence, sample, n, done);
+      continue;
+    }
     int64_t offset = stencils[n].offset, before = v - offset, after = v + offset;
     if (soon + offset >= first && soon + offset < end) __builtin_prefetch(cell_of(incidence, soon + offset));
-#define IS_LATER(other) ((uint32_t)*cell_of(incidence, other) - 1 > (uint32_t)done) /* as an unseen one will be */
     int32_t forth = cell_of(incidence, v)[1 + n] && IS_LATER(after) ? cell_of(incidence, v)[1 + n] : 0;
     int32_t back = before >= first && before < end && IS_LATER(before) ? cell_of(incidence, before)[1 + n] : 0;
-#undef IS_LATER
     if (back && back < forth) place_factor(s, incidence, back - 1, (int32_t[]){before, v}, 2);
     if (forth) place_factor(s, incidence, forth - 1, (int32_t[]){v, after}, 2);
     if (back > forth) place_factor(s, incidence, back - 1, (int32_t[]){before, v}, 2);
@@ -153,7 +177,7 @@ static NOINLINE int64_t renumber(Sweeper *s, int64_t sample, Incidence incidence
   int64_t done = incidence.next_variable = graphs->starts[sample], components = 0;
   int64_t first_factor = incidence.next_factor = graphs->factor_starts[sample];
   incidence.next_slot = first_slot_of(graphs, first_factor);
-  if (graphs->stencils) for_each_pair(graphs, sample, enter_pair, &incidence);
+  if (graphs->stencils) for_each_factor(graphs, sample, enter_pair, &incidence);
   for (int64_t start = done; done < graphs->starts[sample + 1]; start++) {
     components += place_variable(s, &incidence, start) == done;
     for (; done < incidence.next_variable; done++) {

@@ -14,12 +14,18 @@
 
 #include "../../../backends/vector.h"
 
-/* One sample's factors of one stencil: `rows` rows of `length` pairs each. Along a row the first variable moves by
- * `step`, and the second is `offset` after it. The factors' numbers count up from `factor`, and their tables lie
- * `table_step` apart. */
+#define MOST_STENCIL_ARITY 4
+
+/* One sample's factors of one stencil: `rows` rows of `length` factors each. Along a row the first variable moves by
+ * `step`. The second is `offset` after it, and any others are `third` and `fourth` after it. The factors' numbers count
+ * up from `factor` and their slots' from `slot`, and their tables lie `table_step` apart. */
 typedef struct {
-  int64_t rows, length, first, step, offset, factor, table_at, table_step;
-} PairStencil;
+  int64_t rows, length, first, step, arity, offset, third, fourth, factor, slot, table_at, table_step;
+} Stencil;
+
+/* The variables of the stencil's factor whose first one is `first`. Those past its arity mean nothing. */
+#define STENCIL_SCOPE(stencil, first) \
+  ((int32_t[]){(first), (first) + (stencil)->offset, (first) + (stencil)->third, (first) + (stencil)->fourth})
 
 /* One of the nested loops that run over a stencil's rows. */
 typedef struct {
@@ -37,7 +43,7 @@ typedef struct {
   const real *energies;
   const real *weights; /* NULL where all are 1 */
   int64_t stencil_count, row_loop_count;
-  const PairStencil *stencils; /* [samples, stencil_count] */
+  const Stencil *stencils; /* [samples, stencil_count] */
   const RowLoop *row_loops;    /* [samples, stencil_count, row_loop_count], the innermost first */
 } Graphs;
 
@@ -69,17 +75,25 @@ INLINE Extremes finite_extremes(const real *table, int64_t size) {
 
 INLINE real weight_of(const Graphs *graphs, int64_t factor) { return graphs->weights ? graphs->weights[factor] : 1; }
 
+/* The last stencil that starts at or before a factor, by bisection. */
+INLINE const Stencil *stencil_of(const Graphs *graphs, int64_t factor) {
+  const Stencil *stencil = graphs->stencils;
+  for (int64_t left = graphs->samples * graphs->stencil_count; left > 1; left -= left / 2)
+    if (stencil[left / 2].factor <= factor) stencil += left / 2;
+  return stencil;
+}
+
 /* This and `table_start` take stencils too. `factor` may be the number of factors. */
 INLINE int64_t first_slot_of(const Graphs *graphs, int64_t factor) {
-  return graphs->stencils ? 2 * factor : graphs->slot_starts[factor];
+  if (!graphs->stencils) return graphs->slot_starts[factor];
+  const Stencil *stencil = stencil_of(graphs, factor);
+  return stencil->slot + (factor - stencil->factor) * stencil->arity;
 }
 
 /* The index in `energies` at which a factor's table begins. */
 INLINE int64_t table_start(const Graphs *graphs, int64_t factor) {
   if (!graphs->stencils) return graphs->table_at[factor];
-  const PairStencil *stencil = graphs->stencils; /* bisection for the last that starts at or before the factor */
-  for (int64_t left = graphs->samples * graphs->stencil_count; left > 1; left -= left / 2)
-    if (stencil[left / 2].factor <= factor) stencil += left / 2;
+  const Stencil *stencil = stencil_of(graphs, factor);
   return stencil->table_at + (factor - stencil->factor) * stencil->table_step;
 }
 
@@ -102,22 +116,24 @@ INLINE void add_mass(const Graphs *graphs, const Gradient *gradient, int64_t fac
   if (graphs->weights) gradient->weights[factor] += mass * graphs->energies[entry];
 }
 
-/* A factor on the variables a and b. `stencil` is the number of its stencil, if it has one. */
+/* A factor whose first variables are a and b. `stencil` is the number of its stencil, if it has one. */
 typedef struct {
   int64_t factor, table_at, a, b, stencil;
+  const Stencil *larger; /* that stencil, if the factor has further variables; otherwise NULL */
 } Pair;
 
-/* Visits a sample's factors in order, until `visit` returns 0. Returns whether it got to the end. The factors must all
- * be pairs, and may come as stencils. */
-INLINE int for_each_pair(const Graphs *graphs, int64_t sample, int visit(void *state, const Pair *), void *state) {
+/* Visits a sample's factors in order, until `visit` returns 0. Returns whether it got to the end. Listed factors must
+ * all be pairs. */
+INLINE int for_each_factor(const Graphs *graphs, int64_t sample, int visit(void *state, const Pair *), void *state) {
   for (int64_t f = graphs->factor_starts[sample]; graphs->scopes && f < graphs->factor_starts[sample + 1]; f++) {
     const int32_t *scope = graphs->scopes + graphs->slot_starts[f];
-    if (!visit(state, &(Pair){f, graphs->table_at[f], scope[0], scope[1], 0})) return 0;
+    if (!visit(state, &(Pair){f, graphs->table_at[f], scope[0], scope[1], 0, NULL})) return 0;
   }
   for (int64_t n = 0, at = sample * graphs->stencil_count; n < graphs->stencil_count; n++, at++) {
-    const PairStencil stencil = graphs->stencils[at];
+    const Stencil stencil = graphs->stencils[at];
     const RowLoop *loops = graphs->row_loops + at * graphs->row_loop_count;
-    Pair pair = {stencil.factor, stencil.table_at, .stencil = n};
+    Pair pair = {stencil.factor, stencil.table_at, .stencil = n,
+                 .larger = stencil.arity > 2 ? graphs->stencils + at : NULL};
     for (int64_t row = 0; row < stencil.rows; row++) {
       pair.a = stencil.first;
       for (int64_t loop = 0, rest = row; rest; rest /= loops[loop++].extent)
