@@ -10,7 +10,6 @@
 #include "trace_status.h"
 
 enum { INSIDE, OUTSIDE, TRACE, KEPT_SIZE, PASSES };
-enum { WANTED = 1 }; /* in place of an address; mirrors assembly.py */
 typedef int Inside(const Job *, double *);
 typedef int Outside(const Job *, const double *, void *const *, real *, const int64_t *);
 typedef int Trace(const Job *, const Slots *);
@@ -32,21 +31,7 @@ static uintptr_t address_of(const Problem *problem, const Pass *query, int pass)
   const int semiring = 2 * (job->beta < INF) + (job->agreed != NULL);
   uint64_t *address = (uint64_t *)(uintptr_t)problem->is.addresses;
   address += (8 * query->product + 4 * query->has_sample_lanes + semiring) * PASSES + pass;
-  uint64_t found = __atomic_load_n(address, __ATOMIC_ACQUIRE);
-  if (found > WANTED) return (uintptr_t)found;
-  const int gil = interpreter->acquire_gil();
-  if (!*address) *address = WANTED;
-  void *answer = interpreter->call((void *)(uintptr_t)problem->is.builder, NULL), *error[3];
-  if (!answer) {
-    interpreter->fetch_error(error, error + 1, error + 2);
-    interpreter->normalise_error(error, error + 1, error + 2);
-    interpreter->decref(interpreter->call(interpreter->keep_error, error[1], NULL));
-    for (int part = 0; part < 3; part++) interpreter->decref(error[part]);
-  }
-  found = answer ? *address : 0;
-  interpreter->decref(answer);
-  interpreter->release_gil(gil);
-  return found > WANTED ? (uintptr_t)found : 0;
+  return address_on_demand(address, problem->is.builder);
 }
 
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
