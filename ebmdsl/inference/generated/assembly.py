@@ -18,7 +18,7 @@ from ebmdsl.program.recurrence import SETS, Recurrence
 
 # The samples that share vectors are picked from a whole group, so a large one leaves fewer lanes idle.
 _GROUP_SCALE = 32
-_FORMS, _WANTED = ("waves", "samples"), 1  # mirror assembly.h
+_FORMS, _WANTED = ("waves", "samples"), 1  # mirror assembly.h and native_solver.h
 _NOTHING, _SEQUENCE, _SPANS = range(3)  # what a lattice spells; mirrors charts.h
 
 

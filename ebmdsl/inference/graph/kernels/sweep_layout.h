@@ -106,22 +106,9 @@ INLINE void place_factor(Sweeper *s, Incidence *incidence, int32_t f, const int3
   for (int64_t p = 0; p < arity; p++) s->slot_variable[incidence->next_slot++] = place_variable(s, incidence, scope[p]);
 }
 
-/* On a grid, each variable in the queue lies a row away from the last, so every read would miss the cache. Each step
- * here needs what the one above it has fetched by then. */
-INLINE void prefetch_queue(const Graphs *graphs, const Incidence *incidence, const int32_t *queue) {
-  __builtin_prefetch(incidence->starts + queue[QUEUE_AHEAD]), __builtin_prefetch(incidence->cells + queue[QUEUE_AHEAD]);
-  __builtin_prefetch(incidence->factors + incidence->starts[queue[3 * QUEUE_AHEAD / 4]]);
-  const int32_t *soon = incidence->starts + queue[QUEUE_AHEAD / 2], *next = incidence->starts + queue[QUEUE_AHEAD / 4];
-  for (const int32_t *f = incidence->factors + soon[0]; f < incidence->factors + soon[1]; f++)
-    __builtin_prefetch(graphs->slot_starts + *f), __builtin_prefetch(incidence->is_placed + *f);
-  for (int32_t at = next[0]; at < next[1]; at++)
-    __builtin_prefetch(graphs->scopes + graphs->slot_starts[incidence->factors[at]]);
-}
-
 /* Places those factors of the variable with the new number `done` that read no earlier one, in their own order. */
 INLINE void place_listed_factors(Sweeper *s, Incidence *incidence, int64_t done) {
   const Graphs *graphs = &s->graphs;
-  if (done + QUEUE_AHEAD < incidence->next_variable) prefetch_queue(graphs, incidence, s->original + done);
   for (int32_t v = s->original[done], at = incidence->starts[v]; at < incidence->starts[v + 1]; at++) {
     int32_t f = incidence->factors[at];
     const int64_t *slots = graphs->slot_starts + f;
