@@ -6,23 +6,25 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.backends.precision import FLOAT64
+from ebmdsl.backends.precision import FLOAT64, LARGEST_RATIO
 
 _SLICE = 1 << 16  # entries that stay in a core's cache while several operations read them
+_ROW = 1 << 10  # so few ordinary numbers have a norm that is well below LARGEST_RATIO
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _LARGEST_EXACT_INTEGER = 1 << 24  # float32 holds every integer up to this
 
 
 def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
-    """A flat array of numbers in `dtype` if that holds each exactly, or else in float64; and their largest magnitude.
+    """A flat array of numbers in `dtype` if that holds each exactly, or else in float64; and a bound on their size.
 
-    The magnitude is inf if any number is inf or NaN. The array is C-contiguous, and may be `values` itself.
+    The bound is inf if any number is inf or NaN. Above LARGEST_RATIO it is their largest magnitude.
+    The array is C-contiguous, and may be `values` itself.
     """
     # Only a type that is narrower than `dtype`, or is `dtype` itself, holds nothing that it would round.
     is_exact = values.itemsize < dtype.itemsize or values.dtype == dtype or dtype == FLOAT64
     narrow = None if is_exact else np.empty(len(values), dtype)
-    largest = 0.0
-    for start in range(0, len(values), _SLICE):
+    first, largest = _bounded_prefix(values) if is_exact and len(values) >= 64 * _ROW else (0, 0.0)
+    for start in range(first, len(values), _SLICE):
         part = values[start : start + _SLICE]
         # As fast as `min` and `max`, and quicker to call. Both find a NaN.
         low, high = float(part.item(part.argmin())), float(part.item(part.argmax()))
@@ -39,3 +41,16 @@ def narrowed(values: Array, dtype: np.dtype[Any]) -> tuple[Array, float]:
         return narrow, largest
     column = np.ascontiguousarray(values, dtype if is_exact else FLOAT64)
     return column if column.flags.aligned else column.copy(), largest
+
+
+def _bounded_prefix(values: Array) -> tuple[int, float]:
+    """How many of the first numbers are finite and not large, going by the norms of rows of them; and a bound on those.
+
+    BLAS finds the norms in half the time that a minimum and a maximum take.
+    """
+    if values.dtype.char not in "fd" or not values.flags.c_contiguous or not np.abs(values[:_ROW]).max() < _ROW**0.5:
+        return 0, 0.0
+    rows = values[: len(values) // _ROW * _ROW].reshape(-1, _ROW)
+    with np.errstate(all="ignore"):
+        bound = 1 + math.sqrt(np.vecdot(rows, rows).max())  # 1 makes up for any rounding
+    return (rows.size, bound) if bound <= LARGEST_RATIO else (0, 0.0)

@@ -29,3 +29,12 @@ def test_numbers_are_narrowed_only_where_nothing_is_lost(data, given_dtype, dtyp
     expected = without_loss(values, dtype)
     assert column.dtype == expected.dtype and magnitude == np.abs(values.astype(float)).max(initial=0)
     assert_equal(column, expected)
+
+
+@pytest.mark.parametrize("odd", [0, -900, 2000, 1e30, np.inf, np.nan])
+@pytest.mark.parametrize("place", [0, 5000, -1])
+def test_a_long_array_gets_a_bound_that_is_tight_where_it_matters(odd, place):
+    values = np.random.default_rng(0).normal(size=70_001).astype(np.float32)
+    values[place] = odd
+    largest, (_, bound) = np.abs(values).max(), reals.narrowed(values, values.dtype)
+    assert largest <= bound <= 1024 if largest <= 1024 else bound == (largest if np.isfinite(odd) else np.inf)
