@@ -53,6 +53,7 @@ def describe(plan: Plan, probes: Probes, loss: Loss | None) -> PlanText:
     with np.errstate(all="ignore"):
         lines += report.variables()
         energy, methods = report.energy(), report.methods(None if chosen is plan else plan.objection(probes.widths[0]))
+        methods += [plan.by_sizes.summary] if plan.by_sizes else []
         lines += ["", "Energy", *energy, "", *methods]
         suggestion = _suggestion(report, loss)
         if loss is None:

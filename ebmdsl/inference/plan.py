@@ -90,6 +90,17 @@ class NativeSolver(NamedTuple):
     route: Callable[[Batch, Sequence[Query], Purpose, RandomState | None], Route | None] | None = None
 
 
+class BySizes(Protocol):
+    """Chooses among several plans by each sample's sizes."""
+
+    @property
+    def summary(self) -> str:
+        """A line for `check`."""
+
+    def runs(self, batch: Batch) -> list[tuple[Plan, slice]]:
+        """The samples in runs that one plan serves."""
+
+
 class Plan(abc.ABC):
     """How the queries of one program are answered under one set of options.
 
@@ -113,6 +124,17 @@ class Plan(abc.ABC):
         """`name` is that of the structure's folder."""
         self.name, self.program, self.options, self._make_fallback = name, program, options, make_fallback
         self.cache: dict[Any, Any] = {}  # for the runtime: what it has worked out for this plan and any data
+        self.by_sizes: BySizes | None = None  # if other plans take the samples of some sizes
+
+    @classmethod
+    def for_program(cls, name: str, program: Program, options: Inference, make_fallback: Callable[[], Plan]) -> Plan:
+        """The plan that a model starts from, if the structure `accepts` the options."""
+        return cls(name, program, options, make_fallback)
+
+    def runs(self, batch: Batch) -> list[tuple[Plan, slice]] | None:
+        """The samples in runs, each with its plan; None if this plan serves them all."""
+        runs = self.by_sizes.runs(batch) if self.by_sizes else None
+        return None if runs is None or (len(runs) == 1 and runs[0][0] is self) else runs
 
     @classmethod
     def accepts(cls, options: Inference) -> bool:

@@ -60,4 +60,6 @@ def _first_plan(program: Program, options: Inference, names: Sequence[str]) -> P
     name, *others = names
     plan_class: type[Plan] = _module(name, "plan").PLAN
     make_fallback = functools.partial(_first_plan, program, options, others)
-    return plan_class(name, program, options, make_fallback) if plan_class.accepts(options) else make_fallback()
+    if not plan_class.accepts(options):
+        return make_fallback()
+    return plan_class.for_program(name, program, options, make_fallback)

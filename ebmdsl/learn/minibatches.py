@@ -140,7 +140,7 @@ def native_data_of(shard: Prepared | None, loss: Loss, point: ParameterValues) -
     if shard is None or point.kernels.name != "c" or not shard.batch.is_fused:
         return None
     plan = shard.blocks[0].plan
-    return (plan, shard.batch) if has_oracle(plan, shard.batch, loss) else None
+    return (plan, shard.batch) if not plan.runs(shard.batch) and has_oracle(plan, shard.batch, loss) else None
 
 
 class GradientOracle(Resumable):

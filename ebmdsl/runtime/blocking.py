@@ -8,7 +8,7 @@ values, where importance sampling draws only so many; otherwise it is inf.
 import dataclasses
 import itertools
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +41,8 @@ def split_into_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
     """Blocks that serve any query. Each thread that has enough to do gets about the same number."""
     if not batch.count:
         return []
+    if runs := plan.runs(batch):
+        return _blocks_of_runs(split_into_blocks, runs, batch, threads)
     if _is_surely_one_block(plan, batch, threads):
         return [Block(plan, batch)]
     return _split(plan, batch, threads, _policy(plan, batch, math.inf), math.inf)
@@ -50,6 +52,8 @@ def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
     """The blocks of one step of stochastic training, which serve only a loss."""
     if not batch.count:
         return []
+    if runs := plan.runs(batch):
+        return _blocks_of_runs(step_blocks, runs, batch, threads)
     most_values = plan.options.candidates + 1 if plan.options.candidates else math.inf
     blocks = _split(plan, batch, threads, _policy(plan, batch, most_values), most_values)
     count = threads * math.ceil(len(blocks) / (_NET_BLOCKS_JOINED * threads))
@@ -60,8 +64,17 @@ def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
     return [Block(plan, batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
 
 
+def _blocks_of_runs(
+    split: Callable[[Plan, Batch, int], list[Block]], runs: Sequence[tuple[Plan, slice]], batch: Batch, threads: int
+) -> list[Block]:
+    """The blocks of runs of samples that different plans serve."""
+    return [block for plan, rows in runs for block in split(plan, batch[rows], max(threads // len(runs), 1))]
+
+
 def table_bytes(plan: Plan, batch: Batch) -> int:
     """An estimate of the size of a batch's largest table, which stands for the work of evaluating it."""
+    if batch.count and (runs := plan.runs(batch)):
+        return sum(table_bytes(own, batch[rows]) for own, rows in runs)
     if batch.count and (evaluated := plan.evaluated_bytes(batch)) is not None:
         return evaluated
     return int(_table_bytes(plan, batch, math.inf).sum()) if batch.count else 0

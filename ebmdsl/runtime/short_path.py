@@ -118,7 +118,7 @@ class ShortPath:
         batch = replaced(template, data=dataset, pool=TextPool() if self._has_text else template.pool, shared={})
         if self._always_encodes or set(map(type, dataset.columns.values())) != _PLAIN_ARRAYS:
             batch = encode(plan.program, batch)
-        if plan.minimises_in_float64(batch):  # a sample so long gains nothing here
+        if plan.minimises_in_float64(batch) or plan.runs(batch):  # a sample so large gains nothing here
             return None
         block = native_block(plan, model, batch, loss, point, is_repeated=False)
         return block and (block, batch, point)

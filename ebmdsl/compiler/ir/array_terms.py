@@ -1,6 +1,7 @@
-"""Lowering a term to one whole array, with a dense axis for each loop that picks its variables' elements.
+"""Lowering a term to one whole array, with an axis for each loop that picks its variables' elements.
 
-A *term* is the part of a rule that reads one tuple of variables, its *scope*; see semantics/array_terms.py.
+A *term* is the part of a rule that reads one tuple of variables, its *scope*; see semantics/array_terms.py. Loops
+over sizes share one ragged axis, which runs on from sample to sample.
 """
 
 from ebmdsl.compiler.ir.lower import Context, Lowering
@@ -22,12 +23,16 @@ def tabulate(lowering: Lowering, array: ArrayTerm) -> Tensor:
     with bounded_work(rule.span):
         body = ex.choose(ex.all_of(list(array.mask)), array.body, ex.const(0.0))
         values = lowering.lower(without_proven_checks(body), context)
-    return b.spread(values, [b.samples, *axes] if values.ragged_axis else axes).called(rule.name)
+    rows = context.ragged_axis
+    assert rows is not None
+    return b.spread(values, [rows, *axes] if values.ragged_axis or array.is_sized else axes).called(rule.name)
 
 
 def indices(lowering: Lowering, array: ArrayTerm) -> list[Tensor]:
     """Over the loops, whether an instance exists and each element that it reads; then any table over the labels."""
-    b, (context, axes) = lowering.builder, _along_loops(lowering, array, None)
+    b = lowering.builder
+    context, axes = _along_loops(lowering, array, b.samples if array.is_sized else None)
+    axes = [context.ragged_axis, *axes] if context.ragged_axis else axes
     mask = lowering.lower(ex.all_of(list(array.mask)), context)
     context = lowering.guarded(context, mask)
     found = [b.spread(tensor, axes) for tensor in (mask, *(lowering.element(read, context) for read in array.scope))]
@@ -39,4 +44,4 @@ def indices(lowering: Lowering, array: ArrayTerm) -> list[Tensor]:
 
 def _along_loops(lowering: Lowering, array: ArrayTerm, rows: RaggedAxis | None) -> tuple[Context, list[Axis]]:
     lowering.builder.span = span = array.term.rule.span
-    return lowering.along([Loop(index, ex.const(length)) for index, length in array.loops.items()], Context(span, rows))
+    return lowering.along([Loop(*loop) for loop in array.loops.items()], Context(span, rows))

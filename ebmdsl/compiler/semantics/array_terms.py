@@ -3,6 +3,9 @@
 A *term* is the part of a rule that reads one tuple of variables, its *scope*; it has an *instance* for each turn of its
 loops that meets its conditions. `for i in L, j in i: J[i, j] * s[i] * s[j]` becomes the matrix J under the mask j < i,
 times a table over the two labels. An expression is *static* if loop indices and constants alone decide it.
+
+A term is *sized* if a size shapes one of its variables. Sizes then count as static too, so the array is a matrix only
+among samples of equal sizes.
 """
 
 import functools
@@ -19,7 +22,7 @@ from ebmdsl.compiler.semantics.expr import Expr, Index
 from ebmdsl.compiler.semantics.graph import Loop, Term
 
 _MOST_ENTRIES = 1 << 28  # of the loops together
-_STATIC_OPERATIONS = {Op.CONST, Op.INDEX, Op.READ, Op.IF, Op.WITHIN, Op.TO_INT, Op.TO_REAL, *ex.ELEMENTWISE}
+_STATIC_OPERATIONS = {Op.CONST, Op.SIZE, Op.INDEX, Op.READ, Op.IF, Op.WITHIN, Op.TO_INT, Op.TO_REAL, *ex.ELEMENTWISE}
 
 
 @dataclass(frozen=True)
@@ -28,33 +31,47 @@ class ArrayTerm:
 
     term: Term
     scope: tuple[Expr, ...]
-    loops: Mapping[Index, int]  # those that pick the elements, with their lengths; `body` sums over any others
+    loops: Mapping[Index, Expr]  # those that pick the elements, with their extents; `body` sums over any others
     mask: Sequence[Expr]  # static conditions, each of which guards the reads of the later ones
     body: Expr
     label_factor: Expr | None  # a function of the two labels alone; `body` then reads no variable
     is_masked_by_data: bool  # so fewer instances may exist than `mask` leaves
 
-    @functools.cached_property
-    def instances(self) -> int:
-        """How many turns of the loops the mask leaves."""
-        mask = _evaluated(ex.all_of(list(self.mask)), self.loops)
-        return int(np.count_nonzero(mask)) * (math.prod(self.loops.values()) // mask.size)
+    @property
+    def is_sized(self) -> bool:
+        """Whether a size shapes one of its variables."""
+        return _is_sized(self.scope)
 
-    def elements_read(self, slot: int) -> int:
+    def lengths(self, size: int) -> dict[Index, int]:
+        """Those of the loops, where every size has this value."""
+        return {index: max(int(_evaluated(extent, {}, size)), 1) for index, extent in self.loops.items()}
+
+    def instances(self, size: int) -> int:
+        """How many turns of the loops the mask leaves, where every size has this value."""
+        mask = _evaluated(ex.all_of(list(self.mask)), lengths := self.lengths(size), size)
+        return int(np.count_nonzero(mask)) * (math.prod(lengths.values()) // mask.size)
+
+    def elements_read(self, slot: int, size: int) -> int:
         """How many elements the read in this slot of the scope runs over, at most."""
-        return math.prod(length for index, length in self.loops.items() if index in self.scope[slot].free)
+        return math.prod(length for index, length in self.lengths(size).items() if index in self.scope[slot].free)
 
 
 def array_term(term: Term) -> ArrayTerm | None:
-    """The term as an array; None unless constants decide which elements it reads, and it reads nothing sparse."""
-    positions = [position for read in term.scope for position in read.args]
-    if len(term.scope) > 2 or term.totals or not term.has_fixed_scope or not all(map(_is_static, positions)):
+    """The term as an array; None unless static expressions decide which elements it reads, and it reads nothing sparse.
+
+    A sized term must join two variables, since a list of its instances is otherwise no longer than its array.
+    """
+    positions, is_sized = [position for read in term.scope for position in read.args], _is_sized(term.scope)
+    is_static = functools.partial(_is_static, with_sizes=is_sized)
+    if len(term.scope) > 2 or term.totals or not term.has_fixed_scope or not all(map(is_static, positions)):
+        return None
+    if is_sized and len(term.scope) < 2:
         return None
     if any(map(_is_sparse, ex.parts(term.body, into_lets=True))):
         return None
     picking = frozenset[Index]().union(*(position.free for position in positions))
     lengths: dict[Index, int] = {}
-    extents: dict[Index, Expr] = {}  # of the loops that are summed
+    extents: dict[Index, Expr] = {}  # for each loop, one that covers it and that no other loop changes
     conditions: list[Expr] = []
     for step in term.steps:
         if not isinstance(step, Loop):
@@ -63,14 +80,17 @@ def array_term(term: Term) -> ArrayTerm | None:
             lengths[step.index] = _length(step, lengths, term.scope)
             extents[step.index] = ex.const(lengths[step.index])
             conditions += [ex.apply(Op.LESS, ex.index(step.index), step.extent)] if step.extent.free else []
+        elif is_static(step.extent) and (covering := _covering(step.extent, extents)):
+            extents[step.index] = covering
+            conditions += [ex.apply(Op.LESS, ex.index(step.index), step.extent)] if step.extent.free else []
         elif step.index not in picking and step.extent.op == Op.SIZE:
             extents[step.index] = step.extent
         else:
             return None
-    loops = {index: length for index, length in lengths.items() if index in picking}
-    if not all(lengths.values()) or math.prod(loops.values()) > _MOST_ENTRIES:
+    loops = {index: extent for index, extent in extents.items() if index in picking}
+    if not all(lengths.values()) or math.prod(lengths.get(index, 1) for index in loops) > _MOST_ENTRIES:
         return None
-    mask = [condition for condition in conditions if _is_static(condition) and condition.free <= picking]
+    mask = [condition for condition in conditions if is_static(condition) and condition.free <= picking]
     inner = [condition for condition in conditions if condition not in mask]
     body, label_factor = _without_label_factor(term.body) if len(term.scope) == 2 else (term.body, None)
     order = _storage_order(body, list(loops))
@@ -81,8 +101,22 @@ def array_term(term: Term) -> ArrayTerm | None:
     return ArrayTerm(term, scope, {index: loops[index] for index in order}, mask, body, label_factor, bool(inner))
 
 
-def _is_static(expr: Expr) -> bool:
-    return expr.uses <= {"check"} and all(
+def _is_sized(scope: Sequence[Expr]) -> bool:
+    return any(axis.extent.op != Op.CONST for read in scope for axis in read.data.axes)
+
+
+def _covering(extent: Expr, outer: Mapping[Index, Expr]) -> Expr | None:
+    """An extent that is at least this one and reads no loop, if this one reads none or is as in `j in i + 1`."""
+    if not extent.free:
+        return extent
+    for index in extent.free & outer.keys():
+        if extent in (ex.index(index), ex.apply(Op.ADD, ex.index(index), ex.const(1))):
+            return outer[index]
+    return None
+
+
+def _is_static(expr: Expr, with_sizes: bool = False) -> bool:
+    return expr.uses <= ({"check", "size"} if with_sizes else {"check"}) and all(
         part.op in _STATIC_OPERATIONS and part.kind != "text" and (part.op != Op.READ or part.data.role != "let")
         for part in ex.parts(expr)
     )
@@ -92,8 +126,11 @@ def _is_sparse(part: Expr) -> bool:
     return part.op == Op.READ and (part.data.role in ("features", "presence") or part.data.is_sparse_parameter)
 
 
-def _evaluated(expr: Expr, lengths: Mapping[Index, int]) -> Array:
-    """A static expression at every turn of the loops, with an axis for each. A read out of range gives any entry."""
+def _evaluated(expr: Expr, lengths: Mapping[Index, int], size: int = 0) -> Array:
+    """A static expression at every turn of the loops, with an axis for each, where every size is `size`.
+
+    A read out of range gives any entry.
+    """
     grids = dict(zip(lengths, np.ix_(*map(np.arange, lengths.values())), strict=True))
 
     @functools.cache
@@ -102,6 +139,8 @@ def _evaluated(expr: Expr, lengths: Mapping[Index, int]) -> Array:
         match part.op:
             case Op.CONST:
                 return np.asarray(part.data)
+            case Op.SIZE:
+                return np.asarray(size)
             case Op.INDEX:
                 return np.asarray(grids[part.data])
             case Op.READ:

@@ -17,7 +17,7 @@ from ebmdsl.data.dataset import MISSING
 from ebmdsl.inference.dense import routing, sweeps
 from ebmdsl.inference.dense.kernels import native
 from ebmdsl.inference.dense.wiring import Wiring
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA
+from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
 from ebmdsl.inference.outcome import BEATEN_BY, Exactness, Outcome
 from ebmdsl.inference.plan import Purpose
 from ebmdsl.inference.problem import RandomState
@@ -123,10 +123,14 @@ def _choose(wiring: Wiring, batch: Batch, query: Query, purpose: Purpose) -> _Ch
     if query.over == "wrong" or all(name != ENERGY for name, _ in query.summands):
         return None
 
-    def method_over(is_free: Array | None, beta: float, side: Any) -> str | None:
+    is_shared = query.over == "all" and not wiring.reads_data and len(query.summands) == 1
+
+    def method_over(is_free: Array | None, beta: float, side: Side | None) -> str | None:
         if is_free is None:
             return None
-        return routing.choose(wiring, options, is_free, batch.dtype.itemsize, beta, purpose != "values", side)
+        return routing.choose(
+            wiring, options, is_free, batch.dtype.itemsize, beta, purpose != "values", side, is_shared
+        )
 
     given_labels = _free_given_labels(wiring, batch) if is_loss or query.over != "all" else None
     if query.over == "flips":
@@ -143,7 +147,7 @@ def _choose(wiring: Wiring, batch: Batch, query: Query, purpose: Purpose) -> _Ch
     if query.over == "truth" or not is_loss or method == "closed_form":
         return _Choice(method)
     # Python solves a query that no sample changes only once.
-    if not wiring.reads_data and len(query.summands) == 1 and batch.count > 1:
+    if is_shared and batch.count > 1:
         return None
     ceiling = method_over(given_labels, query.beta, None)
     return _Choice(method, ceiling == "closed_form") if ceiling in native.METHODS else None

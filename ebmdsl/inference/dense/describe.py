@@ -69,15 +69,31 @@ class DenseReport(Report):
         ]
         if self._latents.any():
             lines.append(f"  marginals, with the labels held fixed: {self._algorithm(self._latents, 1, True)}")
-        return [*lines, f"  sample: {drawing}", f"  nbest, free_energy_bounds: {_LISTED}the methods of any graph"]
+        listed = f"{_LISTED}the methods of any graph"
+        minimum = routing.choose(
+            self._wiring, self._options, self._everything, self._entry_bytes, math.inf, False, None
+        )
+        best = (
+            "changes to one element at a time, from `predict`; approximate"
+            if minimum in ("anneal", "local")
+            else listed
+        )
+        return [*lines, f"  sample: {drawing}", f"  nbest: {best}", f"  free_energy_bounds: {listed}"]
 
-    def _algorithm(self, is_free: Array, beta: float, differentiable: bool = False, side: Side | None = None) -> str:
+    def _algorithm(
+        self,
+        is_free: Array,
+        beta: float,
+        differentiable: bool = False,
+        side: Side | None = None,
+        is_shared: bool = False,
+    ) -> str:
         """The method of a query in which these elements are free."""
         options = self._options
         if not is_free.any():
             return "the energy of the labels; exact"
         named = options.method_for(beta)
-        match routing.choose(self._wiring, options, is_free, self._entry_bytes, beta, differentiable, side):
+        match routing.choose(self._wiring, options, is_free, self._entry_bytes, beta, differentiable, side, is_shared):
             case "closed_form":
                 return "in closed form, since the latents are independent given the labels; exact"
             case "elimination":
@@ -115,6 +131,5 @@ class DenseReport(Report):
             return self._general().query(query, loss)
         if query.over == "wrong":
             return f"{_LISTED}the methods of any graph"
-        return self._algorithm(
-            self._latents if query.over == "truth" else self._everything, query.beta, True, query.side
-        )
+        is_free = self._latents if query.over == "truth" else self._everything
+        return self._algorithm(is_free, query.beta, True, query.side, query in loss.shared_queries)

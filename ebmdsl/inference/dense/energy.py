@@ -35,7 +35,7 @@ class DenseEnergy:
         self.couplings: list[Coupling] = []
         self.is_finite = all(table.is_finite for table in listed.tables)  # whether no energy is inf
         for placement, values in zip(wiring.placements, arrays, strict=True):
-            self._add_array(placement, placement.placed(values))
+            self._add_array(placement, placement.placed(values, self.samples))
         for instances, table in zip(listed.terms, listed.tables, strict=True):
             self._add_listed(instances, table.values)
 

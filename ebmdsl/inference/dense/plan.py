@@ -8,7 +8,7 @@ for any graph needs.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,7 +17,8 @@ from ebmdsl.inference.dense.problem import DenseProblem
 from ebmdsl.inference.dense.routing import are_narrow
 from ebmdsl.inference.dense.wiring import Wiring
 from ebmdsl.inference.discrete_plan import DiscretePlan
-from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
+from ebmdsl.inference.layout import widths_in
+from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver, Plan
 
 if TYPE_CHECKING:
     from ebmdsl.backends.interface import Array, Kernels
@@ -29,14 +30,16 @@ if TYPE_CHECKING:
     from ebmdsl.inference.problem import Cache, Candidates, Problem
     from ebmdsl.inference.report import Report
     from ebmdsl.inference.tables import Parts
-    from ebmdsl.program.program import ArrayTerms, Tables
+    from ebmdsl.program.program import ArrayTerms, Program, Tables
 
 # Each block makes passes over the matrices and their gradients, so a thread needs many samples to gain: this many
 # entries of beliefs, or as many as the matrices have. Until then, the threads share a block's native call.
 _THREAD_ENTRIES = 1 << 18
 # The native call takes as many samples at once as have so many entries, or as many as the matrices; up to a limit.
 _GROUP_ENTRIES, _MOST_GROUP_ENTRIES = 1 << 16, 1 << 23
-_BELIEFS_IN_AN_ENTRY = 4  # as work that generated code saves: NumPy is less slow at these than at tables
+# The work that a native call saves, in entries of tables: NumPy is less slow at beliefs than at those, but Python takes
+# some calls for each group of a sweep.
+_BELIEFS_IN_AN_ENTRY, _ENTRIES_OF_A_GROUP = 4, 1 << 13
 _MOST_LISTED_ENTRIES = 2048  # that a sample counts as having, since small blocks would repeat those passes
 
 
@@ -44,6 +47,21 @@ class DensePlan(DiscretePlan):
     """Takes a dense model under any method but importance sampling. routing.py picks a method for each query."""
 
     reads_array_terms = True
+    sizes: Mapping[str, int] = {}  # of all its samples, if any variable is shaped by a size
+
+    @classmethod
+    def for_program(cls, name: str, program: Program, options: Inference, make_fallback: Callable[[], Plan]) -> Plan:
+        if all(isinstance(extent, int) for field in program.schema.discrete for extent in field.shape):
+            return cls(name, program, options, make_fallback)
+        from ebmdsl.inference.dense.by_sizes import PlansBySizes
+
+        def at(sizes: Mapping[str, int]) -> Plan:
+            (plan := cls(name, program, options, lambda: general)).sizes = sizes
+            return plan
+
+        general = make_fallback()
+        general.by_sizes = PlansBySizes(general, at)
+        return general
 
     @classmethod
     def accepts(cls, options: Inference) -> bool:
@@ -59,7 +77,7 @@ class DensePlan(DiscretePlan):
         """The wiring for this batch's vocabulary, which is kept for as long as that is in use."""
         vocabulary, wiring = self.cache.get(Wiring, (None, None))
         if wiring is None or vocabulary is not batch.vocabulary:
-            self.cache[Wiring] = _, wiring = batch.vocabulary, Wiring(self.program, batch)
+            self.cache[Wiring] = _, wiring = batch.vocabulary, Wiring(self.program, batch, self._elements)
         return wiring  # type: ignore[no-any-return]
 
     def solver(self, factors: FactorTables, sources: tuple[Tables, ...], cache: Cache) -> DiscreteSolver:
@@ -79,7 +97,7 @@ class DensePlan(DiscretePlan):
         return BlockPolicy(thread_scale=scale, threads_share_a_block=True)
 
     def _elements(self, name: str) -> int:
-        return math.prod(map(int, self.program.schema.field(name).shape))
+        return math.prod(self.sizes[n] if isinstance(n, str) else n for n in self.program.schema.field(name).shape)
 
     def _matrix_entries(self, widths: Widths, varies_by_sample: bool) -> int:
         """Those of the matrices that the samples share, or of those that one sample has."""
@@ -119,14 +137,12 @@ class DensePlan(DiscretePlan):
             return None
         shared = sum(math.prod(map(batch.vocabulary.extent, shape)) for shape in self.program.parameter_shapes)
         beliefs = batch.count * sum(variable.elements * variable.width for variable in wiring.variables)
-        return (
-            max(int(self._computed_entries(batch).sum()), shared, beliefs // _BELIEFS_IN_AN_ENTRY)
-            * batch.dtype.itemsize
-        )
+        in_python = beliefs // _BELIEFS_IN_AN_ENTRY + _ENTRIES_OF_A_GROUP * len(wiring.groups)
+        return max(int(self._computed_entries(batch).sum()), shared, in_python) * batch.dtype.itemsize
 
     def _computed_entries(self, batch: Batch) -> Array:
         """For each sample, the entries of the largest array that is computed for it alone."""
-        data, found = batch.data, np.zeros(batch.count, np.int64)
+        data, found = batch.data, np.full(batch.count, self._matrix_entries(widths_in(batch), varies_by_sample=True))
         for shape in self.array_terms.shapes:
             lengths = [extent if extent in data.sizes else batch.vocabulary.extent(extent) for extent in shape]
             found = np.maximum(found, data.counts(lengths))

@@ -2,7 +2,7 @@
 
 An element is *free* if the query does not hold its label fixed. *Listing* hands the pairs of free elements to the
 solver for any graph. A sample is *narrow* if elimination may then fit in memory. `side` asks for a lower or an upper
-bound on a soft minimum.
+bound on a soft minimum. A query `is_shared` if it has the same answer for all samples.
 """
 
 import math
@@ -28,6 +28,7 @@ def choose(
     beta: float,
     differentiable: bool,
     side: Side | None,
+    is_shared: bool = False,
 ) -> Method | None:
     """The method for all rows of marks [rows, elements]; None if they need different ones."""
     if (is_closed := wiring.are_independent(is_free)).any():
@@ -37,7 +38,7 @@ def choose(
         return "elimination"
     if named == "auto" and (is_narrow := are_narrow(wiring, options, is_free, entry_bytes)).any():
         return "elimination" if is_narrow.all() else None
-    return method_for(wiring, options, beta, differentiable, side)
+    return method_for(wiring, options, beta, differentiable, side, is_shared)
 
 
 def chain_start(wiring: Wiring, options: Inference, is_free: Array, entry_bytes: int) -> Method:
@@ -48,11 +49,13 @@ def chain_start(wiring: Wiring, options: Inference, is_free: Array, entry_bytes:
     )
 
 
-def method_for(wiring: Wiring, options: Inference, beta: float, differentiable: bool, side: Side | None) -> Method:
+def method_for(
+    wiring: Wiring, options: Inference, beta: float, differentiable: bool, side: Side | None, is_shared: bool
+) -> Method:
     """The method for a soft minimum, or a minimum for beta = inf, that has no closed form and is not eliminated."""
     named = options.method_for(beta)
     if beta == math.inf:
-        if not wiring.is_large or named not in ("auto", "anneal", "local"):
+        if not wiring.is_large_for_minima or named not in ("auto", "anneal", "local"):
             return "listing"
         return "local" if named == "local" else "anneal"
     if options.method == "ais":
@@ -63,6 +66,10 @@ def method_for(wiring: Wiring, options: Inference, beta: float, differentiable: 
         return "gibbs"
     if wiring.is_large and named == "auto" and side is None:
         return "mean_field" if differentiable else "ais"
+    if wiring.is_large and named == "auto":
+        # A lower bound needs a message for each pair, and is loose here. Mean field misses all modes but one, which
+        # ruins a model with no input; but there one estimate serves all samples.
+        return "ais" if is_shared else "mean_field"
     if named == "auto" and side is None and not differentiable and not wiring.reads_data:
         return "ais"  # one run serves all samples, and loopy messages can be off by many nats
     return "listing"

@@ -15,6 +15,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.dense import routing, sweeps
+from ebmdsl.inference.dense.best import best_near
 from ebmdsl.inference.dense.energy import DenseEnergy, DenseGradient
 from ebmdsl.inference.dense.listing import ChunkQuery, Listing, SolverMaker
 from ebmdsl.inference.dense.state import State
@@ -103,28 +104,29 @@ class DenseSolver(GeneralSolver):
 
     def _reduce(self, over: Over, beta: float, method: routing.Method, tries_exact: bool, query: ChunkQuery) -> Outcome:
         """A soft minimum: in closed form, or by `query` on listed pairs where those need it, or else by `method`."""
+        return self._solve(over, lambda task: [self._reduce_task(task, beta, method, tries_exact, query)])[0]
 
-        def solve(task: Task) -> list[Outcome]:
-            outcome, is_closed = task.new_outcome(), task.is_independent
-            if is_closed.any():
-                values, state = task.closed_form(beta)
-                np.copyto(outcome.values, values, where=is_closed)
-                outcome.settle(is_closed)
-                outcome.labels = state.labels().reshape(-1) if beta == math.inf else outcome.labels
-                beliefs = state.complete()
-                outcome.pullbacks.append(lambda weights, to: to.add_beliefs(beliefs, (weights * is_closed)[:, None]))
-            is_listed = ~is_closed if method == "listing" else self._needs_listing(task, ~is_closed, tries_exact)
-            if is_listed.any():
-                self._listing(task, is_listed).fill([outcome], query)
-            if (left := ~is_closed & ~is_listed).any():
-                outcome.settle(is_impossible := left & task.is_impossible)
-                if beta == math.inf:
-                    sweeps.minimise(task, outcome, left & ~is_impossible, anneals=method == "anneal")
-                else:
-                    _SUMS[method](task, outcome, left & ~is_impossible, beta)
-            return [outcome]
-
-        return self._solve(over, solve)[0]
+    def _reduce_task(
+        self, task: Task, beta: float, method: routing.Method, tries_exact: bool, query: ChunkQuery
+    ) -> Outcome:
+        outcome, is_closed = task.new_outcome(), task.is_independent
+        if is_closed.any():
+            values, state = task.closed_form(beta)
+            np.copyto(outcome.values, values, where=is_closed)
+            outcome.settle(is_closed)
+            outcome.labels = state.labels().reshape(-1) if beta == math.inf else outcome.labels
+            beliefs = state.complete()
+            outcome.pullbacks.append(lambda weights, to: to.add_beliefs(beliefs, (weights * is_closed)[:, None]))
+        is_listed = ~is_closed if method == "listing" else self._needs_listing(task, ~is_closed, tries_exact)
+        if is_listed.any():
+            self._listing(task, is_listed).fill([outcome], query)
+        if (left := ~is_closed & ~is_listed).any():
+            outcome.settle(is_impossible := left & task.is_impossible)
+            if beta == math.inf:
+                sweeps.minimise(task, outcome, left & ~is_impossible, anneals=method == "anneal")
+            else:
+                _SUMS[method](task, outcome, left & ~is_impossible, beta)
+        return outcome
 
     def reduce(self, over: Over, beta: float, differentiable: bool = False, side: Side | None = None) -> Outcome:
         def query(solver: GeneralSolver, _: Array) -> list[Outcome]:
@@ -132,7 +134,9 @@ class DenseSolver(GeneralSolver):
 
         if over == "wrong":
             return self._by_listing(over, query)[0]
-        method = routing.method_for(self.energy.wiring, self._options, beta, differentiable, side)
+        wiring = self.energy.wiring
+        is_shared = over == "all" and not wiring.reads_data and self.energy.is_shared
+        method = routing.method_for(wiring, self._options, beta, differentiable, side, is_shared)
         return self._reduce(over, beta, method, self._options.method_for(beta) == "auto", query)
 
     def estimate(self, over: Over, beta: float) -> Outcome:
@@ -149,7 +153,18 @@ class DenseSolver(GeneralSolver):
         return self._by_listing(over, lambda solver, rows: [solver.estimate_limits(over, beta, chosen[rows])])[0]
 
     def best(self, over: Over, count: int, latent_beta: float = math.inf) -> list[Outcome]:
-        return self._by_listing(over, lambda solver, _: solver.best(over, count, latent_beta))
+        def query(solver: GeneralSolver, _: Array) -> list[Outcome]:
+            return solver.best(over, count, latent_beta)
+
+        wiring, is_free = self.energy.wiring, self.task(over).is_free
+        method = routing.choose(wiring, self._options, is_free, self._entry_bytes, math.inf, False, None)
+        if method not in ("anneal", "local") or over == "wrong" or self.energy.forbids_pairs:
+            return self._by_listing(over, query)
+
+        def reduce(task: Task, beta: float = latent_beta) -> Outcome:
+            return self._reduce_task(task, beta, method if beta == math.inf else "mean_field", False, query)
+
+        return self._solve(over, lambda task: best_near(task, reduce(task, math.inf), count, latent_beta, reduce))
 
     def _outcome_of(self, state: State, labels: Array) -> Outcome:
         """The energy of a state's only chain, with its gradient."""

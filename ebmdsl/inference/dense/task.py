@@ -37,13 +37,19 @@ def keyed_bits(keys: Array, sweep: int, elements: int) -> Array:
 
 
 class Task:
-    """The configurations of `energy` that agree with the labels of `layout`; or all, if that is None."""
+    """The configurations of `energy` that agree with the labels of `layout`; or all, if that is None.
 
-    def __init__(self, energy: DenseEnergy, layout: Layout | None) -> None:
+    In place of a layout, `outputs` may give a label for every output's element, as `fixed` does.
+    """
+
+    def __init__(self, energy: DenseEnergy, layout: Layout | None, outputs: Array | None = None) -> None:
         self.energy, self.wiring, self.options, self._layout = energy, energy.wiring, energy.batch.inference, layout
         self.kernels = energy.kernels
+        if outputs is not None:
+            self.fixed = outputs
         self._has_free = [
-            layout is None or not variable.is_output or energy.batch.column(variable.name).min(initial=0) < 0
+            not variable.is_output
+            or (outputs is None if layout is None else energy.batch.column(variable.name).min(initial=0) < 0)
             for variable in self.wiring.variables
         ]
         self.groups = [group for group in self.wiring.groups if self._has_free[group.variable]]  # those of a sweep

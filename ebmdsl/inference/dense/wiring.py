@@ -1,4 +1,4 @@
-"""Which elements a dense model's products join. Constants decide it, so all samples and blocks share it.
+"""Which elements a dense model's products join. Constants and sizes decide it, so samples and blocks share it.
 
 An *element* is one scalar of a variable. An *array term* is a part of the energy that generated code gives as one
 array, with an axis for each of its loops. Variables go by their number in the batch's `Layout`, where a sample has the
@@ -7,7 +7,7 @@ elements of each in turn. An element is *free* in a query that does not hold its
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,12 +99,13 @@ class Placement:
             self._factored[dtype] = [np.array(array, dtype, order="C") for array in (table, first, second)]
         return self._factored[dtype]
 
-    def placed(self, values: Array) -> Array:
-        """The term's array as [samples or 1, the elements of each variable, any axes of labels]."""
-        samples, labels = self._other_axes(values.shape)
+    def placed(self, values: Array, samples: int) -> Array:
+        """The term's array for so many samples as [samples or 1, the elements of each variable, any axes of labels]."""
+        samples = samples if self.term.varies_by_sample else 1
+        labels = () if self.term.is_weighted else values.shape[values.ndim - len(self.variables) :]
         if self.places is None:
             return values.reshape(samples, *self._shape, *labels)
-        rows = values.reshape(samples, len(self.places), -1).transpose(1, 0, 2)
+        rows = values.reshape(samples, len(self.places), math.prod(labels)).transpose(1, 0, 2)
         sums = ops.scatter_add(rows, (self.pattern.size, *rows.shape[1:]), to_device(values, self.places))
         return sums.transpose(1, 0, 2).reshape(samples, *self._shape, *labels)
 
@@ -115,20 +116,17 @@ class Placement:
             gradient = rows.take(to_device(rows, self.places), axis=1)
         return gradient.reshape(shape)
 
-    def _other_axes(self, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        label_axes = 0 if self.term.is_weighted else len(self.variables)
-        return shape[0] if self.term.varies_by_sample else 1, shape[len(shape) - label_axes :]
-
 
 class Wiring:
     """The variables of a dense model, and the placement of each of its array terms."""
 
-    def __init__(self, program: Program, batch: Batch) -> None:
+    def __init__(self, program: Program, batch: Batch, elements: Callable[[str], int]) -> None:
+        """`elements` gives a variable's number of them, which all samples of the batch have."""
         stop = 0
         self.variables: list[Variable] = []
         for name, _ in program.order:
             field = program.schema.field(name)
-            count = math.prod(map(int, field.shape))
+            count = elements(name)
             width = field.values if isinstance(field.values, int) else batch.label_count(str(field.values))
             positions = slice(stop, stop := stop + count)
             self.variables.append(Variable(name, count, width, positions, field.role == "output"))
@@ -140,7 +138,7 @@ class Wiring:
         self.cache: dict[Any, Any] = {}  # for what follows from the wiring alone
         assert program.energy.with_arrays is not None and program.energy.with_arrays.arrays is not None
         arrays = program.energy.with_arrays.arrays
-        fixed = map(to_host, arrays.indices(batch.in_float64())[0])
+        fixed = map(to_host, arrays.indices((batch[:1] if batch.count > 1 else batch).in_float64())[0])
         self.placements = [Placement(term, self.variables, fixed) for term in arrays.terms]
         self.products = [placement for placement in self.placements if len(placement.variables) == 2]
 
@@ -171,6 +169,18 @@ class Wiring:
     def is_large(self) -> bool:
         """Whether approximate methods on matrices are far quicker than those on listed pairs."""
         return self.listed_entries > (_MOST_LISTED_IN_LAYERS if len(self.groups) <= _MOST_LAYERS else _MOST_LISTED)
+
+    @functools.cached_property
+    def is_large_for_minima(self) -> bool:
+        """The same for a minimum, which cuts find far better than sweeps that go an element at a time.
+
+        Cuts keep a weighted term's pairs as one weight each.
+        """
+        sizes = (
+            1 if p.term.is_weighted else math.prod(self.variables[n].width for n in p.variables) for p in self.products
+        )
+        stored = sum(product.pair_count * size for product, size in zip(self.products, sizes, strict=True))
+        return self.is_large and (len(self.groups) <= _MOST_LAYERS or stored > _MOST_LISTED)
 
     def are_independent(self, is_free: Array) -> Array:
         """For each row of marks [rows, size], whether no product joins two free elements."""

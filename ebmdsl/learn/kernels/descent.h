@@ -1,5 +1,5 @@
-/* A run of steps of SGD, AdaGrad, Adam or the perceptron. `Stepper` in stochastic.py is the reference, and works on the
- * same arrays, so the two can take turns. */
+/* A run of steps of SGD, AdaGrad, Adam or the perceptron. `_Stepper` in stochastic.py is the reference, and works on
+ * the same arrays, so the two can take turns. */
 #if !defined(__clang__) && defined(__OPTIMIZE__)
 #pragma GCC optimize("tree-vectorize", "vect-cost-model=dynamic", "no-math-errno", "fp-contract=fast")
 #endif

@@ -27,7 +27,7 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import unchecked
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
-from ebmdsl.compiler.semantics.graph import Formula, Graph, Loop, Step
+from ebmdsl.compiler.semantics.graph import Formula, Graph, Loop, Step, loops_over
 from ebmdsl.learn.scaling.monomials import Expander, Monomial, inline_lets, is_let, is_parameter
 
 _MAX_SUMS = 4000  # the search stops after this many operands
@@ -203,7 +203,7 @@ class LinearForms:
         energy = [part for term in graph.terms for part in self._expand_term(term.steps, term.body, may_sum=True)]
         self._add_sum(energy, is_energy=True)
         for rule in graph.path_rules:
-            steps: list[Step] = [*(Loop(axis, axis.extent) for axis in rule.loops), rule.condition]
+            steps: list[Step] = [*loops_over(rule.loops), rule.condition]
             self._add_sum(self._expand_term(steps, rule.body, may_sum=False), is_energy=True)
         self._queue.append((_Scope(), unchecked(loss.body)))
         while self._queue and len(self._seen) < _MAX_SUMS:
@@ -275,8 +275,7 @@ class LinearForms:
         if self._expand(factor) != [Monomial((factor,))]:
             self._queue.append((scope, factor))
         elif is_let(factor):
-            loops = tuple(Loop(axis, axis.extent) for axis in factor.data.axes)
-            self._queue.append((_Scope(loops), unchecked(factor.data.content)))
+            self._queue.append((_Scope(loops_over(factor.data.axes)), unchecked(factor.data.content)))
         else:
             scope = scope.within([Loop(factor.data, factor.args[0])] if factor.op in ex.BINDERS else [])
             self._queue += [(scope, arg) for arg in factor.args if arg.depends_on("param")]

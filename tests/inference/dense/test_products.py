@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
-from ebmdsl.inference.dense import listing
+from ebmdsl.inference.dense import by_sizes, listing
 from tests.support.dense import compile_as
 from tests.support.enumeration import assert_inference, randomise
 
@@ -159,6 +159,62 @@ def test_against_enumeration():
 def test_which_products_are_dense(factor, structure):
     source = f"const N = 40\ninput x : real[N, N]\noutput s[N] : 2\nparam J[N, N]\nfactor f {factor}"
     assert ebmdsl.compile(source=source).engine.plan.name == structure
+
+
+SIZED = """size N, M
+input x[N] : real[2]
+input z[M] : real
+output v[N] : 3
+latent h[M, 2] : 2
+param T[3, 3]
+param U[3, 2]
+param w
+factor own for i in N: dot(U[v[i]], x[i])
+factor kernel for i in N, j in i: w * exp(-sqnorm(x[i] - x[j])) * (v[i] != v[j])
+factor tables for i in N, j in N where i != j: T[v[i], v[j]] / N
+factor hidden for k in 2, j in M, i in N: x[i, k] * z[j] * v[i] * h[j, k]"""
+
+
+@pytest.mark.parametrize("generates", ["never", "always"])
+def test_large_samples_of_any_sizes_get_matrices(monkeypatch, generates):
+    random = np.random.default_rng(0)
+    samples = [
+        {"x": random.normal(size=(n, 2)), "z": random.normal(size=m), "v": random.integers(3, size=n)}
+        for n, m in [(4, 2), (4, 2), (1, 1), (2, 0), (5, 1), (4, 2)]
+    ]
+
+    def results(model):
+        randomise(model)
+        found = [model.free_energy(samples, clamp=True)]
+        for loss in ["pseudo_likelihood()", *(["nll()"] if generates == "never" else [])]:
+            value, gradients = model.loss_and_grad(samples, loss, inputs=["x"])
+            found += [value, *gradients.values()]
+        return found
+
+    expected = results(compile_as("graph", SIZED, dtype="float64", backend="numpy"))
+    monkeypatch.setattr(by_sizes, "FEWEST_ENTRIES", 100)
+    monkeypatch.setenv("EBMDSL_GENERATE", generates)
+    model = ebmdsl.compile(source=SIZED, dtype="float64", threads=1)
+    blocks = model.engine.prepare(model.read(samples), uses_labels=False).blocks
+    assert [(b.plan.name, b.batch.count) for b in blocks] == [("dense", 2), ("graph", 2), ("dense", 1), ("dense", 1)]
+    assert "gets the dense plan instead" in model.plan
+    for found, value in zip(results(model), expected, strict=True):
+        assert_allclose(found, value, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("factor", "is_dense"),
+    [
+        ("for i in N, j in i + 1: J[i, j] * s[i] * s[j]", True),
+        (": s @ J @ s", True),
+        ("for i in N, j in N where abs(i - j) < 30: J[i, j] * s[i] * s[j]", False),
+        ("for i in N, j in i where J[i, j] > 0: s[i] * s[j]", False),
+        ("for i in N, j in i + 2: J[i, j] * s[i] * s[j]", False),
+    ],
+)
+def test_which_products_over_sizes_are_dense(factor, is_dense):
+    model = ebmdsl.compile(source=f"size N\ninput J[N, N] : real\noutput s[N] : 2\nfactor f {factor}")
+    assert (model.engine.plan.by_sizes is not None) == is_dense
 
 
 def test_labels_that_training_will_find():

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl import Inference
+from ebmdsl.inference.dense import listing
 from tests.support.dense import compile_as, counting_as_large
 from tests.support.enumeration import assert_slope, randomise
 
@@ -96,6 +97,30 @@ def test_annealing_finds_the_minimum(name, clamp):
 
 
 @each_model
+@clamped_or_not
+@pytest.mark.parametrize("latents", ["min", "sum"])
+def test_the_best_few_come_from_a_search_around_the_minimum(name, clamp, latents):
+    dense, exact = _pair(name, draws=16)
+    found = dense.nbest(SAMPLES, 5, clamp, latents=latents)
+    for own, everything in zip(found, exact.nbest(SAMPLES, 625, clamp, latents=latents), strict=True):
+        values = {tuple(answer["v"]): answer.energy for answer in everything}
+        assert len({tuple(answer["v"]) for answer in own}) == len(own) == min(5, len(values))
+        assert own[0]["v"] == everything[0]["v"] and not own[0].exact
+        energies, slack = [answer.energy for answer in own], 0.5 if (name, latents) == ("layers", "sum") else 1e-9
+        assert energies == sorted(energies)
+        assert_allclose(energies, [values[tuple(answer["v"])] for answer in own], atol=slack)
+
+
+def test_the_best_few_with_independent_latents_summed_out():
+    source = "output v[6] : 2\nlatent h[3] : 2\nparam W[6, 3]\nparam a[6]\nfactor f: v @ W @ h / 4 + dot(a, v)"
+    dense = compile_as("dense", source, dtype="float64", inference=Inference(memory=1e-9))
+    randomise(dense), randomise(exact := compile_as("graph", source, dtype="float64"))
+    found, expected = (model.nbest([{}, {}], 9, latents="sum")[1] for model in (dense, exact))
+    assert [answer["v"] for answer in found] == [answer["v"] for answer in expected]
+    assert_allclose([answer.energy for answer in found], [answer.energy for answer in expected])
+
+
+@each_model
 def test_draws_follow_the_marginals_and_not_the_batch(name):
     dense, exact = _pair(name, iterations=100, draws=200)
     draws = dense.sample(SAMPLES, 1000, clamp=True)
@@ -141,3 +166,17 @@ def test_check_describes_the_plan():
     assert "a matrix of 784 x 500 between v and h, for 392,000 pairs" in text
     assert "softmin(E over truth, beta = 1): in closed form" in text
     assert "free_energy: annealed importance sampling (32 chains of 1,000 sweeps)" in text
+    assert "softmin(E over all, beta = 1): annealed importance sampling" in text
+
+
+@pytest.mark.parametrize(("own", "method"), [("", "annealed importance"), (COMMON, "mean field")])
+def test_the_likelihood_of_a_large_model_lists_no_pairs(monkeypatch, own, method):
+    source = own + "output v[4] : 2\nlatent h[3] : 2\nparam W[4, 3]\nfactor f: v @ W @ h / 4\nloss nll()"
+    dense = compile_as("dense", source, dtype="float64", inference=Inference(memory=1e-9, iterations=20, draws=500))
+    randomise(dense), randomise(exact := compile_as("graph", source, dtype="float64"))
+    monkeypatch.setattr(listing, "Chunk", None)
+    data = {"x": [0.5, -1], "v": [[0, 1, 1, 0], [1, 1, 0, 0]]}
+    with pytest.warns(ebmdsl.EbmWarning, match=f"approximate, by {method}"):
+        value, gradients = dense.loss_and_grad(data)
+    assert_allclose(value, (expected := exact.loss_and_grad(data))[0], atol=0.05)
+    assert_allclose(gradients["W"], expected[1]["W"], atol=0.03)
