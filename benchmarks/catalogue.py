@@ -65,7 +65,7 @@ _OF_ACCURACY = {
     "edges": "horses tagger vowels",
     "no_partition": "density_2d face_pose covariance multilabel",
     "speech": "spoken_word hybrid semi_markov",
-    "continuous": "parabola circle boltzmann regression",
+    "continuous": "parabola circle boltzmann regression small_steps",
     "nets": "siamese faces ocr_net",
     "boltzmann": "mnist_likelihood",
     "expectations": "minimum_risk",

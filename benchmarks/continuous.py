@@ -90,6 +90,47 @@ def regression(data, threads):
     yield Finding("Training `kernel_regression`, 200 centres", seconds, result)
 
 
+REGRESSORS = {
+    "A gradient of `regressor` on 32 samples": (MODELS / "regressor.ebm").read_text(),
+    "A gradient of `regressor`, written with its weights": """
+input  x : real[1]
+output y : real[1]
+param W[20, 1] = normal(1)
+param b[20]
+param V[1, 20] = normal(0.3)
+param c[1]
+let h = tanh(W @ x + b)
+factor miss: abs(y[0] - dot(V[0], h) - c[0])
+loss energy_loss()
+""",
+}
+
+
+def small_steps(data, threads):
+    import torch
+
+    torch.set_num_threads(threads)
+    samples = {name: np.float32(rows) for name, rows in on_parabola(32, 0).items()}
+    for work, source in REGRESSORS.items():
+        model = ebmdsl.compile(source=source, threads=threads)
+        weights = [torch.tensor(np.array(value), requires_grad=True) for value in model.params.values()]
+
+        def theirs(weights=weights):
+            (first, bias, second, offset), x, y = weights, *map(torch.from_numpy, samples.values())
+            loss = (torch.tanh(x * first.reshape(-1) + bias) @ second.reshape(-1, 1) + offset - y).abs().mean()
+            return loss.item(), torch.autograd.grad(loss, weights)
+
+        def ours(model=model):
+            return model.loss_and_grad(samples)
+
+        for _ in range(500):  # until the model runs generated code
+            value, gradients = ours()
+        pairs = zip(gradients.values(), theirs()[1], strict=True)
+        error = max(abs(value - theirs()[0]), *(abs(found - expected.numpy()).max() for found, expected in pairs))
+        require(error < 1e-5, agreement := f"losses and gradients within {error:.0e}")
+        yield Row(work, "PyTorch", *side_by_side(theirs, ours, 200), agreement)
+
+
 RADIUS = 0.8
 
 

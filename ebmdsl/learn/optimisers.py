@@ -30,6 +30,7 @@ from ebmdsl.learn.minibatches import GradientOracle, Minibatches, free_indices, 
 from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.program.program import Program
+from ebmdsl.runtime.blocking import table_bytes
 from ebmdsl.runtime.objective import Objective, require_weight
 from ebmdsl.runtime.parameters import ParameterValues
 
@@ -39,6 +40,9 @@ _MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
 _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
 # Adam moves every entry by about the rate, so beyond this many entries those rates fall as one over their root.
 _ENTRIES_AT_FULL_RATE = 5000
+_MOST_BYTES_OF_A_SMALL_NET = 1 << 16  # in its weights and a minibatch's widest table
+# At a higher rate, score matching leaps from a narrow density to one so wide that its loss is flat.
+_MOST_RATE_FOR_SCORES = 0.09
 _SMALL_BATCH = 8  # the perceptron's batch size while it warms up
 # Steps in C take several builds, so this many of them count as one call in the choice of `runtime/tiering.py`.
 _STEPS_A_CALL = 10
@@ -140,9 +144,13 @@ class Optimiser:
     def _native_data(self) -> tuple[Plan, Batch] | None:
         """The plan and all the samples, if the run is to take its steps in C; otherwise None.
 
-        Nets stay in Python, where their products go to BLAS a whole minibatch at a time.
+        A large net stays in Python, where threads share each minibatch.
         """
-        return None if self._net_weights else native_data_of(self._data.shard, self._objective.loss, self.start)
+        if (shard := self._data.shard) and self._net_weights:
+            of_minibatch = table_bytes(shard.blocks[0].plan, shard.batch) * self._batch_size / self._data.count
+            if of_minibatch + self._net_weights * self.start.dtype.itemsize > _MOST_BYTES_OF_A_SMALL_NET:
+                return None
+        return native_data_of(shard, self._objective.loss, self.start)
 
     @property
     def _batch_size(self) -> int:
@@ -307,8 +315,12 @@ class Optimiser:
         # At first the perceptron errs on most samples, and many updates made together would overshoot.
         warms_up = is_perceptron and settings.batch_size is None and self._batch_size > _SMALL_BATCH
         default_schedule = "constant" if is_perceptron or settings.average or self.name == "adagrad" else "linear"
+        # Score matching squares a slope, so near a singular covariance its gradients are larger by many orders. Adam
+        # would remember those, and hardly move for the rest of the run.
+        matches_scores = any(query.over == "noisy" for query in self._objective.loss.queries)
+        forgets = self.name == "adam" and matches_scores and not self._net_weights
         descent = stochastic.Descent(
-            rule=stochastic.RULES[self.name],
+            rule=warm_up.ShortMemoryAdam if forgets else stochastic.RULES[self.name],
             oracle=oracle,
             start=self.start.vector(),
             minibatches=parts,
@@ -354,7 +366,10 @@ class Optimiser:
         return dataclasses.replace(descent, coordinates=coordinates, gradient_scale=gradient_scale)
 
     def _default_rate(self, descent: stochastic.Descent, epochs: int) -> float:
+        first_state = functools.cache(descent.minibatches.state)
+
         def value(parts: Sequence[Samples], vector: Array) -> float:
+            descent.minibatches.restore(first_state())  # so that a random loss scores each rate with the same draws
             return mean_objective(parts, self._objective, self.start.at(vector))
 
         steps = epochs * len(descent.minibatches)
@@ -367,7 +382,8 @@ class Optimiser:
             if ceiling:
                 return min(ceiling, rate)
             return rate * math.sqrt(_ENTRIES_AT_FULL_RATE / max(len(descent.start), _ENTRIES_AT_FULL_RATE))
-        return descent.find_rate(value, ceiling)
+        is_forgetful = descent.rule is warm_up.ShortMemoryAdam
+        return descent.find_rate(value, _MOST_RATE_FOR_SCORES if is_forgetful else ceiling)
 
     def _why_bcfw_cannot_run(self) -> str | None:
         l2, free = self._penalty.l2, free_indices(self.start, self._settings.frozen)

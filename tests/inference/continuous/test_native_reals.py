@@ -86,7 +86,7 @@ def test_a_search_evaluates_the_energy_in_one_call():
 
 
 @pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")
-@pytest.mark.parametrize("name", ["chain", "mixture"])
+@pytest.mark.parametrize("name", ["chain", "norms", "mixture"])
 def test_runs_of_steps_stay_in_c(name):
     (native, reference), data = both(name), samples(name, 40)
     options = {"optimizer": "adam", "learning_rate": 0.02, "epochs": 2, "batch_size": 8}

@@ -118,6 +118,14 @@ def test_training_recovers_a_full_covariance_plus_that_of_the_noise():
     assert np.linalg.norm(model.covariance([{}])[0] - expected) < 0.05 * np.linalg.norm(expected)
 
 
+def test_training_through_solve_leaves_a_nearly_singular_start():
+    source = "output y : real[2]\nparam mu[2]\nparam L[2, 2] = [[0.3, 0.1], [0.3, 0.13]]\n"
+    model = ebmdsl.compile(source=source + "factor f: dot(y - mu, solve(L @ transpose(L), y - mu)) / 2" + LOSS)
+    points = np.random.default_rng(0).multivariate_normal([1, -2], [[1, 0.6], [0.6, 0.8]], 1000)
+    model.fit({"y": points}, epochs=30)
+    assert_allclose(model.covariance([{}])[0], np.cov(points.T) + 0.09 * np.eye(2), rtol=0.15)
+
+
 def test_the_noise_does_not_mislead_the_choice_of_a_learning_rate():
     random = np.random.default_rng(0)
     x = random.normal(size=200)
