@@ -167,27 +167,8 @@ INLINE void adopt(Flow *flow, int32_t v) {
   node->tree = FREE;
 }
 
-/* Saturates the paths with a single arc between the terminals. They carry most of an image's flow, and need no tree. */
-INLINE void push_short_paths(Flow *flow) {
-  for (int32_t v = 0; v < flow->count && !should_stop(16); v++) {
-    double excess = flow->nodes[v].excess;
-    int tree = excess > 0 ? SOURCE : SINK;
-    for (int32_t k = 0, degree = degree_of(flow, v); k < degree && excess != 0; k++) {
-      Link link = link_of(flow, v, k);
-      double *other = &flow->nodes[link.head].excess;
-      if (!(tree == SOURCE ? *other < 0 : *other > 0)) continue;
-      double amount = fabs(excess) < fabs(*other) ? fabs(excess) : fabs(*other);
-      amount = *downward(link, tree) < amount ? *downward(link, tree) : amount;
-      *downward(link, tree) -= amount, *upward(link, tree) += amount;
-      excess -= tree == SOURCE ? amount : -amount, *other += tree == SOURCE ? amount : -amount;
-    }
-    flow->nodes[v].excess = excess;
-  }
-}
-
 INLINE void run_search_trees(Flow *flow) {
   flow->first_active = flow->first_orphan = -1, flow->time = 0;
-  push_short_paths(flow);
   for (int32_t v = 0; v < flow->count; v++)
     if (flow->nodes[v].excess != 0) {
       flow->nodes[v].tree = flow->nodes[v].excess > 0 ? SOURCE : SINK, flow->nodes[v].parent = AT_TERMINAL;
