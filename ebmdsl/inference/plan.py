@@ -88,6 +88,8 @@ class NativeSolver(NamedTuple):
     reads_arrays: bool = False  # it takes the energy in its form `with_arrays`
     # If Python chooses each query's method: that choice, or None if some query needs the Python path.
     route: Callable[[Batch, Sequence[Query], Purpose, RandomState | None], Route | None] | None = None
+    # Whether a step on so many of the batch's samples takes long enough to be left to Python, where threads share it.
+    is_long_step: Callable[[Batch, int], bool] | None = None
 
 
 class BySizes(Protocol):

@@ -135,12 +135,19 @@ def free_indices(point: ParameterValues, frozen: Sequence[str]) -> Indices:
     return np.concatenate([arange(span.start, span.stop) for name, span in point.spans.items() if name not in frozen])
 
 
-def native_data_of(shard: Prepared | None, loss: Loss, point: ParameterValues) -> tuple[Plan, Batch] | None:
-    """The shard's plan and samples, if generated C can give this loss's gradient on them. Asking builds nothing."""
+def native_data_of(
+    shard: Prepared | None, loss: Loss, point: ParameterValues, step_size: int = 1
+) -> tuple[Plan, Batch] | None:
+    """The shard's plan and samples, if generated C is to give this loss's gradient on `step_size` of them at a time.
+
+    Asking builds nothing.
+    """
     if shard is None or point.kernels.name != "c" or not shard.batch.is_fused:
         return None
     plan = shard.blocks[0].plan
-    return (plan, shard.batch) if not plan.runs(shard.batch) and has_oracle(plan, shard.batch, loss) else None
+    return (
+        (plan, shard.batch) if not plan.runs(shard.batch) and has_oracle(plan, shard.batch, loss, step_size) else None
+    )
 
 
 class GradientOracle(Resumable):

@@ -144,13 +144,13 @@ class Optimiser:
     def _native_data(self) -> tuple[Plan, Batch] | None:
         """The plan and all the samples, if the run is to take its steps in C; otherwise None.
 
-        A large net stays in Python, where threads share each minibatch.
+        A large net or graph stays in Python, where threads share each minibatch.
         """
         if (shard := self._data.shard) and self._net_weights:
             of_minibatch = table_bytes(shard.blocks[0].plan, shard.batch) * self._batch_size / self._data.count
             if of_minibatch + self._net_weights * self.start.dtype.itemsize > _MOST_BYTES_OF_A_SMALL_NET:
                 return None
-        return native_data_of(shard, self._objective.loss, self.start)
+        return native_data_of(shard, self._objective.loss, self.start, self._batch_size)
 
     @property
     def _batch_size(self) -> int:

@@ -33,6 +33,7 @@ from ebmdsl.program.program import Program, Query, Tables
 _MOST_NARROW_VARIABLES, _MOST_WIDE_VARIABLES = 512, 1 << 16
 # The call runs on one thread. Wide graphs with more variables in all are left to Python if it has more threads.
 _MOST_UNSHARED_VARIABLES = 1 << 12
+_MOST_VARIABLES_OF_A_STEP = 1 << 14  # of wide graphs, in a run of steps that stays in C
 _REMEMBERED_SHAPES = 4096  # as in assembly_plans.h
 # The names of the approximations, in the order of assembly_methods.h.
 _METHODS = [
@@ -54,7 +55,9 @@ def native_solver(
         return None
     solver = _Solver(program, options, backend, max(widths.values(), default=1))
     header = "inference/graph/kernels/assembly.h"
-    return NativeSolver(header, solver.settings, ("all", "truth"), solver.takes, route=solver.route)
+    return NativeSolver(
+        header, solver.settings, ("all", "truth"), solver.takes, route=solver.route, is_long_step=solver.is_long_step
+    )
 
 
 class _Solver:
@@ -79,14 +82,21 @@ class _Solver:
 
     def takes(self, batch: Batch) -> bool:
         """Whether the call is the quicker way for these samples."""
-        counts = sum(batch.data.counts(field.shape) for field in self._program.schema.discrete)
-        if (largest := np.max(counts)) > _MOST_WIDE_VARIABLES:
+        if (largest := np.max(counts := self._variable_counts(batch))) > _MOST_WIDE_VARIABLES:
             return False
         if self._most_variables is None:
             self._most_variables = self._limit_from(batch[:1])
         is_wide = self._most_variables == _MOST_WIDE_VARIABLES
         is_worth_threads = is_wide and batch.threads > 1 and np.sum(counts) > _MOST_UNSHARED_VARIABLES
         return bool(largest <= self._most_variables and not is_worth_threads)
+
+    def is_long_step(self, batch: Batch, size: int) -> bool:
+        """Whether so many of these samples, which it `takes`, are worth several threads."""
+        is_wide = self._most_variables == _MOST_WIDE_VARIABLES
+        return is_wide and bool(size * np.mean(self._variable_counts(batch)) > _MOST_VARIABLES_OF_A_STEP)
+
+    def _variable_counts(self, batch: Batch) -> Array:
+        return np.asarray(sum(batch.data.counts(field.shape) for field in self._program.schema.discrete))
 
     def _limit_from(self, sample: Batch) -> int:
         """The most variables that a sample may have, given what one is like; -1 if none is to be taken."""

@@ -47,12 +47,17 @@ _PATTERN = (_INT64, _INT64, _INT32, _INT32, _INT64)
 Wanted = Literal["values", "answers", "marginals"]  # of a query
 
 
-def is_one_call(plan: Plan, batch: Batch, loss: Loss | None) -> bool:
-    """Whether this loss can run in one call on such samples; for None, whether queries can."""
+def is_one_call(plan: Plan, batch: Batch, loss: Loss | None, step_size: int = 0) -> bool:
+    """Whether this loss can run in one call on such samples; for None, whether queries can.
+
+    With a `step_size`, it is whether a run of steps on so many samples each should.
+    """
     solver = _native_solver(plan, batch, loss)
     if solver is None or (loss is None and "all" not in solver.sets):
         return False
-    return _takes(solver, batch) and _has_route(solver, batch, loss)
+    if not (_takes(solver, batch) and _has_route(solver, batch, loss)):
+        return False
+    return not (step_size and solver.is_long_step and solver.is_long_step(batch, step_size))
 
 
 def _has_route(solver: NativeSolver, batch: Batch, loss: Loss | None) -> bool:

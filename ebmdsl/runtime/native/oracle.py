@@ -45,9 +45,9 @@ class WidenedOracle(NativeOracle):
         weakref.finalize(self, native.WIDENED.release, native.CLOSE_WIDENED, self.address).atexit = False
 
 
-def has_oracle(plan: Plan, batch: Batch, loss: Loss) -> bool:
-    """Whether this loss can run in C. `open_oracle` may still refuse the batch's numbers."""
-    return is_one_call(plan, batch, loss)
+def has_oracle(plan: Plan, batch: Batch, loss: Loss, step_size: int) -> bool:
+    """Whether steps on so many samples are to run in C. `open_oracle` may still refuse the batch's numbers."""
+    return is_one_call(plan, batch, loss, step_size)
 
 
 def open_oracle(plan: Plan, batch: Batch, loss: Loss, point: ParameterValues, flat: Array) -> NativeOracle | None:

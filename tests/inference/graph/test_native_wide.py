@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
+from ebmdsl.learn import minibatches
 from ebmdsl.runtime.block import Block
 from tests.support.native_models import only_in_c
 
@@ -116,3 +117,12 @@ def test_steps_in_c_warn_of_an_approximation():
     with pytest.warns(ebmdsl.EbmWarning) as caught:
         native.fit(grids(), optimizer="sgd", learning_rate=0.01, epochs=2, batch_size=1)
     assert any("is approximate, by" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize(("batch_size", "stays_in_c"), [(1, True), (4, False)])
+def test_long_steps_are_left_to_the_threads(batch_size, stays_in_c):
+    native, _ = both(GRID, ebmdsl.Inference(iterations=1))
+    data = native.read(grids(shapes=[(70, 70)] * 4))
+    with mock.patch.object(minibatches, "open_oracle", side_effect=minibatches.open_oracle) as opened:
+        with_warnings(lambda: native.fit(data, optimizer="sgd", learning_rate=1e-4, epochs=1, batch_size=batch_size))
+    assert opened.called == stays_in_c
