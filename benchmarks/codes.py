@@ -95,13 +95,17 @@ def long_code(data, threads):
 
 
 def iteration_cost(work, arranged, threads):
-    """An iteration's cost is the difference between runs of two lengths, on frames too noisy to decode."""
-    random, frames, runs, seconds = np.random.default_rng(0), 32, (10, 110), {}
+    """An iteration's cost is the difference between runs of two lengths, on frames too noisy to decode.
+
+    Both codes run for equally long, since the least time of a brief run escapes more of the machine's other work.
+    """
+    random, frames, seconds = np.random.default_rng(0), 32, {}
+    runs = {LENGTH: (100, 1100), 10 * LENGTH: (10, 110)}
     models, evidence = {}, {}
-    for length in (LENGTH, 10 * LENGTH):
+    for length in runs:
         consts = {"checks": arranged(gallager_checks(length, random), random)}
         evidence[length] = {"evidence": received(np.zeros((frames, length)), -3, random)}
-        for iterations in runs:
+        for iterations in runs[length]:
             inference = ebmdsl.Inference("loopy", iterations, polish=False)
             models[length, iterations] = ebmdsl.compile(MODEL, consts=consts, inference=inference, threads=threads)
     for key, model in [*models.items()] * 8:
@@ -109,6 +113,6 @@ def iteration_cost(work, arranged, threads):
         with warnings.catch_warnings(action="ignore"):  # that no codeword was found
             require(not model.predict(evidence[key[0]], arrays=True).converged.any(), "a frame stopped early")
         seconds[key] = min(time.perf_counter() - start, seconds.get(key, np.inf))
-    short, long = ((seconds[n, runs[1]] - seconds[n, runs[0]]) / (runs[1] - runs[0]) for n in evidence)
+    short, long = ((seconds[n, many] - seconds[n, few]) / (many - few) for n, (few, many) in runs.items())
     result = f"{long / short:.1f} times the {1000 * short:.3g} ms at 1,296 bits"
     return Finding(work, long, result)
