@@ -44,10 +44,6 @@ def _length(axis: Index) -> Expr:
     return ex.apply(Op.MAXIMUM, axis.extent, ex.ZERO)
 
 
-def _total(items: Sequence[Expr], start: Expr) -> Expr:
-    return functools.reduce(functools.partial(ex.apply, Op.ADD), items, start)
-
-
 def _in_bounds(expr: Expr) -> Expr:
     """The expression with a range check on every read, since the renderer hoists reads above their conditions."""
 
@@ -78,7 +74,7 @@ class _Renderer(ExpressionRenderer):
             self.names[operand] = table if operand.axes or operand.kind == "real" else f"{table}[0]"
         self._items = [equation.item for equation in self._system.equations]
         self._sizes = [ex.product(list(map(_length, self._system.inner_axes(item)))) for item in self._items]
-        self._firsts = [_total(self._sizes[:n], ex.ZERO) for n in range(len(self._items) + 1)]  # within a cell
+        self._firsts = [ex.total(self._sizes[:n], ex.ZERO) for n in range(len(self._items) + 1)]  # within a cell
         self._outputs = {table: name for name, table in recurrence.choices.items()}
 
     def scalar(self, expr: Expr) -> str:
@@ -97,7 +93,7 @@ class _Renderer(ExpressionRenderer):
         def size(axes: Sequence[Index]) -> Expr:
             return ex.product([ex.cast(_length(axis), "real") for axis in axes])
 
-        cell = _total([size(self._system.inner_axes(item)) for item in self._items], ex.const(0.0))
+        cell = ex.total([size(self._system.inner_axes(item)) for item in self._items], ex.const(0.0))
         self.function.statements.append(f"return {self.scalar(ex.product([size(self._system.cell_axes), cell]))};")
         return self._source(f"double count_states({_OPERANDS})", "All but the root.")
 
@@ -138,7 +134,9 @@ class _Renderer(ExpressionRenderer):
         places, inner = entry.places, self._system.inner_axes(entry.item)
         steps = [places[a] if sign > 0 else minus(minus(a.extent, ex.ONE), places[a]) for a, sign in self._system.cell]
         cell = ex.apply(Op.MULTIPLY, row_major(self._system.cell_axes, steps), self._firsts[-1])
-        return _total([self._firsts[self._items.index(entry.item)], row_major(inner, [places[a] for a in inner])], cell)
+        return ex.total(
+            [self._firsts[self._items.index(entry.item)], row_major(inner, [places[a] for a in inner])], cell
+        )
 
     def _each_item(self) -> Iterator[tuple[Equation, Block]]:
         """Each equation, with a branch for the states of its item in which the item's axes are bound."""
@@ -212,7 +210,7 @@ class _Renderer(ExpressionRenderer):
         sources += ["NO_STATE"] * (self._source_count - len(sources))
         marks = [*singles, *itertools.repeat("NO_MARK", self._mark_count - len(singles) - len(sets)), *sets]
         # Those that the inner loops do not change come first, so that their sum is hoisted.
-        energy = _total(sorted(energies, key=lambda part: self.block_for(part).depth), ex.const(0.0))
+        energy = ex.total(sorted(energies, key=lambda part: self.block_for(part).depth), ex.const(0.0))
         return braced([self._safe(energy), braced(sources), braced(marks), 0])
 
     def _set(self, read: Expr) -> str:
