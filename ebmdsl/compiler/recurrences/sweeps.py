@@ -63,14 +63,6 @@ class SweepRenderer(TermRenderer):
         with self.scan(term.loops[:-1], [c for c in term.conditions if c not in inner]) as masks:
             yield masks, Term(last, inner, term.entries, term.energies)
 
-    def unless_zero(self, terms: Sequence[Term]) -> contextlib.AbstractContextManager[Any]:
-        """In a contraction with tables, skips a turn whose source has no derivation, as a grammar's often have not."""
-        term, *others = terms
-        is_contraction = len(term.loops) > 1 and term.entries and all(e.op == Op.READ for e in term.energies)
-        if others or not is_contraction:
-            return contextlib.nullcontext()
-        return self.opened(f"if (!EBM_SUMS || any_lane(is_nonzero({self.load(term.entries[0])})))")
-
     def solve(self, sweep: Sweep, variable: str | None = None) -> None:
         """Computes and stores an item's entries in the current cell. If there is just one, a `variable` may keep it."""
         self.emit(c_comment(f"The {sweep.own.item.name}."))
@@ -98,7 +90,7 @@ class SweepRenderer(TermRenderer):
         self.barrier()
 
     def _sum_in_turn(self, total: str, terms: Sequence[Term], inner: Term, masks: list[Expr]) -> None:
-        with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
+        with self.scan(inner.loops, inner.conditions) as more:
             self.emit(f"{total} = plus({total}, {self.only_where(masks + more, self._sum_of(terms))});")
 
     def _sum_along_row(self, total: str, row: str, inner: Term, masks: list[Expr]) -> None:
@@ -211,7 +203,7 @@ class _Backward(SweepRenderer):
                 self.row_weights(terms[0])
             parts = [_split(term, inner.loops) for term in terms]
             sums = [self.variable("vec", "shares", "splat(0)") if x.entries or x.energies else "" for _, x in parts]
-            with self.scan(inner.loops, inner.conditions) as more, self.unless_zero(terms):
+            with self.scan(inner.loops, inner.conditions) as more:
                 for term, (moving, steady), total in zip(terms, parts, sums, strict=True):
                     factors = (moving, steady) if self.takes_lanes(terms) else (term,)
                     value = product_of([*(self.product(each, masks + more) for each in factors), *node])

@@ -329,12 +329,10 @@ class VectorRenderer(ExpressionRenderer):
         """Opens a loop along the lanes that needs no masks, since it leaves the last few turns to its caller.
 
         The conditions must all be bounds. `next_turn` is a variable that holds the first turn not yet taken.
-        Every other row runs backwards, so that it starts with what the row before left in the fastest cache.
         """
-        saved, name = (self.lane, self.masks), self.new_name(index.name)
+        saved, header = (self.lane, self.masks), f"for (; {next_turn} + LANES <= {stop}; {next_turn} += LANES)"
         self.emit(f"POLL({stop} - {next_turn});")
-        header = f"FOR_FULL_VECTORS({name}, {next_turn}, {stop}, {self.names[self.layout.row]} & 1)"
-        with self.opened(header, is_branch=False) as block, self.binding(index, name, block):
+        with self.opened(f"UNROLL_VECTORS {header}", is_branch=False) as block, self.binding(index, next_turn, block):
             self.lane, self.masks, self._is_full = index, [], True
             with self.assuming(conditions):
                 yield

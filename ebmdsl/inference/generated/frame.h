@@ -11,12 +11,7 @@ typedef int32_t i32;
 #define FUNCTION static __attribute__((unused))
 #define CONSTANT static const
 #define FOR_LANES(index, first, stop) for (i64 index = first; index < stop; index += LANES)
-/* The whole vectors from `next` on, in either direction. It leaves `next` after the last of them. */
-#define FOR_FULL_VECTORS(index, next, stop, is_backwards)                                \
-  const i64 index##_count = ((stop) - next) / LANES, index##_step = is_backwards ? -LANES : LANES; \
-  i64 index = is_backwards ? next + (index##_count - 1) * LANES : next;                  \
-  next += index##_count * LANES;                                                         \
-  _Pragma("GCC unroll 2") for (i64 left = index##_count; left > 0; left--, index += index##_step)
+#define UNROLL_VECTORS _Pragma("GCC unroll 2")
 #define PADDING 16 /* entries that a masked run may read before or after an array; mirrors layout.py */
 #define ENTRY (HAS_SAMPLE_LANES ? LANES : 1) /* the numbers in one plane of an entry */
 
