@@ -100,7 +100,7 @@ def _per_sample(data: Dataset, field: Field, values: Array) -> list[Any]:
             return [values.tolist()]
         starts = data.starts(field.shape).tolist()
         if len(values) and starts[1] and starts == list(range(0, len(values) + 1, starts[1])):
-            return values.reshape(count, -1).tolist()  # type: ignore[no-any-return]
+            return values.reshape(count, -1).tolist()
         flat = values.tolist()
         return [flat[start:stop] for start, stop in itertools.pairwise(starts)]
     if len(data) and all(isinstance(n, int) or not np.ptp(data.sizes[n]) for n in field.shape):

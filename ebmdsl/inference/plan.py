@@ -39,6 +39,7 @@ class BlockPolicy(NamedTuple):
 
     block_scale: int = 1  # of the bytes in a block
     thread_scale: float = 1  # of the fewest bytes that are worth a thread
+    loss_thread_scale: float = 1  # of those bytes again, for a loss, which may do more with each than a query
     points: int = 1  # at how many values of the real variables the tables are evaluated at once
     threads_share_a_block: bool = False  # whether several threads work on a block that is the only one
     lanes: int = 1  # how many samples the kernels take at once, so that a block with fewer is no quicker

@@ -37,7 +37,7 @@ _THREAD_BYTES = 1 << 19
 _NET_BLOCKS_JOINED = 4
 
 
-def split_into_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
+def split_into_blocks(plan: Plan, batch: Batch, threads: int, is_for_loss: bool = False) -> list[Block]:
     """Blocks that serve any query. Each thread that has enough to do gets about the same number."""
     if not batch.count:
         return []
@@ -45,7 +45,10 @@ def split_into_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
         return _blocks_of_runs(split_into_blocks, runs, batch, threads)
     if _is_surely_one_block(plan, batch, threads):
         return [Block(plan, batch)]
-    return _split(plan, batch, threads, _policy(plan, batch, math.inf), math.inf)
+    policy = _policy(plan, batch, math.inf)
+    if is_for_loss:
+        policy = policy._replace(thread_scale=policy.thread_scale * policy.loss_thread_scale)
+    return _split(plan, batch, threads, policy, math.inf)
 
 
 def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
@@ -100,7 +103,8 @@ def _is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
     for shape in sizing.shapes:
         rows = max(rows, math.prod([longest.get(extent, extent) for extent in shape]))
     most = _BLOCK_BYTES * sizing.policy.block_scale
-    most = most if threads == 1 else min(most, _THREAD_BYTES * sizing.policy.thread_scale)
+    if threads > 1:
+        most = min(most, _THREAD_BYTES * sizing.policy.thread_scale * sizing.policy.loss_thread_scale)
     return bool(batch.count * rows * sizing.row_bytes <= most)
 
 

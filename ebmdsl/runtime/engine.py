@@ -230,7 +230,7 @@ class Engine:
             self.work.add(table_bytes(self.plan, batch) + self.plan.inference_work(batch))
         if prepared is None or batch.is_fused != self.is_fused:
             batch = batch if batch.is_fused == self.is_fused else dataclasses.replace(batch, is_fused=self.is_fused)
-            blocks = split_into_blocks(self.plan, batch, self.threads)
+            blocks = split_into_blocks(self.plan, batch, self.threads, is_for_loss=uses_labels)
             prepared = dataset.prepared = Prepared(dataset.columns, batch, blocks)
         if uses_labels and prepared.unknown_labels:
             prepared.warn_once(f"{prepared.unknown_labels}; {UNKNOWN_LABELS_COUNT}", "unknown")

@@ -112,7 +112,7 @@ class ChainPlan(DiscretePlan):
             # Windows for each position fill a block with few samples, and a block's Python grows with the order.
             scale = _WINDOWS_SCALE if window_entries([self.program.energy], 1) else scale
             return BlockPolicy(block_scale=scale, thread_scale=1 / 4)
-        return BlockPolicy(block_scale=scale)
+        return BlockPolicy(block_scale=scale, thread_scale=scale, loss_thread_scale=1 / scale)
 
     def device_work(self, widths: Widths) -> DeviceWork:
         if order_of(self._usual_sources) == 1:

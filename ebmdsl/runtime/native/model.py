@@ -367,7 +367,8 @@ class NativeModel:
             route = self._solver.route(batch, [Query(over, beta)], purpose, None)
         if (self.needs_route and route is None) or self.packed is None:
             return None
-        dataset, size, reals, rows = batch.data, 0, None, dict[str, Array]()
+        dataset, size, reals = batch.data, 0, None
+        rows: dict[str, Array] = {}
         if self._reals and wanted != "values":
             if not self.chooses_points:
                 return None
@@ -396,7 +397,7 @@ class NativeModel:
             outcome = Outcome.exactly(values, labels)
             if route:
                 route.mark(outcome)
-            if wanted == "answers":
+            if rows and wanted == "answers":
                 outcome.reals = {name: moments[:, 0].copy() for name, moments in rows.items()}
             return Solved(outcome, marginals, {}, rows)
         lists = self._query_with_lists(arguments)
