@@ -13,10 +13,10 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference.discrete import DiscreteProblem, SolverChoice
-from ebmdsl.inference.layout import Instances, Layout, Table
+from ebmdsl.inference.layout import Layout, Table
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache, Candidates, RandomState
-from ebmdsl.inference.tables import Cotangents, Evaluated, Parts
+from ebmdsl.inference.tables import Cotangents, Evaluated, Parts, no_stage
 from ebmdsl.program.program import Query, Tables, Term
 
 METHOD = "importance sampling"
@@ -69,13 +69,8 @@ class SampledProblem(DiscreteProblem):
     def __init__(self, plan: SolverChoice, whole: Layout, cache: Cache, parts: Parts, candidates: Candidates) -> None:
         batch, count = whole.batch, int(next(iter(candidates.values()))[0].shape[1])
         if "candidates" not in cache:
-            records = tuple(Term("the draws", (name,), False) for name in candidates)
-            source = Tables(records, parts[0][0].source.stage)  # its stage is never run
-            counts = [batch.data.counts(whole.fields[name].shape) for name in candidates]
-            terms = [
-                Instances(term, ops.segment_ids(elements), [ops.ordinals(elements)])
-                for term, elements in zip(source.terms, counts, strict=True)
-            ]
+            source = Tables(tuple(Term("the draws", (name,), False) for name in candidates), no_stage)
+            terms = list(map(whole.at_each_element, source.terms))
             cache["candidates"] = whole.with_candidates(dict.fromkeys(candidates, count)), source, terms, {}
         layout, self._source, self._terms, inner_cache = cache["candidates"]
         points = {name: batch.place(values) for name, (values, _) in candidates.items()}

@@ -350,6 +350,11 @@ class Layout:
         places = np.asarray(firsts.take(samples) + elements)
         return places if self._is_one_row else self.positions[name].take(places)
 
+    def at_each_element(self, term: Term) -> Instances:
+        """An instance of a term that reads one variable, at each element of that."""
+        counts = self.batch.data.counts(self.fields[term.variables[0]].shape)
+        return Instances(term, ops.segment_ids(counts), [ops.ordinals(counts)])
+
     def positions_of(self, instances: Instances, slot: int) -> Array:
         """For each instance, the position of the variable that the term reads in this slot."""
         return self.locate(instances.term.variables[slot], instances.samples, instances.elements[slot])

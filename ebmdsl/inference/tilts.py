@@ -55,9 +55,7 @@ def unary_tilt(layout: Layout, cache: Cache, energies: Mapping[str, Array]) -> P
     """The part of a problem that adds these energies [elements, values] to discrete variables."""
     if (key := ("unary tilt", *energies)) not in cache:
         source = Tables(tuple(Term("a tilt", (name,), shared=False) for name in energies), no_stage)
-        counts = [layout.batch.data.counts(layout.fields[name].shape) for name in energies]
-        pairs = zip(source.terms, counts, strict=True)
-        cache[key] = source, [Instances(term, ops.segment_ids(n), [ops.ordinals(n)]) for term, n in pairs]
+        cache[key] = source, list(map(layout.at_each_element, source.terms))
     source, terms = cache[key]
     return tilt_of(source, terms, [layout.batch.real(rows) for rows in energies.values()])
 

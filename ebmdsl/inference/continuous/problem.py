@@ -58,11 +58,9 @@ class ContinuousProblem(Problem):
     has_density = True
 
     def __init__(self, discrete_plan: SolverChoice, layout: Layout, kept: Cache, parts: Parts) -> None:
-        if "space" not in kept:
-            kept["space"] = BatchSpace(layout.batch)
         self.layout, self._kept, self._parts, self._cotangents = layout, kept, parts, list[Any]()
         self._discrete_plan = discrete_plan
-        self._space: BatchSpace = kept["space"]
+        self._space = BatchSpace.of(layout.batch, kept)
         self._all_samples = np.ones(layout.batch.count, bool)
 
     @property
@@ -157,13 +155,8 @@ class ContinuousProblem(Problem):
         """A real element's row is its mean and its variance."""
         assert isinstance(outcome, _Found)
         space, layout, solutions = self._space, self.layout, outcome.solutions
-        moments = by_solution(
-            solutions,
-            space.segment_ids,
-            [by_name.moments() for by_name in solutions],
-            np.zeros((len(space.segment_ids), 2)),
-        )
-        rows_by_name = space.by_name(moments)
+        moments, zeros = [solution.moments() for solution in solutions], np.zeros((len(space.segment_ids), 2))
+        rows_by_name = space.by_name(by_solution(solutions, space.segment_ids, moments, zeros))
         marginals = [solution.label_marginals() for solution in solutions if layout.fields]
         for name, variable in layout.fields.items():
             segment_ids, width = ops.segment_ids(layout.batch.data.counts(variable.shape)), layout.widths[name]

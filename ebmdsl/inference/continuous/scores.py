@@ -31,9 +31,7 @@ def score_error(
     plan: Plan, layout: Layout, cache: Cache, tables: Mapping[str, Pointwise], query: Query, random_state: RandomState
 ) -> Derived:
     """Answers a query over `noisy`. Raises NeedsFloat64 if that takes differences and the block is in float32."""
-    if "space" not in cache:
-        cache["space"] = BatchSpace(layout.batch)
-    space: BatchSpace = cache["space"]
+    space = BatchSpace.of(layout.batch, cache)
     is_labelled = SLOPES in tables and not np.isnan(space.given).any() and bool((layout.given >= 0).all())
     if not is_labelled:
         require_float64(layout.batch)
@@ -64,7 +62,7 @@ class _ScoreError(Derived):
         self, plan: Plan, layout: Layout, cache: Cache, tables: Mapping[str, Pointwise], query: Query, noise: Array
     ) -> None:
         self.query, self._plan, self._layout, self._tables = query, plan, layout, tables
-        self._space: BatchSpace = cache["space"]
+        self._space = BatchSpace.of(layout.batch, cache)
         self._scale = dict(query.summands)[ENERGY]
         self._points = self._space.given[:, None] + query.noise * noise  # NaN for what is hidden
         self._errors = np.where(np.isnan(self._points), 0, self._scale * self._slopes() - noise / query.noise)

@@ -18,6 +18,7 @@ from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
+from ebmdsl.inference.problem import Cache
 
 Streams = Sequence[np.random.Generator]  # one for each sample of the batch
 
@@ -35,7 +36,6 @@ class Space:
         self.starts, self.segment_ids = ops.starts(sizes), ops.segment_ids(sizes)
         self.low, self.high, self.given = (np.full(len(self.segment_ids), np.nan) for _ in range(3))
         self.is_output = np.zeros(len(self.segment_ids), bool)
-        self._is_scalar = bool((sizes == 1).all())
         self.has_bounds = any(np.isfinite(field.bounds).any() for field in batch.vocabulary.schema.continuous)
 
     @functools.cached_property
@@ -56,12 +56,12 @@ class Space:
 
     def elimination_orders(self, samples: Array) -> list[Array | None]:
         """Orders of these samples' elements that may make a chain's Hessian a narrow band, the likeliest first. Each
-        permutes those elements that keeps every sample's in its own run; None leaves them as they are."""
+        is a permutation that keeps every sample's elements together; None leaves them as they are."""
         return [None]
 
     def total(self, by_element: Array) -> Array:
         """For each sample, the sum of its elements' rows."""
-        return by_element if self._is_scalar else ops.segment_sum(by_element, self.sizes)
+        return ops.segment_sum(by_element, self.sizes)
 
     def any(self, marked: Array) -> Array:
         """For each sample, whether any of its elements is marked."""
@@ -100,6 +100,14 @@ class BatchSpace(Space):
             if field.role == "output":
                 self.given[at], self.is_output[at] = to_host(batch.column(name)).reshape(-1), True
             firsts = firsts + counts
+
+    @staticmethod
+    def of(batch: Batch, cache: Cache) -> "BatchSpace":
+        """The batch's space, which the block's `cache` keeps."""
+        if BatchSpace not in cache:
+            cache[BatchSpace] = BatchSpace(batch)
+        space: BatchSpace = cache[BatchSpace]
+        return space
 
     @functools.cached_property
     def positions(self) -> dict[str, Array]:
@@ -149,11 +157,7 @@ class BatchSpace(Space):
     def add_arrays(self, points: Array, arrays: Mapping[str, Array]) -> None:
         """Adds to `points` some arrays that are laid out as `arrays` gives them."""
         for name, rows in arrays.items():
-            at, added = self._positions[name], np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
-            if points.shape[1] == 1:  # NumPy indexes a vector several times faster
-                points[:, 0][at] += added[:, 0]
-            else:
-                points[at] += added
+            points[self._positions[name]] += np.moveaxis(to_host(rows), 1, -1).reshape(-1, points.shape[1])
 
     def by_name(self, by_element: Array) -> dict[str, Array]:
         """The rows of each variable's elements, in the model's dtype."""
@@ -271,8 +275,6 @@ class Region:
 
 def pick(points: Array, columns: Array, segment_ids: Array) -> Array:
     """For each sample, its points in the `columns` [samples, some]."""
-    if points.shape[1] == columns.shape[1] == 1:
-        return points.copy()
     return np.take_along_axis(points, columns[segment_ids], 1)
 
 

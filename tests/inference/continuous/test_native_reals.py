@@ -85,6 +85,17 @@ def test_a_search_evaluates_the_energy_in_one_call():
         same(ours, results(reference))
 
 
+def test_a_layer_decodes_real_outputs_in_one_call():
+    import torch
+
+    from ebmdsl.torch import Layer
+
+    native, reference = pair("norms")
+    with only_in_c():
+        found = Layer(native).decode(x=torch.tensor([0.5, -0.25]))
+    same(found["y"].numpy().astype(float), np.array([each["y"] for each in reference.predict({"x": [0.5, -0.25]})]))
+
+
 @pytest.mark.filterwarnings("ignore::ebmdsl.EbmWarning")
 @pytest.mark.parametrize("name", ["chain", "norms", "mixture"])
 def test_runs_of_steps_stay_in_c(name):

@@ -111,6 +111,28 @@ def test_large_matrix_products_end_inside_their_blocks():
     same_loss(loss, reference.loss_and_grad(data))
 
 
+def test_instances_that_read_the_same_variables_share_a_table():
+    source = """
+    size T
+    input x[T] : real[4]
+    output y[T] : 3
+    param centre[3, 4]
+    param A[2, 3, 3]
+    factor own for d in 4, t in T where x[t, 0] < 1: (x[t, d] - centre[y[t], d]) ** 2
+    factor some for t in T, d in 4 where x[t, d] > 0: centre[y[t], d]
+    factor link for t in T, k in 2: A[k, y[t-1], y[t]] * (k + 1)
+    loss nll()
+    """
+    (native, reference), random = (randomise(model, "") for model in both(source)), np.random.default_rng(0)
+    data = [{"x": np.float32(random.normal(size=(n, 4))), "y": random.integers(3, size=n)} for n in (5, 0, 1, 9)]
+    energy = native.engine.program.energy
+    assert energy.merged.terms[2].shared and not energy.terms[2].shared
+    with only_in_c():
+        loss, answers = native.loss_and_grad(data), native.predict(data)
+    same_loss(loss, reference.loss_and_grad(data))
+    assert answers == reference.predict(data)
+
+
 def test_a_hinge_touches_two_rows_of_the_weights():
     native, data = pair("classes")[0], samples("classes", 9, np.random.default_rng(2))
     wrong = next(n for n, answer in enumerate(native.predict(data)) if answer["y"] != data[n]["y"])
