@@ -87,6 +87,8 @@ class NativeSolver(NamedTuple):
     form: Tables | None = None  # the coefficients of a closed form, which it may ask for
     group_rows: int | None = None  # the rows in such a group, if the listed tables say nothing of that
     reads_arrays: bool = False  # it takes the energy in its form `with_arrays`
+    # It takes about one step for each entry of the tables, so a call in float64 beats Python's path in float32.
+    is_bound_by_tables: bool = False
     # If Python chooses each query's method: that choice, or None if some query needs the Python path.
     route: Callable[[Batch, Sequence[Query], Purpose, RandomState | None], Route | None] | None = None
     # Whether a step on so many of the batch's samples takes long enough to be left to Python, where threads share it.

@@ -97,7 +97,9 @@ class ChainPlan(DiscretePlan):
             return None
         labels, order = max(widths.values()), order_of(sources)
         most_entries = int(min(self.options.megabytes * 1e6 / kernels.dtype.itemsize, 2**62))
-        return native_solver(kernels, labels, range(self._order, order + 1), padded_tuples(labels, order), most_entries)
+        orders = range(self._order, order + 1)
+        solver = native_solver(kernels, labels, orders, padded_tuples(labels, order), most_entries)
+        return solver._replace(is_bound_by_tables=window_entries(sources, labels) > 0)
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         return self._block_policy

@@ -195,11 +195,14 @@ class NativeModel:
         )
 
     def must_widen(self, batch: Batch) -> bool:
-        """Whether the model's source needs float64; or the solver itself computes with data that float32 would round,
-        and nothing else needs float64."""
+        """Whether the model's source needs float64; or else the call computes with data that float32 would round.
+
+        If only its tables do, Python's path serves instead, unless the solver is bound by those.
+        """
         if self._is_narrow and self.needs_float64:
             return True
-        if not (self._is_narrow and self._description.has_unrounded_tables):
+        is_worth_it = self._computes_on_data and self._solver.is_bound_by_tables
+        if not (self._is_narrow and (self._description.has_unrounded_tables or is_worth_it)):
             return False
         is_rounded = any(batch.data.columns[name].itemsize > self._dtype.itemsize for name in self._real_columns)
         return is_rounded and not self._needs_float64(batch)

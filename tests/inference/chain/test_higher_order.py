@@ -19,6 +19,7 @@ from ebmdsl.inference.chain.kernels.native import NativeChainKernels
 from ebmdsl.inference.chain.plan import ChainPlan
 from ebmdsl.inference.chain.solver import ChainSolver
 from tests.support.enumeration import assert_gradients, randomise, softmin
+from tests.support.native_models import only_in_c
 from tests.support.random_chains import SETS, random_chains
 
 
@@ -287,3 +288,18 @@ def test_only_a_higher_order_needs_the_kernels_over_tuples():
         with mock.patch.object(NativeChainKernels, "_higher_order_library", side_effect=build, autospec=True) as used:
             model.loss_and_grad(SAMPLES, None if "loss" in rules else "free_energy_loss()")
         assert used.called == is_needed
+
+
+def test_windows_of_data_that_float32_would_round_stay_in_one_call(generated):
+    source = HEAD + "factor f for t in T: (x[t] - x[t-2]) ** 2 * B[y[t-2], y[t-1], y[t]]\nloss nll()"
+    model, reference = (ebmdsl.compile(source=source, backend=backend) for backend in ("c", "numpy"))
+    randomise(model)
+    reference.params.update(model.params)
+    with only_in_c():
+        energies, (value, gradients) = model.energy(SAMPLES), model.loss_and_grad(SAMPLES)
+    expected, slopes = reference.loss_and_grad(SAMPLES)
+    assert_allclose([*energies, value], [*reference.energy(SAMPLES), expected], atol=1e-5)
+    assert_allclose(gradients["B"], slopes["B"], atol=1e-5)
+    for each in (model, reference):
+        each.fit(SAMPLES, optimizer="sgd", learning_rate=0.1, batch_size=3, epochs=2)
+    assert_allclose(model.params["B"], reference.params["B"], atol=1e-4)
