@@ -59,6 +59,15 @@ lattice path for t in T + 1, p in 2 from (0, 0) to (T, 0):
   arc (t-1, 1) -> (t, 0): h[t-1, who]""",
 }
 
+# The first has an axis that is the last label or a constant, the second one that is always that, and the third none.
+_ENDS = "param F[2, 9] = normal(1)\ntext = labels(compose(path, ngram(A, first = F[0], last = F[1]), ngram(W[0])))"
+SOURCES["ctc with a bigram"] = f"{SOURCES['ctc']}\n{_ENDS}"
+SOURCES["words with a bigram"] = f"{SOURCES['words']}\ntext = labels(compose(path, ngram(2 * A, last = h[0])))"
+SOURCES["edits with a bigram"] = (
+    f"{SOURCES['edits']}\nparam B[Phone, Phone] = normal(1)\n"
+    "text = labels(compose(path, ngram(B, first = P[0], last = P[1])))"
+)
+
 
 def compiled(name, **options):
     """The model, with the labels of any `auto` domain."""

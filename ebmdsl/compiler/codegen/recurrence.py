@@ -28,8 +28,6 @@ def recurrence_of(graph: Graph) -> Recurrence | str:
     """The recurrence of the model's lattice; or why it has none, which completes "because"."""
     if graph.lattice is None:
         return "it has no lattice"
-    if graph.lattice.machines:
-        return f"it is composed with the {graph.lattice.machines[0].kind}"
     try:
         rules = spelling_rules(graph.lattice, graph.schema) if graph.lattice.output else graph.lattice.rules
         return Recurrence(with_differences(rules))
@@ -65,7 +63,11 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
     """`define` takes the fields of a `Function`, and returns what stands for it in a record."""
     given, choices = (*recurrence.reals, *recurrence.integers), tuple(recurrence.mistakes)
     shapes = [*(operand.axes for operand in (*given, recurrence.optional[0])), *(table.axes[:-1] for table in choices)]
-    work = functions.sample_numbers([_turns(recurrence.unfactored), _turns(recurrence.system)], lattice.span)
+    steps = _turns(recurrence.system)
+    if recurrence.rules.given:  # the product has about a term for each state, and may have more of those
+        kept = [axis for axis in (*lattice.variables, *lattice.axes) if axis is not recurrence.label_axis]
+        steps = ex.apply(Op.MAXIMUM, steps, _size([*kept, *recurrence.rules.given.axes], "real"))
+    work = functions.sample_numbers([_turns(recurrence.unfactored), steps], lattice.span)
     lengths = [_size([axis]) for axis in (*lattice.variables, *lattice.axes)]
     longest = ex.total(lengths[len(lattice.variables) :])
     defaults = {each.variable.name: each.default for each in lattice.assigned if each.default}

@@ -18,7 +18,7 @@ from ebmdsl.compiler.recurrences.system import Arc, Entry, Equation, Item, NotGe
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.lattice.checked import row_major
-from ebmdsl.compiler.semantics.lattice.rules import Line, Rules, State
+from ebmdsl.compiler.semantics.lattice.rules import Bigram, Line, Rules, State
 from ebmdsl.compiler.semantics.precision import may_overflow
 
 _LONGEST_UNROLLED_AXIS, _MOST_ITEMS, _MOST_TERMS, _MOST_MOVES = 8, 16, 96, 4
@@ -55,6 +55,15 @@ class Equations:
                     terms[item].append(term)
         self.equations = [Equation(item, tuple(terms[item]), energies) for item, energies in nodes.items()]
         self.ends = terms[None]
+        self.bigram = rules.bigram and self._cut_bigram(rules.bigram)
+
+    def _cut_bigram(self, bigram: Bigram) -> Bigram:
+        def cut(energies: Sequence[Expr], loops: Sequence[Index]) -> tuple[Expr, ...]:
+            place = Place(f"the ngram ({bigram.span})", bigram.span, tuple(loops), ())
+            return tuple(part for energy in energies for part in self.operands.energies(energy, place))
+
+        first, last = (cut(energies, bigram.labels[1:]) for energies in (bigram.first, bigram.last))
+        return dataclasses.replace(bigram, pairs=cut(bigram.pairs, bigram.labels), first=first, last=last)
 
     def _place(self, line: Line | None, loops: Sequence[Index]) -> Place:
         span, kind = (line.span, line.kind) if line else (self._rules.span, "condition")

@@ -1,13 +1,17 @@
-"""The product of a lattice's equations with a given sequence: the paths that spell it, or those that do not.
+"""The products of a lattice's equations with a given sequence, and with a bigram model.
 
-A state of the product also has a *position*, which counts the labels that its paths have emitted. Those paths *agree*
-with the sequence so far. An arc that emits nothing keeps the position, and one that emits the next label advances it.
-For the paths that do not spell the sequence, any other label leads into a copy of the lattice's own states.
+Both are deterministic automata that read the labels, so a state of a product also has a *position* in one. An arc that
+emits nothing keeps its position.
 
-Often an axis only remembers the last label, as the symbol does in CTC. The position then leaves it just a few *values*,
-each of which gets an item of its own. That gives the textbook recurrence over 2 U + 1 states (Graves et al. 2006).
+- In a sequence, the position counts the labels so far, and the paths that reach it *agree* with those. For the paths
+  that do not spell the sequence, any other label leads into a copy of the lattice's own states.
+- In a bigram model, the position is the last label, and its highest value stands for none.
+
+Often an axis of the lattice only remembers the last label, as the symbol does in CTC. A position then leaves it just a
+few *values*, each of which gets an item. That gives the textbook recurrence over 2 U + 1 states (Graves et al. 2006).
 """
 
+import abc
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -29,10 +33,11 @@ from ebmdsl.compiler.recurrences.system import Entry, Equation, Item, System, Te
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lower_bound, range_conditions
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
+from ebmdsl.compiler.semantics.lattice.rules import Bigram
 
 _MOST_BRANCHES, _MOST_VALUES = 8, 4
-# Values of an axis, besides the constants: the last label that was emitted, and that of the arc's source.
-_LAST, _SAME = -1, -2
+# Values of an axis, besides the constants: the last label that was emitted, the highest, and that of the arc's source.
+_LAST, _HIGHEST, _SAME = -1, -2, -3
 
 
 class _Case(NamedTuple):
@@ -45,16 +50,21 @@ class _Case(NamedTuple):
 
 def label_axis(system: System, candidates: Sequence[Index]) -> Index | None:
     """The first of these axes that only ever holds the last label, or a few constants."""
-    cases = _cases(system)
-    return next((axis for axis in candidates if axis not in system.cell_axes and _values(cases, axis)), None)
+    cases, inner = _cases(system), [axis for each in system.equations[:1] for axis in system.inner_axes(each.item)]
+    return next((axis for axis in candidates if axis in inner and _values(cases, axis)), None)
 
 
-def product(system: System, axis: Index | None, given: Stored, agrees: bool) -> System:
+def with_sequence(system: System, axis: Index | None, given: Stored, agrees: bool) -> System:
     """The system of the paths that spell the sequence if `agrees`, and otherwise of all others.
 
     `given[u]` is the label that leads to position u. `axis` is the system's `label_axis`.
     """
-    return _Product(system, axis, given).system(agrees)
+    return _WithSequence(system, axis, given, agrees).system()
+
+
+def with_bigram(system: System, axis: Index | None, bigram: Bigram) -> System:
+    """The system whose paths also pay for their labels. `bigram.before` takes the place of its `label_axis`."""
+    return _WithBigram(system, axis, bigram).system()
 
 
 def _cases(system: System) -> list[_Case]:
@@ -68,7 +78,9 @@ def _cases(system: System) -> list[_Case]:
         for literals, holds in _branches(emits):
             conditions = normalised([*term.conditions, *literals])
             if can_hold([*(item.domain if item else ()), *conditions]):
-                found.append(_Case(item, dataclasses.replace(term, conditions=conditions), label if holds else None))
+                arc = dataclasses.replace(term.arc, sets=((ex.ZERO, label),) if holds else ())
+                settled = dataclasses.replace(term, conditions=conditions, arc=arc)
+                found.append(_Case(item, settled, label if holds else None))
     return found
 
 
@@ -90,12 +102,13 @@ def _branches(condition: Expr) -> list[tuple[tuple[Expr, ...], bool]]:
 
 
 def _value_in(case: _Case, axis: Index) -> int | None:
-    """What an arc or a start leaves on the axis: a constant, _LAST or _SAME; None for anything else."""
+    """What an arc or a start leaves on the axis: a constant, or one of the other values; None for anything else."""
     assert case.item is not None
     facts, place = (*case.item.domain, *case.term.conditions), ex.index(axis)
     if (least := lower_bound(facts, place)) == -lower_bound(facts, minus(ex.ZERO, place)):
         return int(least)
-    known = {_LAST: case.label, _SAME: case.term.entries[0].places[axis] if case.term.entries else None}
+    source = case.term.entries[0].places[axis] if case.term.entries else None
+    known = {_LAST: case.label, _HIGHEST: minus(axis.extent, ex.ONE), _SAME: source}
     return next((value for value, x in known.items() if x and follows(facts, ex.apply(Op.EQUAL, place, x))), None)
 
 
@@ -114,40 +127,65 @@ def _values(cases: Sequence[_Case], axis: Index) -> dict[Item, set[int]] | None:
     return values if _LAST in every and len(every) <= _MOST_VALUES else None
 
 
-class _Product:
-    def __init__(self, system: System, axis: Index | None, given: Stored) -> None:
-        self._base, self._axis, self._given, self._cases = system, axis, given, _cases(system)
-        (self._position,) = given.axes
-        self._length = minus(self._position.extent, ex.ONE)
+class _Product(abc.ABC):
+    """`axis` is the system's `label_axis`, and `start` the automaton's first position."""
+
+    def __init__(self, system: System, axis: Index | None, position: Index, start: Expr) -> None:
+        self._base, self._axis, self._position, self._start = system, axis, position, start
+        self._cases = _cases(system)
+        self._cases.sort(key=lambda case: not case.term.entries)  # a first term needs no addition, and starts are rare
         values = _values(self._cases, axis) if axis else None
-        # For each of the lattice's items, the agreeing ones by their value. Without a label axis there is just one.
+        # For each of the lattice's items, the product's by their value. Without a label axis there is just one.
         self._items = {
             each.item: {v: self._item(each.item, v) for v in (sorted(values.get(each.item, ())) if values else [0])}
             for each in system.equations
         }
 
-    def system(self, agrees: bool) -> System:
+    @abc.abstractmethod
+    def _label(self, position: Expr) -> Expr:
+        """The label that leads to a position other than the start."""
+
+    @abc.abstractmethod
+    def _is_past_start(self, position: Expr) -> Expr:
+        """The condition for that."""
+
+    @abc.abstractmethod
+    def _advancing(self, term: Term) -> Iterator[tuple[Term, Expr]]:
+        """The ways for a term's label to lead to the current position, each with the position before."""
+
+    @abc.abstractmethod
+    def _ending(self, case: _Case) -> Iterator[Term]:
+        """The ways for an end to leave the current position."""
+
+    def _further_equations(self, equation: Equation) -> list[Equation]:
+        return []
+
+    def _without_certain(self, conditions: Sequence[Expr]) -> tuple[Expr, ...]:
+        return normalised(conditions)
+
+    def system(self) -> System:
         equations = []
         for equation in self._base.equations:
             cases = [case for case in self._cases if case.item is equation.item]
-            cases.sort(key=lambda case: not case.term.entries)  # the first term needs no addition, and starts are rare
             for value, item in self._items[equation.item].items():
-                terms = [term for case in cases for term in self._agreeing(case, value)]
+                terms = [term for case in cases for term in self._entering(case, value)]
                 energies = tuple(replaced(energy, self._pinned(value)) for energy in equation.energies)
                 equations.append(_with_shared_energies(Equation(item, tuple(terms), energies)))
-            if not agrees:
-                terms = [term for term in equation.terms if term.entries]
-                terms += [term for case in cases for term in self._first_to_differ(case)]
-                equations.append(dataclasses.replace(equation, terms=tuple(terms)))
-        ends = [term for case in self._cases if case.item is None for term in self._ends(case, agrees)]
-        return System(self._base.cell, tuple(equations), (*ends, *(() if agrees else self._base.ends)))
-
-    def _label(self, position: Expr) -> Expr:
-        return ex.read(self._given, position)
+            equations += self._further_equations(equation)
+        ends = [
+            term
+            for case in self._cases
+            for end in (() if case.item else self._ending(case))
+            for value in self._items[end.entries[0].item]
+            for term in self._leaving(end, ex.index(self._position), (), [], self._pinned(value), value)
+        ]
+        return System(self._base.cell, tuple(equations), tuple(ends))
 
     def _place(self, value: int, position: Expr) -> Expr:
         """The place on the label axis that a value stands for."""
-        return self._label(position) if value == _LAST else ex.const(value)
+        assert self._axis is not None
+        places = {_LAST: self._label(position), _HIGHEST: minus(self._axis.extent, ex.ONE)}
+        return places.get(value, ex.const(value))
 
     def _pinned(self, value: int) -> dict[Index, Expr]:
         return {self._axis: self._place(value, ex.index(self._position))} if self._axis else {}
@@ -155,49 +193,26 @@ class _Product:
     def _item(self, item: Item, value: int) -> Item:
         pinned, position = self._pinned(value), self._position
         domain = [*(replaced(condition, pinned) for condition in item.domain), *ranges([position])]
-        domain += [ex.apply(Op.LESS, ex.ZERO, ex.index(position))] if value == _LAST else []
-        which = f" {self._axis.name}={'last label' if value == _LAST else value}" if self._axis else ""
+        domain += [self._is_past_start(ex.index(position))] if value == _LAST else []
+        name = {_LAST: "last label", _HIGHEST: "highest"}.get(value, value)
         return Item(
-            f"agreeing {item.name}{which}",
+            f"{item.name}{f' {self._axis.name}={name}' if self._axis else ''} by {position.name}",
             (*(axis for axis in item.axes if axis is not self._axis), position),
             tuple(filter(is_linear, normalised(domain))),  # its terms test the rest
             tuple(replaced(place, pinned) for place in item.state),
         )
 
-    def _agreeing(self, case: _Case, value: int) -> Iterator[Term]:
-        """The terms by which a case enters the agreeing item with this value."""
+    def _entering(self, case: _Case, value: int) -> Iterator[Term]:
+        """The terms by which a case enters the product's item with this value."""
         assert case.item is not None
         position, left = ex.index(self._position), _value_in(case, self._axis) if self._axis else value
         if left not in (value, _SAME):
             return
         term = dataclasses.replace(case.term, conditions=(*case.item.domain, *case.term.conditions))
         matches = [(case.label, self._label(position))] if case.label else []
-        before = minus(position, ex.ONE) if case.label else position
-        facts = self._items[case.item][value].domain
-        yield from self._leaving(term, before, facts, matches, self._pinned(value), value if left == _SAME else None)
-
-    def _first_to_differ(self, case: _Case) -> Iterator[Term]:
-        """The terms by which a case leaves the agreeing states, with a label other than the next."""
-        if case.item is None or case.label is None:
-            return
-        loops = (self._position.fresh(),) if case.term.entries else ()
-        before = ex.index(loops[0]) if loops else ex.ZERO
-        is_other = ex.apply(Op.NOT_EQUAL, case.label, self._label(plus(before, ex.ONE)))
-        differs = ex.choose(ex.apply(Op.LESS, before, self._length), is_other, ex.TRUE)
-        conditions = (*case.term.conditions, *ranges(loops), differs)
-        term = dataclasses.replace(case.term, loops=(*case.term.loops, *loops), conditions=conditions)
-        yield from self._leaving(term, before, case.item.domain, [], {}, None)
-
-    def _ends(self, case: _Case, agrees: bool) -> Iterator[Term]:
-        """The terms by which a case ends in an agreeing state, having spelled the whole sequence just if `agrees`."""
-        position = ex.index(self._position)
-        after = plus(position, ex.ONE) if case.label else position
-        is_whole = [ex.apply(Op.EQUAL, after, self._length)]
-        is_whole += [ex.apply(Op.EQUAL, case.label, self._label(after))] if case.label else []
-        conditions = is_whole if agrees else [ex.apply(Op.LOGICAL_NOT, ex.all_of(is_whole))]
-        term = dataclasses.replace(case.term, conditions=(*case.term.conditions, *conditions))
-        for value in self._items[term.entries[0].item]:
-            yield from self._leaving(term, position, (), [], self._pinned(value), value)
+        facts, only = self._items[case.item][value].domain, value if left == _SAME else None
+        for way, before in self._advancing(term) if case.label else [(term, position)]:
+            yield from self._leaving(way, before, facts, matches, self._pinned(value), only)
 
     def _leaving(
         self,
@@ -215,7 +230,7 @@ class _Product:
         assert term.arc is not None
         options: list[tuple[tuple[Entry, ...], list[tuple[Expr, Expr]]]] = []
         if not term.entries:
-            options.append(((), [(before, ex.ZERO)]))
+            options.append(((), [(before, self._start)]))
         for source in term.entries:
             at = (*(place for axis, place in source.places.items() if axis is not self._axis), before)
             for value, item in self._items[source.item].items():
@@ -229,6 +244,52 @@ class _Product:
             if can_hold([*facts, *(conditions := self._without_certain(found.conditions))]):
                 yield dataclasses.replace(found, conditions=conditions)
 
+
+class _WithSequence(_Product):
+    def __init__(self, system: System, axis: Index | None, given: Stored, agrees: bool) -> None:
+        self._given, self._agrees, self._length = given, agrees, minus(given.axes[0].extent, ex.ONE)
+        super().__init__(system, axis, given.axes[0], ex.ZERO)
+
+    def system(self) -> System:
+        found = super().system()
+        return found if self._agrees else dataclasses.replace(found, ends=(*found.ends, *self._base.ends))
+
+    def _label(self, position: Expr) -> Expr:
+        return ex.read(self._given, position)
+
+    def _is_past_start(self, position: Expr) -> Expr:
+        return ex.apply(Op.LESS, ex.ZERO, position)
+
+    def _advancing(self, term: Term) -> Iterator[tuple[Term, Expr]]:
+        yield term, minus(ex.index(self._position), ex.ONE)
+
+    def _ending(self, case: _Case) -> Iterator[Term]:
+        after = plus(ex.index(self._position), ex.ONE if case.label else ex.ZERO)
+        is_whole = [ex.apply(Op.EQUAL, after, self._length)]
+        is_whole += [ex.apply(Op.EQUAL, case.label, self._label(after))] if case.label else []
+        conditions = is_whole if self._agrees else [ex.apply(Op.LOGICAL_NOT, ex.all_of(is_whole))]
+        yield dataclasses.replace(case.term, conditions=(*case.term.conditions, *conditions))
+
+    def _further_equations(self, equation: Equation) -> list[Equation]:
+        """That of the paths which have differed."""
+        if self._agrees:
+            return []
+        terms = [term for term in equation.terms if term.entries]
+        terms += [term for case in self._cases if case.item is equation.item for term in self._first_to_differ(case)]
+        return [dataclasses.replace(equation, terms=tuple(terms))]
+
+    def _first_to_differ(self, case: _Case) -> Iterator[Term]:
+        """The terms by which a case leaves the agreeing states, with a label other than the next."""
+        if case.item is None or case.label is None:
+            return
+        loops = (self._position.fresh(),) if case.term.entries else ()
+        before = ex.index(loops[0]) if loops else ex.ZERO
+        is_other = ex.apply(Op.NOT_EQUAL, case.label, self._label(plus(before, ex.ONE)))
+        differs = ex.choose(ex.apply(Op.LESS, before, self._length), is_other, ex.TRUE)
+        conditions = (*case.term.conditions, *ranges(loops), differs)
+        term = dataclasses.replace(case.term, loops=(*case.term.loops, *loops), conditions=conditions)
+        yield from self._leaving(term, before, case.item.domain, [], {}, None)
+
     def _without_certain(self, conditions: Sequence[Expr]) -> tuple[Expr, ...]:
         """The conditions, less those that hold for any label."""
 
@@ -239,6 +300,45 @@ class _Product:
             return bool(labels) and follows(tuple(facts), condition)
 
         return tuple(itertools.filterfalse(is_certain, normalised(conditions)))
+
+
+class _WithBigram(_Product):
+    def __init__(self, system: System, axis: Index | None, bigram: Bigram) -> None:
+        self._bigram = bigram
+        super().__init__(system, axis, bigram.before, minus(bigram.before.extent, ex.ONE))
+
+    def _label(self, position: Expr) -> Expr:
+        return position
+
+    def _is_past_start(self, position: Expr) -> Expr:
+        return ex.apply(Op.LESS, position, self._start)
+
+    def _paying(self, term: Term, condition: Expr, energies: Sequence[Expr], pair: Sequence[Expr]) -> Term:
+        """The term where the condition holds, with the energies for a pair of labels."""
+        assert term.arc is not None
+        values = dict(zip(self._bigram.labels, pair, strict=True))
+        paid = (*term.energies, *(replaced(energy, values) for energy in energies))
+        arc = dataclasses.replace(term.arc, energies=paid)
+        return Term(term.loops, (*term.conditions, condition), term.entries, paid, arc)
+
+    def _advancing(self, term: Term) -> Iterator[tuple[Term, Expr]]:
+        label, before = ex.index(self._position), self._bigram.labels[0].fresh()
+        if term.entries:
+            looped = dataclasses.replace(
+                term, loops=(*term.loops, before), conditions=(*term.conditions, *ranges([before]))
+            )
+            pair = ex.index(before), label
+            yield self._paying(looped, self._is_past_start(label), self._bigram.pairs, pair), pair[0]
+        yield self._paying(term, self._is_past_start(label), self._bigram.first, (label, label)), self._start
+
+    def _ending(self, case: _Case) -> Iterator[Term]:
+        bigram, before = self._bigram, ex.index(self._position)
+        later, first = (
+            ((*bigram.pairs, *bigram.last), (*bigram.first, *bigram.last)) if case.label else (bigram.last, ())
+        )
+        pair = before, case.label or before
+        yield self._paying(case.term, self._is_past_start(before), later, pair)
+        yield self._paying(case.term, ex.apply(Op.LOGICAL_NOT, self._is_past_start(before)), first, pair)
 
 
 def _solved(term: Term, zeros: Sequence[Expr], values: dict[Index, Expr]) -> Term:

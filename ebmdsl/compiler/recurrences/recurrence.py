@@ -1,7 +1,6 @@
 """A lattice's recurrence: its equations, and all that the code for them is given at run time."""
 
 import copy
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
@@ -11,7 +10,7 @@ from ebmdsl.compiler.recurrences.factoring import factored
 from ebmdsl.compiler.recurrences.inequalities import is_number, minus
 from ebmdsl.compiler.recurrences.operands import array
 from ebmdsl.compiler.recurrences.order import ordered
-from ebmdsl.compiler.recurrences.product import label_axis, product
+from ebmdsl.compiler.recurrences.product import label_axis, with_bigram, with_sequence
 from ebmdsl.compiler.recurrences.system import NotGeneratedError, Term
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
@@ -33,6 +32,10 @@ class Recurrence:
         if rules.outputs is not None and not (rules.given or found.choices):
             raise NotGeneratedError("no arc covers a token")
         self.unfactored = ordered(found.equations, found.ends, found.axes[len(rules.variables) :])
+        # The lattice's axis that the products with a sequence do without, if there is one.
+        self.label_axis = label_axis(self.unfactored, rules.axes) if rules.given else None
+        if found.bigram:
+            self.unfactored = with_bigram(self.unfactored, self.label_axis, found.bigram)
         self.system = factored(self.unfactored)
         self.mistakes = {c: array(f"{name} mistakes", c.axes, "real", False) for name, c in found.choices.items()}
         self.optional = (found.prior, *self.mistakes, *self.mistakes.values())
@@ -48,12 +51,6 @@ class Recurrence:
         self.measured = tuple(number for number in _numbers(self._expressions()) if number not in widths)
         self.numbers = (*self.measured, *widths)
 
-    @functools.cached_property
-    def label_axis(self) -> Index | None:
-        """The axis that the products with a sequence do without, if there is one."""
-        axes = [axis for each in self.unfactored.equations[:1] for axis in each.item.axes if axis in self.rules.axes]
-        return label_axis(self.unfactored, axes) if self.rules.given else None
-
     def product(self, agrees: bool) -> "Recurrence":
         """That of the paths which spell a given sequence if `agrees`, and otherwise of the other paths.
 
@@ -61,7 +58,8 @@ class Recurrence:
         """
         other, given = copy.copy(self), self.rules.given
         assert given is not None
-        other.unfactored = product(self.unfactored, self.label_axis, given, agrees)
+        axis = label_axis(self.unfactored, [self.rules.bigram.before]) if self.rules.bigram else self.label_axis
+        other.unfactored = with_sequence(self.unfactored, axis, given, agrees)
         other.system = factored(other.unfactored)
         other.operands, other.numbers = (*self.operands, given), (*self.numbers, minus(given.axes[0].extent, ex.ONE))
         return other

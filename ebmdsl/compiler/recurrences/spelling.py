@@ -11,7 +11,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lower_bound
 from ebmdsl.compiler.semantics.expr import Expr, Index, Stored
 from ebmdsl.compiler.semantics.lattice.checked import Lattice
-from ebmdsl.compiler.semantics.lattice.rules import Assignment, Line, Rules
+from ebmdsl.compiler.semantics.lattice.rules import Assignment, Bigram, Line, Rules
 from ebmdsl.compiler.semantics.values import label_count
 from ebmdsl.program.schema import Schema
 
@@ -21,12 +21,31 @@ def spelling_rules(lattice: Lattice, schema: Schema) -> Rules:
     field, rules = schema.field(str(lattice.output)), with_labels(lattice, schema)
     outputs = tuple(axis for axis in rules.variables if schema.field(axis.name).role == "output")
     rules = dataclasses.replace(rules, outputs=outputs)
+    for machine in lattice.machines:
+        if not (field.is_sequence and machine.order in (1, 2) and any(each.order == 2 for each in lattice.machines)):
+            raise NotGeneratedError(f"it is composed with the {machine.kind}")
     if not field.is_sequence:
         return _with_segments(rules, field.name)
     labels = schema.domain(field.values).values if isinstance(field.values, str) else range(field.values or 0)
     position = Index("position", plus(ex.node(Op.SIZE, "int", data=field.shape[0]), ex.ONE))
     given = array(field.name, [position], "int", False, ex.const(len(labels)) if labels else None)
-    return dataclasses.replace(rules, given=given)
+    return dataclasses.replace(rules, given=given, bigram=_bigram(lattice) if lattice.machines else None)
+
+
+def _bigram(lattice: Lattice) -> Bigram:
+    """The sum of the lattice's machines, which are models of single labels and of pairs."""
+    weights = lattice.tables[lattice.machines[0].tables[0] or 0]
+    count = weights.indices[0].extent
+    labels = Index("before", count), Index("label", count)
+
+    def energies(slot: int, *orders: int) -> tuple[Expr, ...]:
+        numbers = [machine.tables[slot] for machine in lattice.machines if machine.order in orders]
+        tables = [lattice.tables[number] for number in numbers if number is not None]
+        places = [ex.index(label) for label in labels]
+        return tuple(ex.substitute(t.body, dict(zip(t.indices[::-1], places[::-1], strict=False))) for t in tables)
+
+    before, first = Index("last label", plus(count, ex.ONE)), (*energies(0, 1), *energies(1, 2))
+    return Bigram(weights.span, labels, before, energies(0, 1, 2), first, energies(2, 2))
 
 
 def with_labels(lattice: Lattice, schema: Schema) -> Rules:

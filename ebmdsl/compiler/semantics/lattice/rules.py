@@ -33,6 +33,18 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Bigram:
+    """Energies to add up: for each two consecutive `labels`; and in terms of the second, for the first and the last."""
+
+    span: Span
+    labels: tuple[Index, Index]
+    before: Index  # runs over the labels, and then none
+    pairs: tuple[Expr, ...]
+    first: tuple[Expr, ...]
+    last: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
 class Rules:
     """States along `axes`, for each value of the `variables`, and the `lines` that join them."""
 
@@ -46,3 +58,4 @@ class Rules:
     # for a given one, with an unused first entry.
     outputs: tuple[Index, ...] | None = None
     given: Stored | None = None
+    bigram: Bigram | None = None  # that the sequence is composed with
