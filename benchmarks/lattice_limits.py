@@ -68,7 +68,7 @@ def lattice_limits(data, threads):
     a, b = normal(2, PAIRS, LENGTH, DEPTH)
     blocks, shape = lattices_of("warp", {"a": a, "b": b}), f"{PAIRS} x {LENGTH} x {LENGTH}"
     yield row(
-        f"Min-sum on a band, warping {shape}", count(blocks, 2, 0), "add/min", passes, own, blocks, math.inf, False
+        f"Min-sum on listed arcs, warping {shape}", count(blocks, 2, 0), "add/min", passes, own, blocks, math.inf, False
     )
     # Each way, an arc takes an exponential of about 20 operations.
     work = f"Forward-backward in log space, warping {shape}"

@@ -14,7 +14,7 @@ SOURCES = {
 lattice path for t in T, k in 9 to (T-1, :):
   node: logsumexp(h[t]) - h[t, k]
   start (0, k) emits k if k != 0
-  arc (t-1, j) for j in 9 emits k if k != 0 and k != j: A[j, k]""",
+  arc (t-1, j) for j in 9 emits k if k != 0 and k != j""",
     "words": _TEXT
     + """
 output who : 2

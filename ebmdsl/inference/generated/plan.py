@@ -64,14 +64,15 @@ class RecurrencePlan(Plan):
         return [f"  {line}" for line in self.lattice.recurrence.summary]
 
     @property
-    def _has_recurrence(self) -> bool:
+    def has_recurrence(self) -> bool:
+        """Whether large work runs as generated code."""
         return self.lattice.recurrence is not None and not self.options.beam
 
     def runs_recurrence(self, batch: Batch) -> bool:
-        return batch.is_fused and batch.count > 0 and self._has_recurrence
+        return batch.is_fused and batch.count > 0 and self.has_recurrence
 
     def native_solver(self, kernels: Kernels, widths: Widths, sources: Sequence[Tables]) -> NativeSolver | None:
-        if not self._has_recurrence:
+        if not self.has_recurrence:
             return None
         from ebmdsl.inference.generated.assembly import native_solver
 
@@ -85,7 +86,7 @@ class RecurrencePlan(Plan):
         return useful_threads(self.lattice.recurrence, batch, batch.count) == 1
 
     def inference_work(self, batch: Batch) -> int:
-        if self.lattice.recurrence is None or not self._has_recurrence:
+        if self.lattice.recurrence is None or not self.has_recurrence:
             return 0
         with np.errstate(all="ignore"):
             arcs = float(self.lattice.recurrence.arcs(batch)[0][0].sum())

@@ -74,9 +74,8 @@ class LatticePlan(RecurrencePlan):
             return Measure(self.lattice, batch).bytes(math.prod(states))
 
     def device_work(self, widths: Widths) -> DeviceWork:
-        return DeviceWork(
-            ["the lattice's passes, best paths and samples"], ["listing the lattice's arcs, and composition", "nbest"]
-        )
+        listing = ["listing the lattice's arcs" + (" for `arcs`" if self.has_recurrence else ", and composition")]
+        return DeviceWork(["the lattice's passes, best paths and samples"], [*listing, "nbest"])
 
     def report(self, probes: Probes) -> Report:
         from ebmdsl.inference.lattice.describe import LatticeReport

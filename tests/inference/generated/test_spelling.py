@@ -1,5 +1,6 @@
 """Generated recurrences for sequences and spans beside the listed arcs, which other tests compare with enumeration."""
 
+import collections
 import itertools
 import os
 from unittest import mock
@@ -7,19 +8,21 @@ from unittest import mock
 import pytest
 from numpy.testing import assert_allclose
 
+import ebmdsl
 from ebmdsl.inference.generated.plan import RecurrencePlan
 from tests.support.spelling import SOURCES, compiled, labelled
 
 LENGTHS = {"samples": [5, 6, 4, 6, 5, 6, 1, 6, 5], "waves": [12, 2]}
-USUAL = [("ctc", "samples"), ("edits", "waves"), ("chunks", "samples")]
 SUMS = "2 * softmin(E over truth, beta = 2) - softmin(1.5 * E over all)"
 WRONG = "softmin(E over wrong) - softmin(E over all)"
 
-# Each is several builds, so all pairs run only under EBMDSL_GENERATE=always.
-cases = pytest.mark.parametrize(
-    ("name", "form"),
-    list(itertools.product(SOURCES, LENGTHS)) if os.environ.get("EBMDSL_GENERATE") == "always" else USUAL,
-)
+
+def cases(*usual):
+    """Each is several builds, so all models and forms run only under EBMDSL_GENERATE=always."""
+    is_thorough = os.environ.get("EBMDSL_GENERATE") == "always"
+    return pytest.mark.parametrize(
+        ("name", "form"), list(itertools.product(SOURCES, LENGTHS)) if is_thorough else usual
+    )
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +73,7 @@ def partly(data):
     return data
 
 
-@cases
+@cases(("ctc", "samples"), ("chunks", "samples"))
 def test_given_outputs_are_one_native_call(generated, name, form):
     model, reference, data = both(name, LENGTHS[form])
     with mock.patch("ebmdsl.inference.generated.problem.problem_of", None):
@@ -81,7 +84,7 @@ def test_given_outputs_are_one_native_call(generated, name, form):
             assert_same_loss(model, reference, data, WRONG)
 
 
-@cases
+@cases(("edits with a bigram", "waves"), ("chunks", "samples"))
 def test_given_and_missing_outputs_from_python(generated, name, form):
     model, reference, data = both(name, LENGTHS[form])
     with mock.patch.object(RecurrencePlan, "native_solver", return_value=None):
@@ -91,10 +94,40 @@ def test_given_and_missing_outputs_from_python(generated, name, form):
             assert_same_loss(model, reference, partly(data), "softmax_margin()")
 
 
-@cases
+@cases(("ctc", "samples"), ("chunks", "samples"))
 def test_searches_for_distinct_outputs(generated, name, form):
     model, reference, data = both(name, LENGTHS[form])
     for options in ({"latents": "min"}, {"latents": "min", "clamp": True}, {"latents": "sum"}):
         found, wanted = (each.nbest(partly(data), 4, **options) for each in (model, reference))
         for ranks in zip(found, wanted, strict=True):
             assert_same_answers(*ranks)
+
+
+@cases(("ctc", "waves"))
+def test_the_device_agrees(generated_cuda, name, form):
+    model, reference, data = both(name, LENGTHS[form], "cuda")
+    assert_same_loss(model, reference, data, "softmin(E over truth)")
+
+
+def test_clamped_draws_spell_the_given_sequence_as_often_as_the_marginals_say(generated):
+    model, reference, data = both("ctc", LENGTHS["samples"])
+    data, count = partly(data), 2000
+    found = zip(data, model.sample(data, count, clamp=True), reference.marginals(data, clamp=True), strict=True)
+    for sample, draws, marginals in found:
+        assert all(draw["text"] == sample.get("text", draw["text"]) for draw in draws)
+        visits = collections.Counter(tuple(state) for draw in draws for state in draw["path"])
+        assert all(abs(visits[state] / count - p) < 0.05 for state, p in np.ndenumerate(marginals["path"]))
+
+
+def test_a_sequence_that_no_path_spells_is_named(generated):
+    model, (_, data) = compiled("ctc"), labelled("ctc", LENGTHS["samples"])
+    data[3]["text"] = [1, 1, 1, 1]
+    with pytest.raises(
+        ebmdsl.DataError, match=r"sample 3: .* no path of lattice 'path' .* spells text = \[1, 1, 1, 1\]"
+    ):
+        model.loss_and_grad(data, SUMS)
+
+
+def test_check_says_which_axis_a_position_replaces():
+    assert "For a given 'text', the position in it takes the place of k." in compiled("ctc").plan
+    assert "For a given 'text', the position in it is one more axis." in compiled("warping").plan

@@ -67,7 +67,7 @@ def assert_agreement(lattices, beta, spread=1.0):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("diagonals", [[(1, 0), (1, 1), (0, 1)], [(1, 0), (2, 1), (1, 2), (1, 2), (0, 17)]])
-def test_bands(dtype, diagonals):
+def test_minima_along_diagonals(dtype, diagonals):
     assert sum(assert_agreement(regular_lattices(seed, dtype, diagonals, False), math.inf) for seed in range(6)) > 15
 
 

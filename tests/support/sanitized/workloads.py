@@ -28,6 +28,8 @@ from tests.support.model_checks import NetCase
 from tests.support.oracles import Oracle
 from tests.support.recurrences import CASES as RECURRENCES
 from tests.support.recurrences import samples_of
+from tests.support.spelling import SOURCES as SPELLING
+from tests.support.spelling import labelled
 
 random = np.random.default_rng(0)
 WILD_INDICES = [-1, 2**31, 2**32 + 1, -(2**32), 2**52]
@@ -404,10 +406,14 @@ def native_recurrences():
     """Factors, defaults and single variables in one native call; the lists of states and of labels; normalising."""
     with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
         chart, spelling = (compiled(RECURRENCES[name][0]) for name in ("factored", "spelling"))
-        transducer = compiled(RECURRENCES["transducer"][0])
+        transducer, spans = compiled(RECURRENCES["transducer"][0]), compiled(SPELLING["chunks"])
     samples, answers = samples_of("factored", [1, 5, 4, 5, 5, 3, 5, 4, 5]), ("predict", {"latents": "min"})
     exercise(chart, samples, ("loss_and_grad", {"loss": "softmax_margin()"}), "marginals", answers)
-    exercise(spelling, samples_of("spelling", [1, 90]), answers)
+    given = zip(samples_of("spelling", [1, 90]), ("b", "ab" * 9), strict=True)
+    given = [sample | {"text": text} for sample, text in given]
+    exercise(spelling, given, answers, ("loss_and_grad", {"loss": "free_energy_loss()"}), ("nbest", {"k": 3}))
+    clamped = {"clamp": True}
+    exercise(spans, labelled("chunks", [1, 7])[1], ("marginals", clamped), ("predict", clamped | answers[1]))
     exercise(transducer, samples_of("transducer", [1, 13]), ("loss_and_grad", {"loss": "softmin(E over all)"}))
 
 

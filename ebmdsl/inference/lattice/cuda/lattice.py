@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.cuda.device import WARP, the_device
@@ -43,11 +44,6 @@ def _source(dtype: np.dtype[Any]) -> str:
     return specialised(dtype, "inference/lattice/cuda/lattice.cu")
 
 
-def _firsts(counts: Array) -> Array:
-    """Where each run starts, if runs of these lengths are laid end to end."""
-    return np.asarray(np.cumsum(counts) - counts)
-
-
 class _Forward:
     """A forward pass, which leaves the value of each cell on the device for the backward pass and the traceback."""
 
@@ -69,7 +65,7 @@ class _Forward:
                 stages.running[automaton_of],  # how many of its stages are of running states
                 stages.counts[automaton_of],  # how many it has in all
             ),
-            *(is_wavefront, steps, _firsts(cells), _firsts(steps)),
+            *(is_wavefront, steps, ops.firsts(cells), ops.firsts(steps)),
         )
         self._cells, self._threads = int(cells.sum()), stages.threads(automaton_of, is_wavefront)
         self._stages = device.fixed(stages.starts, np.int64), device.fixed(stages.of_states, np.int64)

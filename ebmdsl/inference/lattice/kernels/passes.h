@@ -1,15 +1,14 @@
 /* The forward and the backward pass on one lattice, and the choice of their algorithm.
  *
- * Sums over automata like a hidden Markov model's take scaled forward-backward (scaled.h). Minima over arcs that lie on
- * a few diagonals take bands.h. Any other automaton runs in log space: on vectors of states (slices.h), or for few
- * steps cell by cell (sample.h). The first three need a layout of the arcs, which is cached between samples.
+ * Sums over automata like a hidden Markov model's take scaled forward-backward (scaled.h). Everything else runs in
+ * log space: on vectors of states (slices.h), or for few steps cell by cell (sample.h). The first two need a layout of
+ * the arcs, which is cached between samples.
  *
  * A lattice is an automaton repeated for some steps, and a cell is a state at a step. Running states exist at every
  * step, and closing states only at the last. A flow is the marginal probability of a cell. */
 #ifndef EBM_LATTICE_PASSES_H
 #define EBM_LATTICE_PASSES_H
 
-#include "bands.h"
 #include "scaled.h"
 #include "slice_passes.h"
 
@@ -27,9 +26,8 @@ typedef struct {
 } LayoutKey;
 
 typedef struct {
-  LayoutKey markov_key, band_key, slices_key;
+  LayoutKey markov_key, slices_key;
   Markov markov;
-  Band band;
   Slices slices;
 } Layouts;
 
@@ -56,19 +54,12 @@ static int is_stale(LayoutKey *key, const Sample *s) {
   return !is_alike;
 }
 
-/* This and the next two give NULL where that layout does not serve. */
+/* This and the next give NULL where that layout does not serve. */
 static const Markov *markov_for(const Sample *s, Passes *passes, Arena *arena) {
   if (s->steps < MIN_STEPS_FOR_LAYOUTS || s->beta == INF) return NULL;
   Layouts *layouts = layouts_for(s, passes, arena);
   if (is_stale(&layouts->markov_key, s)) layouts->markov_key.is_possible = make_markov(s, &layouts->markov, arena);
   return layouts->markov_key.is_possible ? &layouts->markov : NULL;
-}
-
-static Band *band_for(const Sample *s, Passes *passes, Arena *arena) {
-  if (s->steps < MIN_STEPS_FOR_LAYOUTS || s->beta < INF) return NULL;
-  Layouts *layouts = layouts_for(s, passes, arena);
-  if (is_stale(&layouts->band_key, s)) layouts->band_key.is_possible = make_band(s, &layouts->band, arena);
-  return layouts->band_key.is_possible ? &layouts->band : NULL;
 }
 
 static Slices *slices_for(const Sample *s, Passes *passes, Arena *arena) {
@@ -107,13 +98,10 @@ static int forward_steps(Sample *s, Slices *plan, double beam, Arena *arena, Buf
   return is_pruned;
 }
 
-/* Fills in all the values, and returns whether the beam dropped a cell. Only slices and cells support a beam. If it
- * leaves no path, the sample is done again without it. */
+/* Fills in all the values, and returns whether the beam dropped a cell. If the beam leaves no path, the sample is
+ * done again without it. */
 static int forward_sample(Sample *s, Passes *passes, double beam, Arena *arena) {
-  Band *band = beam == INFINITY ? band_for(s, passes, arena) : NULL;
-  int is_pruned = 0;
-  if (band) forward_band(s, band, arena);
-  else is_pruned = forward_steps(s, slices_for(s, passes, arena), beam, arena, &passes->incoming);
+  const int is_pruned = forward_steps(s, slices_for(s, passes, arena), beam, arena, &passes->incoming);
   if (s->steps) forward_cells(s, s->running, s->states, s->steps - 1, arena, &passes->incoming);
   return is_pruned && value_of(s) == INFINITY ? forward_sample(s, passes, INFINITY, arena) : is_pruned;
 }
