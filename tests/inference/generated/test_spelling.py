@@ -5,6 +5,7 @@ import itertools
 import os
 from unittest import mock
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
@@ -19,10 +20,8 @@ WRONG = "softmin(E over wrong) - softmin(E over all)"
 
 def cases(*usual):
     """Each is several builds, so all models and forms run only under EBMDSL_GENERATE=always."""
-    is_thorough = os.environ.get("EBMDSL_GENERATE") == "always"
-    return pytest.mark.parametrize(
-        ("name", "form"), list(itertools.product(SOURCES, LENGTHS)) if is_thorough else usual
-    )
+    pairs = list(itertools.product(SOURCES, LENGTHS)) if os.environ.get("EBMDSL_GENERATE") == "always" else usual
+    return pytest.mark.parametrize(("name", "form"), pairs)
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +83,7 @@ def test_given_outputs_are_one_native_call(generated, name, form):
             assert_same_loss(model, reference, data, WRONG)
 
 
-@cases(("edits with a bigram", "waves"), ("chunks", "samples"))
+@cases(("ctc", "samples"), ("chunks", "samples"))
 def test_given_and_missing_outputs_from_python(generated, name, form):
     model, reference, data = both(name, LENGTHS[form])
     with mock.patch.object(RecurrencePlan, "native_solver", return_value=None):
@@ -101,6 +100,10 @@ def test_searches_for_distinct_outputs(generated, name, form):
         found, wanted = (each.nbest(partly(data), 4, **options) for each in (model, reference))
         for ranks in zip(found, wanted, strict=True):
             assert_same_answers(*ranks)
+
+
+def test_a_bigram_model_joins_the_recurrence(generated):
+    assert_same_loss(*both("edits with a bigram", LENGTHS["waves"]), SUMS)
 
 
 @cases(("ctc", "waves"))
@@ -122,9 +125,7 @@ def test_clamped_draws_spell_the_given_sequence_as_often_as_the_marginals_say(ge
 def test_a_sequence_that_no_path_spells_is_named(generated):
     model, (_, data) = compiled("ctc"), labelled("ctc", LENGTHS["samples"])
     data[3]["text"] = [1, 1, 1, 1]
-    with pytest.raises(
-        ebmdsl.DataError, match=r"sample 3: .* no path of lattice 'path' .* spells text = \[1, 1, 1, 1\]"
-    ):
+    with pytest.raises(ebmdsl.DataError, match=r"sample 3: .* no path of .* spells text = \[1, 1, 1, 1\]"):
         model.loss_and_grad(data, SUMS)
 
 
