@@ -105,10 +105,16 @@ def test_a_chain_and_a_graph_compile_in_float64():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "flags"), [("warp", np.float32, "000"), ("rna", np.float64, "110"), ("rna", np.float32, "001")]
+    ("name", "over", "dtype", "flags"),
+    [
+        ("warp", "all", np.float32, "000"),
+        ("rna", "all", np.float64, "110"),
+        ("rna", "all", np.float32, "001"),
+        ("ctc", "truth", np.float32, "100"),
+    ],
 )
-def test_a_generated_recurrence_compiles(name, dtype, flags):
-    recurrence = ebmdsl.compile(ROOT / "models" / f"{name}.ebm").engine.program.lattice.recurrence
+def test_a_generated_recurrence_compiles(name, over, dtype, flags):
+    recurrence = ebmdsl.compile(ROOT / "models" / f"{name}.ebm").engine.program.lattice.recurrence.by_set[over]
     semiring = "#define EBM_SUMS {}\n#define EBM_COUNTS {}\n#define EBM_WRONG {}\n".format(*flags)
     source = recurrence_source(recurrence, semiring, np.dtype(dtype))
     built = build(f"{name}.cu", source, "sm_75", *loops.NVRTC_OPTIONS)

@@ -215,4 +215,4 @@ def test_tables_and_gradients_stay_on_the_device(cuda, emulator):
 
 def test_a_lattice_model_says_what_stays_on_the_cpu():
     model = ebmdsl.compile(ROOT / "models/ctc.ebm", backend="cuda")
-    assert re.search("On the GPU: .*lattice's passes.*\n.*On the CPU.*composition; nbest", str(model.plan))
+    assert re.search("On the GPU: .*lattice's passes.*\n.*On the CPU.*for `arcs`; nbest", str(model.plan))
