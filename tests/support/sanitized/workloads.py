@@ -413,7 +413,7 @@ def native_recurrences():
     given = [sample | {"text": text} for sample, text in given]
     exercise(spelling, given, answers, ("loss_and_grad", {"loss": "free_energy_loss()"}), ("nbest", {"k": 3}))
     clamped = {"clamp": True}
-    exercise(spans, labelled("chunks", [1, 7])[1], ("marginals", clamped), ("predict", clamped | answers[1]))
+    exercise(spans, labelled("chunks", [1, 150])[1], ("marginals", clamped), ("predict", clamped | answers[1]))
     exercise(transducer, samples_of("transducer", [1, 13]), ("loss_and_grad", {"loss": "softmin(E over all)"}))
 
 
