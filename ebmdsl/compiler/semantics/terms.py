@@ -329,6 +329,8 @@ def with_instances_merged(term: Term) -> Term:
 
     So `factor f for d in 10: g(x[d], z)` has one table over z, as `factor f: sum(g(x[d], z) for d in 10)` does.
     """
+    if not term.body.depends_on("param"):  # a sum over the data alone would lose the energy its native form
+        return term
     turns = 1
     for loop in reversed([step for step in term.steps if isinstance(step, Loop) and step.extent.op == Op.CONST]):
         others = tuple(step for step in term.steps if step is not loop)

@@ -292,6 +292,7 @@ def test_only_a_higher_order_needs_the_kernels_over_tuples():
 
 def test_windows_of_data_that_float32_would_round_stay_in_one_call(generated):
     source = HEAD + "factor f for t in T: (x[t] - x[t-2]) ** 2 * B[y[t-2], y[t-1], y[t]]\nloss nll()"
+    source += "\nfactor twice for t in T, g in 2: (x[t] - g * y[t] - y[t-2]) ** 2"
     model, reference = (ebmdsl.compile(source=source, backend=backend) for backend in ("c", "numpy"))
     randomise(model)
     reference.params.update(model.params)
