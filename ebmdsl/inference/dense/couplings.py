@@ -125,9 +125,6 @@ class WeightedCoupling(Coupling):
 
     def _features_of(self, side: int, beliefs: Array) -> Array:
         """[samples, chains * features, elements]"""
-        features = self.placement.factored(beliefs.dtype)[1 + side]
-        if features.shape[1] == 1 and np.count_nonzero(features) == 1 == features.sum():  # as for bits
-            return beliefs[:, :, int(features.argmax())]
         return as_array(self._features[side].T @ beliefs).reshape(len(beliefs), -1, beliefs.shape[3])
 
     def field(self, side: int, beliefs: Array, elements: Elements = None) -> Array:

@@ -21,7 +21,6 @@ from ebmdsl.inference.dense.wiring import Placement, Wiring
 from ebmdsl.inference.layout import FactorTables, Instances, Table
 
 _MOST_PENDING_ROWS = 1024  # of beliefs, whose outer products then make one matrix product
-_MOST_PENDING_BELIEFS = 8  # arrays of them that are kept for a variable
 
 
 class DenseEnergy:
@@ -123,17 +122,13 @@ class DenseGradient:
         self.offsets = np.zeros(energy.samples)
         self._unary: list[Array | None] = [None] * len(energy.unary)  # a row for each sample; None stands for 0
         self._pending: dict[Coupling, list[tuple[Array, Array]]] = {coupling: [] for coupling in energy.couplings}
-        # For each variable, weights and beliefs whose product `_unary` still lacks. Often only its sum is needed.
-        self._pending_unary: list[list[tuple[Array, Array]]] = [[] for _ in energy.unary]
         self._sums: dict[Coupling, Array] = {}
 
     def add_beliefs(self, beliefs: Sequence[Array], weights: Array) -> None:
         """Adds the gradient of the mean energy under independent beliefs, times host `weights` [samples, chains]."""
         scales = self._energy.batch.real(weights)[:, :, None, None]
         for number, array in enumerate(beliefs):
-            self._pending_unary[number].append((scales, array))
-            if len(self._pending_unary[number]) > _MOST_PENDING_BELIEFS:
-                self.of_unary(number)
+            self.add_unary(number, scales * array)
         for coupling in self._energy.couplings if self.has_couplings else ():
             first, second = (beliefs[number] for number in coupling.variables)
             self._add_pairs(coupling, first, (scales / 2 if coupling.is_symmetric else scales) * second)
@@ -179,13 +174,6 @@ class DenseGradient:
 
     def of_unary(self, number: int, is_shared: bool = False) -> Array:
         """The sum for a variable's unary energies, over the samples too if `is_shared`."""
-        pending = self._pending_unary[number]
-        if is_shared and pending and self._unary[number] is None:
-            totals = [scales.reshape(-1) @ beliefs.reshape(scales.size, -1) for scales, beliefs in pending]
-            return as_array(sum(totals[1:], totals[0])).reshape(1, 1, *pending[0][1].shape[2:])
-        while pending:
-            scales, beliefs = pending.pop()
-            self.add_unary(number, scales * beliefs)
         if (sums := self._unary[number]) is None:
             return self._energy.zeros((1 if is_shared else self._energy.samples, *self._energy.unary[number].shape[1:]))
         return ops.reduce_sum(sums.reshape(len(sums), -1), (0,)).reshape(1, *sums.shape[1:]) if is_shared else sums

@@ -30,7 +30,7 @@ def test_products(both, dtype, shape, share, orders):
 
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
 @pytest.mark.parametrize("leading", [(9, 5), (9, 1), (1, 1)])
-def test_independent_elements(both, dtype, width, leading):
+def test_draws(both, dtype, width, leading):
     random = np.random.default_rng(0)
     energies = (5 * random.normal(size=(*leading, width, 203))).astype(dtype)
     energies[:, :, 1:][random.random(energies[:, :, 1:].shape) < 0.2] = np.inf
@@ -38,10 +38,6 @@ def test_independent_elements(both, dtype, width, leading):
     with np.errstate(invalid="ignore"):
         found, expected = (kernels.draw(energies, 0.7, bits) for kernels in both)
         assert_array_equal(found, expected)
-        assert_allclose(*(kernels.means(energies, expected) for kernels in both), atol=1e-3)
-    energies = np.broadcast_to(energies, expected.shape)
-    for found, expected in zip(*(kernels.soft_minima(energies, 0.7) for kernels in both), strict=True):
-        assert_allclose(found, expected, atol=1e-5 if dtype == "float32" else 1e-13)
 
 
 @pytest.mark.parametrize("options", [{}, {"optimizer": "sgd", "average": True}, {"optimizer": "adagrad"}])

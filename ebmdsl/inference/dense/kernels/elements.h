@@ -10,7 +10,7 @@
 #define VECTORS_IN_A_SUM 16 /* before it moves to float64 */
 
 /* The sum of some energies times their beliefs, in which 0 times inf is 0. */
-static double mean_energy(const real *energies, const real *beliefs, int64_t size) {
+static __attribute__((unused)) double mean_energy(const real *energies, const real *beliefs, int64_t size) {
   double mean = 0;
   for (int64_t at = 0; at < size;) {
     vec sum = splat(0);
@@ -41,7 +41,8 @@ INLINE vec boltzmann_weights(const real *energies, int64_t width, int64_t count,
 }
 
 /* Sets the beliefs, and unless it is NULL each element's soft minimum. */
-static void soft_minima(const real *energies, int64_t width, int64_t count, real beta, real *minima, real *beliefs) {
+static __attribute__((unused)) void soft_minima(const real *energies, int64_t width, int64_t count, real beta,
+                                                real *minima, real *beliefs) {
   for (int64_t at = 0; at < count; at += LANES) {
     vec least;
     const vec sum = boltzmann_weights(energies + at, width, count, count - at, beta, beliefs + at, &least);
@@ -76,30 +77,11 @@ static void draw_values(const real *energies, int64_t width, int64_t count, real
   }
 }
 
-/* The same three for an array [rows, width, elements]. `row_step` is 0 if the rows share one. */
-typedef struct {
-  int64_t rows, width, elements, row_step;
-  const real *at;
-} Energies;
-
-int ebm_dense_means(const Energies *energies, const real *beliefs, double *means) {
-  const int64_t size = energies->width * energies->elements;
-  for (int64_t row = 0; row < energies->rows && !should_stop(size); row++)
-    means[row] = mean_energy(energies->at + row * energies->row_step, beliefs + row * size, size);
-  return EBM_OK;
-}
-
-int ebm_dense_soft_minima(const Energies *energies, double beta, real *minima, real *beliefs) {
-  const int64_t width = energies->width, count = energies->elements;
-  for (int64_t row = 0; row < energies->rows && !should_stop(width * count); row++, beliefs += width * count)
-    soft_minima(energies->at + row * energies->row_step, width, count, (real)beta, minima + row * count, beliefs);
-  return EBM_OK;
-}
-
-int ebm_dense_draw(const Energies *energies, double beta, const uint32_t *bits, real *beliefs) {
-  const int64_t width = energies->width, count = energies->elements;
-  for (int64_t row = 0; row < energies->rows && !should_stop(width * count); row++, beliefs += width * count)
-    draw_values(energies->at + row * energies->row_step, width, count, (real)beta, bits + row * count, beliefs);
+/* The same for so many rows of energies, end to end. */
+int ebm_dense_draw(const real *energies, int64_t rows, int64_t width, int64_t count, double beta, const uint32_t *bits,
+                   real *beliefs) {
+  for (int64_t row = 0, size = width * count; row < rows && !should_stop(size); row++)
+    draw_values(energies + row * size, width, count, (real)beta, bits + row * count, beliefs + row * size);
   return EBM_OK;
 }
 

@@ -1,8 +1,7 @@
-"""The array operations of dense models in C, for the arrays that repay a call; reference.py documents them."""
+"""The operations of reference.py that repay a call into C; and the structs of route.h, for the native call."""
 
 import functools
 import math
-import operator
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,16 @@ _FEWEST_ROWS = 16  # that repay packing the other operand of a product
 _MOST_SINGLE_ROWS = 3  # so few rows go one at a time, since BLAS would first pack the whole matrix for them
 
 _PRODUCT = Function("ebm_dense_sparse_product", left=MATRIX, right=MATRIX, out=Out(REAL), is_done=Out(np.int64))
-_ENERGIES = Struct("Energies", rows=INT64, width=INT64, elements=INT64, row_step=INT64, at=In(REAL))
-_MEANS = Function("ebm_dense_means", energies=_ENERGIES, beliefs=In(REAL), means=Out(np.float64))
-_SOFT_MINIMA = Function("ebm_dense_soft_minima", energies=_ENERGIES, beta=DOUBLE, minima=Out(REAL), beliefs=Out(REAL))
-_DRAW = Function("ebm_dense_draw", energies=_ENERGIES, beta=DOUBLE, bits=In(np.uint32), beliefs=Out(REAL))
+_DRAW = Function(
+    "ebm_dense_draw",
+    energies=In(REAL),
+    rows=INT64,
+    width=INT64,
+    count=INT64,
+    beta=DOUBLE,
+    bits=In(np.uint32),
+    beliefs=Out(REAL),
+)
 
 # route.h
 METHODS = ("closed_form", "mean_field", "local", "anneal", "markov_chain", "conditionals")
@@ -96,37 +101,13 @@ class NativeDenseKernels(DenseKernels):
         fields = {"rows": rows, "columns": columns, "row_step": row_step, "column_step": column_step}
         return self._library.pack(MATRIX, **fields, at=matrix)
 
-    def _packed(self, energies: Array, shape: tuple[int, ...]) -> Packed | None:
-        """The energies as rows, for each sample and chain of this shape; None if C does not take them."""
-        *leading, width, elements = shape
-        if math.prod(shape) < LEAST_ENTRIES or width > FEW_VALUES or energies.dtype != self.dtype:
-            return None
-        is_shared = energies.shape == (1, 1, width, elements)
-        rows = np.ascontiguousarray(
-            energies if is_shared or energies.shape == shape else np.broadcast_to(energies, shape)
-        )
-        sizes = {"rows": math.prod(leading), "width": width, "elements": elements}
-        return self._library.pack(_ENERGIES, **sizes, row_step=0 if is_shared else width * elements, at=rows)
-
-    def means(self, energies: Array, beliefs: Array) -> Array:
-        is_whole = beliefs.flags.c_contiguous and all(map(operator.le, energies.shape, beliefs.shape))
-        if not is_whole or (packed := self._packed(energies, beliefs.shape)) is None:
-            return super().means(energies, beliefs)
-        self._library.call(_MEANS, packed, beliefs, means := np.empty(beliefs.shape[:2]))
-        return means
-
-    def soft_minima(self, energies: Array, beta: float) -> tuple[Array, Array]:
-        if beta == math.inf or (packed := self._packed(energies, energies.shape)) is None:
-            return super().soft_minima(energies, beta)
-        minima, beliefs = np.empty(energies[:, :, :1].shape, self.dtype), np.empty(energies.shape, self.dtype)
-        self._library.call(_SOFT_MINIMA, packed, beta, minima, beliefs)
-        return minima, beliefs
-
     def draw(self, energies: Array, beta: float, bits: Array) -> Array:
         samples, chains = max(len(energies), len(bits)), max(energies.shape[1], bits.shape[1])
-        shape = (samples, chains, *energies.shape[VALUES:])
-        if (packed := self._packed(energies, shape)) is None:
+        *_, width, elements = shape = (samples, chains, *energies.shape[VALUES:])
+        if math.prod(shape) < LEAST_ENTRIES or width > FEW_VALUES or energies.dtype != self.dtype:
             return super().draw(energies, beta, bits)
-        bits = bits if bits.shape[:2] == shape[:2] else np.broadcast_to(bits, (samples, chains, shape[3]))
-        self._library.call(_DRAW, packed, beta, np.ascontiguousarray(bits), beliefs := np.empty(shape, self.dtype))
+        energies = np.ascontiguousarray(np.broadcast_to(energies, shape))
+        bits = np.ascontiguousarray(np.broadcast_to(bits, (samples, chains, elements)))
+        beliefs = np.empty(shape, self.dtype)
+        self._library.call(_DRAW, energies, samples * chains, width, elements, beta, bits, beliefs)
         return beliefs
