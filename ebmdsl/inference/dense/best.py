@@ -38,8 +38,8 @@ class _Search:
         flat = changes.reshape(-1)
         for place in np.argsort(flat, kind="stable")[: self._count + len(self.found)].tolist():
             if value + flat[place] < np.inf:
-                entry = value + float(flat[place]), len(self.found) - 1, *divmod(place, changes.shape[1])
-                heapq.heappush(self._frontier, entry)
+                position, label = divmod(place, changes.shape[1])
+                heapq.heappush(self._frontier, (value + float(flat[place]), len(self.found) - 1, position, label))
 
     def next_labels(self) -> Array | None:
         """The most promising setting that is new; None if none should make the list."""
