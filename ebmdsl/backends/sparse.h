@@ -23,13 +23,6 @@ typedef struct {
   real *single_scales;
 } SparseProduct;
 
-/* Further dense rows in a table of their own, with the stride of `wide`. Each row of the product uses `each` of them. */
-typedef struct {
-  int64_t each;
-  const int32_t *numbers; /* [rows, each] */
-  real *table;
-} FixedUses;
-
 INLINE real scale_at(const real *scales, int64_t at) { return scales ? scales[at] : 1; }
 
 #define STRIP_VECTORS 4
@@ -39,8 +32,8 @@ INLINE real scale_at(const real *scales, int64_t at) { return scales ? scales[at
 
 /* The dense part of some rows, for `vectors` vectors of columns from `column` on. With `backward`, `sums` holds the
  * cotangent and `wide` takes the gradient. `stride` and `scales` are those of `p`, as constants where they can be. */
-INLINE void wide_strip(const SparseProduct p, const FixedUses fixed, int64_t first_row, int64_t end_row, int64_t column,
-                       int vectors, int64_t stride, const real *scales, int backward, real *wide, real *sums) {
+INLINE void wide_strip(const SparseProduct p, int64_t first_row, int64_t end_row, int64_t column, int vectors,
+                       int64_t stride, const real *scales, int backward, real *wide, real *sums) {
   const int has_later = p.wide_starts[end_row] + PREFETCH_DISTANCE <= p.wide_starts[p.rows];
   const int32_t *later_rows = p.wide_rows + (has_later ? PREFETCH_DISTANCE : 0);
   /* A row's last vector reaches into the next row of `sums`. Forward, those columns are written again later, and
@@ -51,10 +44,6 @@ INLINE void wide_strip(const SparseProduct p, const FixedUses fixed, int64_t fir
     vec part[STRIP_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++)
       part[v] = backward ? load_first(sums + v * LANES, v < vectors - 1 ? LANES : left) : splat(0);
-    for (int64_t n = row * fixed.each; n < (row + 1) * fixed.each; n++) {
-      vec *weights = (vec *)(fixed.table + column + fixed.numbers[n] * stride);
-      UNROLL for (int v = 0; v < vectors; v++) if (backward) weights[v] += part[v]; else part[v] += weights[v];
-    }
     for (const int64_t stop = p.wide_starts[row + 1]; at < stop; at++) {
       const char *later = (const char *)(wide + later_rows[at] * stride);
       UNROLL for (int byte = 0; byte < vectors * VECTOR_BYTES; byte += LINE_BYTES) __builtin_prefetch(later + byte);
@@ -71,19 +60,15 @@ INLINE void wide_strip(const SparseProduct p, const FixedUses fixed, int64_t fir
 /* The stride of rows that have this many vectors, since rows are padded to whole cache lines. */
 #define STRIDE_OF(vectors) (((vectors) * VECTOR_BYTES + LINE_BYTES - 1) / LINE_BYTES * LINE_BYTES / (int)sizeof(real))
 
-INLINE void wide_product(const SparseProduct p, const FixedUses fixed, int64_t first_row, int64_t end_row, int backward,
-                         real *wide, real *sums) {
-  for (int64_t n = first_row * fixed.each; n < end_row * fixed.each; n++) {
-    const char *row = (const char *)(fixed.table + fixed.numbers[n] * p.stride);
-    __builtin_prefetch(row), __builtin_prefetch(row + LINE_BYTES);
-  }
+INLINE void wide_product(const SparseProduct p, int64_t first_row, int64_t end_row, int backward, real *wide,
+                         real *sums) {
   const int64_t vectors = (p.columns + LANES - 1) / LANES;
   for (int64_t strip = (vectors + STRIP_VECTORS - 1) / STRIP_VECTORS - 1; strip >= 0; strip--) {
     const int64_t first = strip * STRIP_VECTORS;
-#define STRIP_OF(size)                                                                                            \
-  if (p.wide_scales || p.stride != STRIDE_OF(size))                                                               \
-    wide_strip(p, fixed, first_row, end_row, first * LANES, size, p.stride, p.wide_scales, backward, wide, sums); \
-  else wide_strip(p, fixed, first_row, end_row, 0, size, STRIDE_OF(size), NULL, backward, wide, sums);            \
+#define STRIP_OF(size)                                                                                     \
+  if (p.wide_scales || p.stride != STRIDE_OF(size))                                                        \
+    wide_strip(p, first_row, end_row, first * LANES, size, p.stride, p.wide_scales, backward, wide, sums); \
+  else wide_strip(p, first_row, end_row, 0, size, STRIDE_OF(size), NULL, backward, wide, sums);            \
   break;
     switch (vectors - first) {
       case 1: STRIP_OF(1)
@@ -122,23 +107,22 @@ INLINE int64_t single_product(const SparseProduct p, int64_t at, int64_t end, in
 }
 
 /* `origin` is the place of the first sum. It is not 0 if these are the later rows of a larger product. */
-INLINE int sparse_product(const SparseProduct p, const FixedUses fixed, int64_t origin, int backward, real *wide,
-                          real *entries, real *sums) {
+INLINE int sparse_product(const SparseProduct p, int64_t origin, int backward, real *wide, real *entries, real *sums) {
   for (int64_t row = 0, at = 0; row < p.rows; row += ROWS_AT_ONCE) {
     const int64_t end = row + ROWS_AT_ONCE < p.rows ? row + ROWS_AT_ONCE : p.rows;
     if (should_stop((p.wide_starts[end] - p.wide_starts[row] + ROWS_AT_ONCE) * p.columns)) break;
-    wide_product(p, fixed, row, end, backward, wide, sums);
+    wide_product(p, row, end, backward, wide, sums);
     at = single_product(p, at, origin + end * p.columns, origin, backward, entries, sums);
   }
   return EBM_OK;
 }
 
 int ebm_sparse_product(const SparseProduct *product, real *wide, real *entries, real *sums) {
-  return sparse_product(*product, (FixedUses){0}, 0, 0, wide, entries, sums);
+  return sparse_product(*product, 0, 0, wide, entries, sums);
 }
 
 int ebm_sparse_product_backward(const SparseProduct *product, real *cotangent, real *wide, real *entries) {
-  return sparse_product(*product, (FixedUses){0}, 0, 1, wide, entries, cotangent);
+  return sparse_product(*product, 0, 1, wide, entries, cotangent);
 }
 
 /* Mirrors `EntryProduct` in interface.py: the product before its split into dense rows and single entries. The uses are

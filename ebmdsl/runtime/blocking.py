@@ -28,8 +28,6 @@ _BLOCK_BYTES = 1 << 21
 # A block makes passes over the parameters and their gradients, so it may be as large as they are, up to this. The
 # same bounds a block that is enlarged to fill the SIMD lanes.
 _LARGEST_BLOCK_BYTES = 1 << 26
-# A native call keeps to the cache by itself, and sums each bundle of features once a block; see native/bundles.py.
-_BUNDLED_BLOCK_BYTES = 1 << 25
 # With less work than this, a thread loses more in waiting for the GIL than it gains.
 _THREAD_BYTES = 1 << 19
 # A minibatch of a neural net joins up to this many blocks into one. Each block makes passes over all the weights, which
@@ -136,8 +134,6 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
     block_bytes = residency.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES * policy.block_scale
     full_lanes = policy.lanes * ends[-1] // batch.count
     block_bytes = max(block_bytes, min(max(_parameter_bytes(plan.program, batch), full_lanes), _LARGEST_BLOCK_BYTES))
-    if ends[-1] > block_bytes * shares and _shares_bundles(plan, batch):
-        block_bytes = max(block_bytes, _BUNDLED_BLOCK_BYTES)
     count = shares * math.ceil(ends[-1] / (block_bytes * shares))
     if count == 1:
         return [Block(plan, dataclasses.replace(batch, threads=threads) if policy.threads_share_a_block else batch)]
@@ -145,15 +141,6 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
     bounds = sorted({0, *cuts.tolist(), batch.count})
     batch = dataclasses.replace(batch, threads=max(1, threads // (len(bounds) - 1)))
     return [Block(plan, batch[slice(start, stop)]) for start, stop in itertools.pairwise(bounds)]
-
-
-def _shares_bundles(plan: Plan, batch: Batch) -> bool:
-    """Whether the samples have sparse features, and are likely to be evaluated many times in native calls."""
-    if not (batch.is_fused and plan.program.sparse_reads) or batch.data.is_transient:
-        return False
-    from ebmdsl.runtime.native.model import is_one_call
-
-    return is_one_call(plan, batch, None)
 
 
 def _parameter_bytes(program: Program, batch: Batch) -> int:

@@ -118,10 +118,6 @@ factor mark for t in T, j in 2: C[marks[T-1-t, j], j] * x[t]
 factor length: margin * T
 loss nll() + 0.5 * structured_hinge() + softmin(2 * E over truth, beta = 0.5)
 """
-# Some templates decide others, so that their weights are summed in bundles.
-BUNDLED = FEATURES.replace(
-    "{1, w[t], (w[t-1], w[t])}", "{w[t], suffix(w[t], 1), len(w[t]), w[t-1], len(w[t-1]), 1, (t, w[t], w[t+1])}"
-)
 MODELS = {"linked": LINKED, "features": FEATURES, "mixed": MIXED, "classes": CLASSES, "second order": SECOND_ORDER}
 MODELS |= {"images": IMAGES, "graph": GRAPH}
 WITH_VOCABULARY = ("features", "second order")

@@ -60,4 +60,4 @@ def native_block(
         model = native_model(plan, batch, loss, point) or model
     if (data := model.data(batch)) is None:
         return None
-    return NativeBlock(model, batch, data, model.splits(batch, may_bundle=True) if is_repeated else None)
+    return NativeBlock(model, batch, data, model.splits(batch) if is_repeated else None)

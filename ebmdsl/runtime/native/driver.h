@@ -79,7 +79,6 @@ int ebm_losses(const Model *model, void *const *patterns, void *const *data, voi
   start_session(&session);
   const int status = data_needs_float64(&session) ? EBM_DECLINED
                                                   : evaluate(&session, NULL, count, weights, losses, &done);
-  bundles_backward(&session);
   return finish(&session, status, losses, done);
 }
 

@@ -29,7 +29,7 @@ static SparseProduct split_of(Session *session, int64_t number, const Span *span
   *origin = 0;
   if (!whole.firsts) return split; /* a dense parameter, all of whose features are wide */
   if (session->splits) {
-    void *const *kept = session->splits + number * SPLIT_SLOTS;
+    void *const *kept = session->splits + number * SPLIT_ARRAYS;
     const int64_t row = session->starts[product->field][span->first];
     const int64_t *starts = kept[SINGLE_STARTS], first = starts[span->first];
     split.wide_starts = (int64_t *)kept[WIDE_STARTS] + row, split.wide_rows = kept[WIDE_ROWS];
@@ -56,49 +56,6 @@ static SparseProduct split_of(Session *session, int64_t number, const Span *span
   return split;
 }
 
-/* One copy of each direction serves the rows and the bundles, which keeps the build short. */
-static __attribute__((noinline)) void run_split(SparseProduct split, FixedUses fixed, int64_t origin, int backward,
-                                                real *wide, real *entries, real *sums) {
-  if (backward) sparse_product(split, fixed, origin, 1, wide, entries, sums);
-  else sparse_product(split, fixed, origin, 0, wide, entries, sums);
-}
-
-/* The product whose rows are the bundles. */
-static SparseProduct bundle_split(const Session *session, int64_t number) {
-  void *const *slots = session->splits + number * SPLIT_SLOTS, *const *kept = slots + SPLIT_ARRAYS;
-  const int64_t stride = session->model.products[number].stride;
-  return (SparseProduct){.rows = ((const int64_t *)slots[BUNDLE_COUNTS])[0], .columns = stride, .stride = stride,
-                         .singles = ((const int64_t *)kept[SINGLE_STARTS])[1], .wide_starts = kept[WIDE_STARTS],
-                         .wide_rows = kept[WIDE_ROWS], .single_places = kept[PLACES], .single_entries = kept[SINGLES]};
-}
-
-/* A span's uses of the bundles' sums, or `backward` of their cotangents. The first call makes that table. */
-static FixedUses bundle_uses(Session *session, int64_t number, const Span *span, int backward) {
-  void *const *slots = session->splits ? session->splits + number * SPLIT_SLOTS : NULL;
-  if (!slots || !slots[BUNDLE_COUNTS]) return (FixedUses){0};
-  const Product *product = session->model.products + number;
-  real **table = session->bundles[backward] + number;
-  if (!*table) {
-    const SparseProduct split = bundle_split(session, number);
-    *table = TAKE(&session->lasting, real, split.rows * split.stride);
-    if (backward) memset(*table, 0, split.rows * split.stride * sizeof(real));
-    else run_split(split, (FixedUses){0}, 0, 0, session->parameters[session->model.parameter_count + number],
-                   session->parameters[product->parameter], *table);
-  }
-  const int64_t each = ((const int64_t *)slots[BUNDLE_COUNTS])[1], row = session->starts[product->field][span->first];
-  return (FixedUses){each, (const int32_t *)slots[BUNDLES_OF_ROWS] + row * each, *table};
-}
-
-/* After the last group, carries the bundles' cotangents on to the gradient. */
-static void bundles_backward(Session *session) {
-  for (int64_t number = 0; number < session->model.product_count; number++) {
-    const Parameter *parameter = session->model.parameters + session->model.products[number].parameter;
-    if (session->bundles[1][number])
-      run_split(bundle_split(session, number), (FixedUses){0}, 0, 1, session->gradients[1 + number],
-                session->gradient->sums + parameter->start, session->bundles[1][number]);
-  }
-}
-
 /* The product with a dense parameter, which is read in place. */
 static void add_dense_rows(const EntryProduct p, const real *values, real *sums) {
   for (int64_t row = 0; row < p.rows; row++, sums += p.width)
@@ -121,7 +78,7 @@ static const real *feature_product(Frame *frame, int64_t number) {
     if (wide) {
       int64_t origin;
       const SparseProduct split = split_of(session, number, span, &origin);
-      run_split(split, bundle_uses(session, number, span, 0), origin, 0, wide, values, sums);
+      sparse_product(split, origin, 0, wide, values, sums);
     } else {
       add_dense_rows(entries_of(session, product, span), values, memset(sums, 0, size * sizeof *sums));
     }
@@ -183,8 +140,7 @@ static void add_feature_gradient(Frame *frame, int64_t number, const real *cotan
     if (wide) {
       int64_t origin;
       const SparseProduct split = split_of(session, number, span, &origin);
-      run_split(split, bundle_uses(session, number, span, 1), origin, 1, wide,
-                session->gradient->sums + parameter->start, (real *)cotangent);
+      sparse_product(split, origin, 1, wide, session->gradient->sums + parameter->start, (real *)cotangent);
     } else {
       add_to_entries(entries_of(session, product, span), cotangent, parameter, session->gradient);
     }

@@ -35,9 +35,6 @@ typedef struct {
  * those in `splits`. */
 enum { FIRSTS, ENTRIES, COLUMNS, FORMS, WIDE_PLACES };
 enum { WIDE_STARTS, WIDE_ROWS, WIDE_SCALES, SINGLE_STARTS, PLACES, SINGLES, SINGLE_SCALES, SPLIT_ARRAYS };
-/* A product's split may leave out bundles (bundles.py). It is followed by a split for those, as one sample with padded
- * columns; by their number, and the number in each row; and by each row's. */
-enum { BUNDLE_COUNTS = 2 * SPLIT_ARRAYS, BUNDLES_OF_ROWS, SPLIT_SLOTS };
 typedef struct {
   int64_t field, parameter, width, step, stride, wide_count, first_slot;
 } Product;
@@ -109,7 +106,6 @@ typedef struct {
   real *real_results; /* see `ebm_query` */
   List *lists; /* see native_solver.h */
   Routing routing; /* likewise */
-  real **bundles[2]; /* by product: the bundles' sums, and their cotangents; or NULL until it needs them */
   real **wide_sums; /* by product: the session's own wide rows for a gradient, or NULL until it needs them */
 
   jmp_buf failure;

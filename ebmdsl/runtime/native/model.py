@@ -18,7 +18,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.c_calls import REAL, In, Out, Packed, Pointers, PointerTable
 from ebmdsl.backends.cores import available_cores
-from ebmdsl.backends.interface import Array, Over, SparseProduct, padded_width
+from ebmdsl.backends.interface import Array, Over, SparseProduct
 from ebmdsl.backends.layers import address_of
 from ebmdsl.backends.precision import LARGEST_RATIO
 from ebmdsl.backends.threads import recycle_freed_memory, run_each
@@ -32,7 +32,6 @@ from ebmdsl.inference.plan import NativeSolver, Plan, Purpose, Route
 from ebmdsl.inference.problem import RandomState
 from ebmdsl.program.program import ENERGY, Loss, Query
 from ebmdsl.runtime.native import native
-from ebmdsl.runtime.native.bundles import factored
 from ebmdsl.runtime.native.description import Description, functions_of, sources_of
 from ebmdsl.runtime.parameters import Gradient, ParameterValues
 from ebmdsl.runtime.sparse import Pattern
@@ -41,7 +40,6 @@ _contiguous, _INDEX = np.ascontiguousarray, np.dtype(np.int64)
 _INT32, _INT64, _REALS = (In(dtype, optional=True) for dtype in (np.int32, np.int64, REAL))
 _SHARED_TYPES = {"bool": np.dtype(bool), "int": np.dtype(np.int64), "text": np.dtype(np.int64)}
 _SPLIT = (_INT64, _INT32, _REALS, _INT64, _INT64, _INT32, _REALS)
-_SPLIT_SLOTS = (*_SPLIT, *_SPLIT, _INT64, _INT32)
 _PATTERN = (_INT64, _INT64, _INT32, _INT32, _INT64)
 
 Wanted = Literal["values", "answers", "marginals"]  # of a query
@@ -143,7 +141,7 @@ class NativeModel:
         data += map(In, self._shared_dtypes)
         data += [In(np.uint8), _INT64] * sum(len(function.prepared_kinds) for function in described.functions)
         self._data_table = PointerTable("data", data, batch.dtype)
-        self._split_table = PointerTable("splits", _SPLIT_SLOTS * len(self._products), batch.dtype)
+        self._split_table = PointerTable("splits", _SPLIT * len(self._products), batch.dtype)
         self._parameter_table = PointerTable(
             "parameters", [_REALS] * (len(patterns) + len(self._products)), batch.dtype
         )
@@ -287,34 +285,17 @@ class NativeModel:
                     arrays += array.reshape(-1).view(np.uint8), samples.searchsorted(bounds) * row_bytes
         return arrays, is_rounded
 
-    def splits(self, batch: Batch, may_bundle: bool) -> Pointers | None:
-        """The table `splits`, which repays its making if the batch is evaluated again; None if it would be empty.
-
-        Bundles suit only calls on the whole batch, since each call computes them all.
-        """
+    def splits(self, batch: Batch) -> Pointers | None:
+        """The table `splits`, which repays its making if the batch is evaluated again; None if it would be empty."""
         if not self._products:
             return None
         arrays: list[Array | None] = []
         for field, name, axis in self._products:
-            slots: list[Array | None] = []
-            if (matrix := self._patterns[name].matrix(axis)).forms is not None:
-                features, outer = batch.column(field), self._program.schema.field(field).outer
-                if may_bundle and "factored" not in features.products:
-                    features.products["factored"] = factored(features)
-                parts = features.products["factored"] if may_bundle else None
-                product = matrix.product(name, parts.rest if parts else features, self._dtype, batch.kernels)
-                slots += _split_arrays(product, batch.data.starts(outer))
-                if parts:
-                    entries, stride = (
-                        matrix.entry_product(parts.bundles, self._dtype),
-                        padded_width(matrix.columns, self._dtype),
-                    )
-                    count, each = len(parts.bundles.starts) - 1, parts.bundles_of_rows.shape[1]
-                    slots += _split_arrays(
-                        batch.kernels.split_product(entries, matrix.forms, stride), np.array([0, count])
-                    )
-                    slots += np.array([count, each], np.int64), parts.bundles_of_rows
-            arrays += slots + [None] * (len(_SPLIT_SLOTS) - len(slots))
+            if (matrix := self._patterns[name].matrix(axis)).forms is None:
+                arrays += [None] * len(_SPLIT)
+            else:
+                product = matrix.product(name, batch.column(field), self._dtype, batch.kernels)
+                arrays += _split_arrays(product, batch.data.starts(self._program.schema.field(field).outer))
         return self._split_table.pack(arrays)
 
     def parameters(self, values: Sequence[Array], wide_rows: Sequence[Array | None]) -> Pointers:

@@ -24,8 +24,7 @@ class NativeOracle:
     def __init__(self, model: NativeModel, batch: Batch, data: Pointers, values: dict[str, Array]) -> None:
         parameters = model.parameters(list(values.values()), model.own_wide_rows(values))
         self._model = model  # its solver owns memory that the C reads
-        splits = model.splits(batch, may_bundle=False)
-        self._arguments = model.packed, model.patterns(will_refresh=True), data, splits, parameters
+        self._arguments = model.packed, model.patterns(will_refresh=True), data, model.splits(batch), parameters
         self.route = route = model.route(batch, "loss", RandomState(batch.inference.seed))
         address = np.zeros(1, np.uint64)
         model.library.call(native.OPEN_ORACLE, *self._arguments, batch.count, route and route.memory, address)

@@ -46,7 +46,6 @@ static void start_session(Session *session) {
     session->dense_parameters[number] = model->parameters[number].key_slot == NO_SLOT
                                             ? session->parameters[number]
                                             : TAKE_ZEROS(scratch, real, model->parameters[number].dense_size);
-  for (int n = 0; n < 2; n++) session->bundles[n] = TAKE_ZEROS(scratch, real *, model->product_count);
   session->wide_sums = TAKE_ZEROS(scratch, real *, model->product_count);
   session->tables = TAKE_ZEROS(scratch, Table, model->term_count);
   session->summaries = TAKE_ZEROS(scratch, TableSummary, model->term_count);

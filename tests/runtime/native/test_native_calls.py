@@ -14,8 +14,8 @@ import ebmdsl
 from ebmdsl.backends import loops
 from ebmdsl.data.native import Lookup
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.native import bundles, description
-from tests.support.native_models import BUNDLED, MODELS, only_in_c, randomise, samples
+from ebmdsl.runtime.native import description
+from tests.support.native_models import MODELS, only_in_c, randomise, samples
 from tests.support.oracles import Oracle
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-4}
@@ -208,25 +208,6 @@ def test_features_with_values_are_looked_up_within_the_call():
     assert_allclose(energies, [answer.energy for answer in reference.predict(data)], **TOLERANCE)
     data[0]["g"][0]["g1"] = 1e9 + 1  # which float32 would round
     assert_allclose(native.free_energy(data), reference.free_energy(data), rtol=1e-12)
-
-
-def test_features_that_others_decide_are_summed_once(monkeypatch):
-    monkeypatch.setattr(bundles, "_FEWEST_ROWS", 256)
-    random = np.random.default_rng(10)
-    models, data = both(BUNDLED), samples("features", 150, random)
-    native, reference = models
-    for model in models:
-        model.fit(data, epochs=0)
-        randomise(model, "", 1)
-    features = native.engine.prepare(native.read(data), False).batch.column("f")
-    rest, sums, of_rows = bundles.factored(features)
-    for row in range(len(of_rows)):
-        parts = [rest[row : row + 1], *(sums[n : n + 1] for n in of_rows[row])]
-        assert sorted(np.concatenate([part.ids for part in parts])) == sorted(features[row : row + 1].ids)
-    assert len(rest.ids) + len(sums.ids) + of_rows.size < 0.7 * len(features.ids)
-    with only_in_c():
-        loss = native.loss_and_grad(data)
-    same_loss(loss, reference.loss_and_grad(data))
 
 
 def test_single_samples_of_one_length_share_their_templates_indices():

@@ -455,18 +455,6 @@ def native_calls():
     wide.loss_and_grad({"x": random.normal(size=(37, 67)).astype(dtype), "y": random.integers(3, size=37)}, "nll()")
 
 
-def bundles():
-    """Sums of features' weights that many rows share, in a block that ends inside a group of samples."""
-    with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
-        model = compiled(native_models.BUNDLED)
-    samples = native_models.samples("features", 150, random)
-    with mock.patch("ebmdsl.runtime.native.bundles._FEWEST_ROWS", 256):
-        model.fit(samples, epochs=0)
-        model.loss_and_grad(data := model.read(samples))
-        assert data.prepared.blocks[0].batch.column("f").products["factored"]
-        exercise(model, data, "loss_and_grad")
-
-
 def generated_loops():
     """Nests with shifted, reversed and gathered reads, on rows that end inside a vector; and a random model's."""
     with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
@@ -586,7 +574,6 @@ if __name__ == "__main__":
     native_reals()
     recurrences()
     native_recurrences()
-    bundles()
     features()
     generated_loops()
     native_calls()
