@@ -16,7 +16,7 @@ from ebmdsl.backends import c_compiler, cache, interrupts
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Kernels
 from ebmdsl.backends.interrupts import POLL_SECONDS, check_cancelled
-from ebmdsl.backends.native import NativeKernels, products_source
+from ebmdsl.backends.native import NativeKernels
 from ebmdsl.errors import BackendError, UsageError, unknown_choice, warn
 
 _loaded: dict[str, ctypes.CDLL] = {}  # by source text
@@ -57,17 +57,6 @@ _say_once = functools.cache(warn)
 def _empty_source() -> str:
     """What every kernel starts with. It tests the compiler, its vector extensions and the C library's headers."""
     return specialised(np.dtype(np.float32), "backends/vector.h")
-
-
-def array_sources(backend: str, dtype: np.dtype[Any], has_nets: bool) -> dict[str, str]:
-    """By file name, the CUDA (for "cuda") or else the C of the array operations that any structure may need."""
-    if backend == "cuda":
-        from ebmdsl.backends.cuda import products
-
-        return {"products.cu": products.products_source(dtype)}
-    from ebmdsl.backends.convolution.native import convolution_source
-
-    return {"products.c": products_source(dtype)} | ({"windows.c": convolution_source(dtype)} if has_nets else {})
 
 
 def build(source: str, flags: Sequence[str] = ()) -> ctypes.CDLL:

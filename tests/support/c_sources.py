@@ -6,14 +6,27 @@ import importlib
 import numpy as np
 
 import ebmdsl
-from ebmdsl.backends.build import array_sources
+from ebmdsl.backends.c_source import row_width, specialised
+from ebmdsl.backends.convolution.native import convolution_source
+from ebmdsl.backends.cuda import products as products_in_cuda
+from ebmdsl.backends.native import fused_source, products_source
 from ebmdsl.data.native import lookup_source
+from ebmdsl.inference.chain.cuda import chain_passes
+from ebmdsl.inference.chain.kernels.native import chain_source, higher_order_source, tuple_row_width
+from ebmdsl.inference.continuous.cuda import band
+from ebmdsl.inference.continuous.kernels.native import band_source
+from ebmdsl.inference.dense.kernels.native import dense_source
 from ebmdsl.inference.generated.native import recurrence_source
 from ebmdsl.inference.graph.counts import cuda as counts_in_cuda
 from ebmdsl.inference.graph.counts import may_have_counts
 from ebmdsl.inference.graph.counts import native as counts_in_c
+from ebmdsl.inference.graph.cuda import elimination, factor_lists, sweeper
+from ebmdsl.inference.graph.kernels.native import elimination_source, sweeps_source
+from ebmdsl.inference.lattice.cuda import lattice
+from ebmdsl.inference.lattice.kernels.native import lattice_source
 from ebmdsl.inference.layout import known_widths
-from ebmdsl.learn.kernels.native import kernel_sources as optimiser_sources
+from ebmdsl.inference.projective_tree.kernels.native import eisner_source
+from ebmdsl.inference.tree.kernels.native import tree_source
 from ebmdsl.runtime.native.native import driver_source, widened_source
 from tests.support.paths import ROOT
 
@@ -27,17 +40,30 @@ def modules(pattern):
 
 @functools.cache
 def sources():
-    found = array_sources("c", FLOAT32, has_nets=True) | {"lookup.c": lookup_source()}
-    found["driver.c"] = driver_source(FLOAT32, "inference/chain/kernels/assembly.h")
-    found["recurrence_driver.c"] = driver_source(FLOAT32, "inference/generated/assembly.h")
-    found["real_driver.c"] = driver_source(FLOAT32, "inference/continuous/kernels/assembly.h", chooses_points=True)
-    found["widened.c"] = widened_source()
-    found["graph_driver.c"] = driver_source(FLOAT32, "inference/graph/kernels/assembly.h")
-    found["dense_driver.c"] = driver_source(FLOAT32, "inference/dense/kernels/assembly.h")
-    found |= optimiser_sources(FLOAT32) | {"counts.c": counts_in_c.source(FLOAT32)}
-    found["counts_sequential.c"] = counts_in_c.sequential_source()
-    for module in modules("ebmdsl/inference/*/kernels/__init__.py"):
-        found |= module.kernel_sources("c", FLOAT32, 3)
+    found = {
+        "products.c": products_source(FLOAT32),
+        "windows.c": convolution_source(FLOAT32),
+        "fused.c": fused_source(FLOAT32),
+        "lookup.c": lookup_source(),
+        "chain.c": chain_source(FLOAT32, row_width(3, FLOAT32)),
+        "higher_order.c": higher_order_source(FLOAT32, tuple_row_width(3, FLOAT32)),
+        "band.c": band_source(),
+        "dense.c": dense_source(FLOAT32),
+        "elimination.c": elimination_source(FLOAT32),
+        "sweeps.c": sweeps_source(FLOAT32, 3),
+        "counts.c": counts_in_c.source(FLOAT32),
+        "counts_sequential.c": counts_in_c.sequential_source(),
+        "lattice.c": lattice_source(FLOAT32),
+        "eisner.c": eisner_source(),
+        "tree.c": tree_source(),
+        "driver.c": driver_source(FLOAT32, "inference/chain/kernels/assembly.h"),
+        "recurrence_driver.c": driver_source(FLOAT32, "inference/generated/assembly.h"),
+        "real_driver.c": driver_source(FLOAT32, "inference/continuous/kernels/assembly.h", chooses_points=True),
+        "graph_driver.c": driver_source(FLOAT32, "inference/graph/kernels/assembly.h"),
+        "dense_driver.c": driver_source(FLOAT32, "inference/dense/kernels/assembly.h"),
+        "widened.c": widened_source(),
+    }
+    found |= {f"{name}.c": specialised(FLOAT32, f"learn/kernels/{name}.h") for name in ("descent", "planes", "fisher")}
     generated = ebmdsl.compile(ROOT / "models/warp.ebm").compilation.fused_sources("recurrence")
     semiring = "#define EBM_SUMS 1\n#define EBM_COUNTS 1\n"
     found["recurrence.c"] = recurrence_source(generated["recurrence_samples.c"], semiring, FLOAT32)
@@ -52,10 +78,17 @@ def cuda_sources(model):
     names = {plan.name, plan.fallback.refined(widths).name} if plan.name == "continuous" else {plan.name}
     has_windows = any(term.reach > 1 for term in engine.program.energy.terms)
     names |= {"graph"} if "dense" in names or ("chain" in names and has_windows) else set()
-    found = array_sources("cuda", engine.dtype, engine.program.schema.has_nets)
-    if "graph" in names and may_have_counts(engine.program.energy.terms):
-        found["counts.cu"] = counts_in_cuda.source(engine.dtype)
-    for name in sorted(names):
-        for module in modules(f"ebmdsl/inference/{name}/kernels/__init__.py"):
-            found |= module.kernel_sources("cuda", engine.dtype, max([1, *widths.values()]))
+    dtype, labels = engine.dtype, max([1, *widths.values()])
+    found = {"products.cu": products_in_cuda.products_source(dtype)}
+    if "chain" in names:
+        found["chains.cu"] = chain_passes.chain_source(dtype)
+    if "continuous" in names:
+        found["band.cu"] = band.cuda_source()
+    if "lattice" in names:
+        found |= lattice.sources(dtype, labels)
+    if "graph" in names:
+        found |= elimination.sources(dtype, labels) | sweeper.sources(dtype, labels)
+        found["factors.cu"] = factor_lists.source()
+        if may_have_counts(engine.program.energy.terms):
+            found["counts.cu"] = counts_in_cuda.source(dtype)
     return found

@@ -160,11 +160,6 @@ _CHOSEN_GRADIENTS = Function(
 )
 
 
-def kernel_sources(dtype: np.dtype[Any]) -> dict[str, str]:
-    """By file name, the C of the optimisers."""
-    return {f"{name}.c": _source(name, dtype) for name in ("descent", "planes", "fisher")}
-
-
 def _source(name: str, dtype: np.dtype[Any]) -> str:
     return specialised(dtype, f"learn/kernels/{name}.h")
 

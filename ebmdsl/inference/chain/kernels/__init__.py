@@ -5,10 +5,7 @@ Each back end's module is imported when it is first asked for, since a run needs
 
 from typing import Any
 
-import numpy as np
-
 from ebmdsl.backends.build import build
-from ebmdsl.backends.c_source import row_width
 from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.chain.kernels.interface import ChainKernels
 from ebmdsl.inference.plan import NativeSolver
@@ -43,17 +40,3 @@ def native_solver(backend: Kernels, labels: int, orders: range, tuples: int, mos
         return [labels, tuples, most_entries, *first, *higher]
 
     return NativeSolver("inference/chain/kernels/assembly.h", settings)
-
-
-def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    """By file name, the CUDA (for "cuda") or else the C that serves variables of at most `labels` values."""
-    if backend == "cuda":
-        from ebmdsl.inference.chain.cuda.chain_passes import chain_source as cuda_source
-
-        return {"chains.cu": cuda_source(dtype)}
-    from ebmdsl.inference.chain.kernels.native import chain_source, higher_order_source, tuple_row_width
-
-    return {
-        "chain.c": chain_source(dtype, row_width(labels, dtype)),
-        "higher_order.c": higher_order_source(dtype, tuple_row_width(labels, dtype)),
-    }

@@ -1,9 +1,5 @@
 """The kernels for banded Hessians, and the choice of NumPy, C or CUDA. All compute in float64."""
 
-from typing import Any
-
-import numpy as np
-
 from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.continuous.kernels.interface import BandKernels
 
@@ -22,14 +18,3 @@ def band_kernels(backend: Kernels) -> BandKernels:
     from ebmdsl.inference.continuous.kernels.reference import ReferenceBandKernels
 
     return ReferenceBandKernels()
-
-
-def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    """By file name, the CUDA (for "cuda") or else the C of the kernels. It is the same for any dtype and size."""
-    if backend == "cuda":
-        from ebmdsl.inference.continuous.cuda.band import cuda_source
-
-        return {"band.cu": cuda_source()}
-    from ebmdsl.inference.continuous.kernels.native import band_source
-
-    return {"band.c": band_source()}

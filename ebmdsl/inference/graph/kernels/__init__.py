@@ -3,10 +3,6 @@
 Each back end's module is imported when it is first asked for, since a run needs only one.
 """
 
-from typing import Any
-
-import numpy as np
-
 from ebmdsl.backends.build import build
 from ebmdsl.backends.interface import Kernels, per_backend
 from ebmdsl.inference.graph.kernels.interface import GraphKernels
@@ -26,16 +22,3 @@ def graph_kernels(backend: Kernels) -> GraphKernels:
     from ebmdsl.inference.graph.kernels.reference import ReferenceGraphKernels
 
     return ReferenceGraphKernels()
-
-
-def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    """By file name, the CUDA (for "cuda") or else the C that serves variables of at most `labels` values."""
-    if backend == "cuda":
-        from ebmdsl.inference.graph.cuda import elimination, factor_lists, sweeper
-
-        return (
-            elimination.sources(dtype, labels) | sweeper.sources(dtype, labels) | {"factors.cu": factor_lists.source()}
-        )
-    from ebmdsl.inference.graph.kernels.native import elimination_source, sweeps_source
-
-    return {"elimination.c": elimination_source(dtype), "sweeps.c": sweeps_source(dtype, labels)}

@@ -1,9 +1,6 @@
 """The kernels for trees whose arcs may cross, and the choice of NumPy or C. The CUDA back end uses its host's."""
 
 import functools
-from typing import Any
-
-import numpy as np
 
 from ebmdsl.inference.arc_factored.trees import TreeKernels
 
@@ -18,10 +15,3 @@ def tree_kernels(backend: str) -> TreeKernels:
     from ebmdsl.inference.tree.kernels.reference import ReferenceTreeKernels
 
     return ReferenceTreeKernels()
-
-
-def kernel_sources(backend: str, dtype: np.dtype[Any], labels: int) -> dict[str, str]:
-    """By file name, the C of the kernels, which is the same for any dtype and size. There is no CUDA."""
-    from ebmdsl.inference.tree.kernels.native import tree_source
-
-    return {} if backend == "cuda" else {"tree.c": tree_source()}
