@@ -76,7 +76,7 @@ def _native_solver(plan: Plan, batch: Batch, loss: Loss | None) -> NativeSolver 
     if batch.kernels.name != "c":
         return None
     is_unlearned = any(field.kind == "label" and field.name not in widths for field in program.schema.discrete)
-    if not (program.order or program.schema.continuous or plan.paths) or is_unlearned or 0 in widths.values():
+    if not (program.schema.with_role("output", "latent") or plan.paths) or is_unlearned or 0 in widths.values():
         return None
     if loss is not None and (loss.drawn or loss.takes_means or ENERGY not in loss.tables):
         return None
