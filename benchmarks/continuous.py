@@ -128,7 +128,7 @@ def small_steps(data, threads):
         pairs = zip(gradients.values(), theirs()[1], strict=True)
         error = max(abs(value - theirs()[0]), *(abs(found - expected.numpy()).max() for found, expected in pairs))
         require(error < 1e-5, agreement := f"losses and gradients within {error:.0e}")
-        yield Row(work, "PyTorch", *side_by_side(theirs, ours, 200), agreement)
+        yield Row(work, "PyTorch", *side_by_side(theirs, ours, 5), agreement)
 
 
 RADIUS = 0.8
