@@ -123,6 +123,12 @@ class DiscreteProblem(Problem):
 
         return self.solver.score(random_state.draw(query, walked))
 
+    def report(self, query: Query, random_state: RandomState) -> Outcome:
+        if query.over == "samples":
+            return super().report(query, random_state)
+        # An estimate, since the bound that training takes may be far off.
+        return self.clip(self.solver.reduce(query.configurations, query.beta), query.configurations, query.beta)
+
     def _walked(self, query: Query, labels: Array | None, random_state: RandomState) -> Array:
         """The query's Gibbs sweeps from the last evaluation's `labels`, or for None from the data's."""
         if labels is None:

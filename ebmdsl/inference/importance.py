@@ -100,6 +100,9 @@ class SampledProblem(DiscreteProblem):
     def has_ceiling(self, query: Query) -> bool:
         return False  # the labels are among the candidates
 
+    def report(self, query: Query, random_state: RandomState) -> Outcome:
+        return self.ask(query, False, random_state)
+
     def clip(self, outcome: Outcome, over: Over, beta: float) -> Outcome:
         return outcome  # bounds on a sum over the candidates say nothing of the whole
 

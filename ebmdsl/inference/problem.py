@@ -101,7 +101,7 @@ class RandomState:
         keys: Any = self._keys
         if not (isinstance(keys, np.ndarray) and keys.shape == numbers.shape and keys.dtype == np.int64):
             keys = random_words(np.random.SeedSequence(self._key_seeds).generate_state(1, np.uint64), numbers)
-        self._keys = keys = np.require(keys, requirements="CAW").view(np.int64)  # type: ignore[assignment]
+        self._keys = keys = np.require(keys, requirements=["C", "A", "W"]).view(np.int64)
         return np.asarray(keys.view(np.uint64))
 
     def state(self, keys: Sequence[Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ The `parts` of a problem are the energy and any costs, each with its multiple. A
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import cast
 
@@ -95,12 +94,6 @@ class DenseProblem(DiscreteProblem):
         arrays = [array if self._scale == 1 else self._scale * array for array in gradient.array_cotangents()]
         listed = self._by_part(gradient.listed_gradients())
         return [(part, found + arrays if part is self._energy else found) for part, found in listed]
-
-    def report(self, query: Query, random_state: RandomState) -> Outcome:
-        if query.beta < math.inf and query.over == "all":
-            # An estimate, since the bound that training takes is far off on a dense graph.
-            return self.clip(self.solver.reduce("all", query.beta), "all", query.beta)
-        return super().report(query, random_state)
 
     def factor_marginals(self, over: Over, beta: float) -> tuple[Outcome, list[tuple[Instances, Array]]]:
         return self.tabulated().factor_marginals(over, beta)

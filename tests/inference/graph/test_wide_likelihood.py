@@ -140,3 +140,11 @@ def test_no_reported_value_leaves_the_bounds(method, is_frustrated):
         energy - model.evaluate(data, "nll(3)")["loss"],
     ):
         assert lower - 1e-4 <= value <= upper + 1e-4
+
+
+def test_a_reported_loss_is_the_estimate_and_not_the_bound_that_trains():
+    data = [{"J": np.random.default_rng(0).normal(0, 0.2, (8, 8, 2)), "s": np.ones((8, 8), int)}]
+    model, exact = (ebmdsl.compile(source=SPINS, inference=Inference(memory=memory)) for memory in (0.05, 500))
+    loss = exact.evaluate(data, "nll()")["loss"]
+    assert model.evaluate(data, "nll()")["loss"] == pytest.approx(loss, abs=0.1)
+    assert model.loss_and_grad(data, "nll()")[0] > loss + 0.5

@@ -27,6 +27,7 @@ _ASCENT = "dual ascent with search"
 _ASCENT_ITERATIONS, _SEARCH_GAP = 100, 10  # the default limit, and how many lie between two searches
 # A bound has stalled once it moves by this share of its whole rise between two searches: for minima, and for the rest.
 _STALLED_RISE, _STALLED_SPREAD = 1e-6, 1e-3
+_LEAST_MEGABYTES = 64  # a small `memory` rules out elimination, and must leave the methods that replace it
 _RERUNS = 8  # for a runner-up, each with another variable made to differ; they fill the SIMD lanes
 _MOST_RERUN_ENTRIES = 1 << 24  # in the energies of the reruns that run together
 
@@ -38,13 +39,18 @@ class Queries:
     options: Inference
     backend: Kernels
 
+    @property
+    def most_entries(self) -> float:
+        """The limit on a sample's messages or diagrams."""
+        return max(self.options.megabytes, _LEAST_MEGABYTES) * 2**20 / LINE_BYTES
+
     def propagate(self, samples: Samples, beta: float) -> Solved:
         """Belief propagation alone."""
         return samples.propagate(propagation_kernel(self.backend), self.options, beta)
 
     def decomposition(self, samples: Samples, sample: int, beta: float) -> Decomposition | None:
         """That of one sample, or None if its diagrams do not fit in memory."""
-        most_edges = int(min(self.options.megabytes * 2**20 / LINE_BYTES, 2**30))
+        most_edges = int(min(self.most_entries, 2**30))
         energies = samples.energies[sample]
         if (diagrams := diagrams_of(samples.graph, energies, most_edges)) is None:
             return None

@@ -17,7 +17,7 @@ import numpy as np
 
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
-from ebmdsl.backends.interface import LINE_BYTES, Array, Over
+from ebmdsl.backends.interface import Array, Over
 from ebmdsl.errors import PlanError
 from ebmdsl.inference.graph import choice, exact, queries
 from ebmdsl.inference.graph.counts import sampling
@@ -82,7 +82,7 @@ class CountSolver(GraphSolver):
     @functools.cached_property
     def _groups(self) -> list[tuple[Group, Samples]]:
         """The groups whose messages fit in memory."""
-        most = self._options.megabytes * 2**20 / LINE_BYTES
+        most = self._queries.most_entries
         groups = [g for g in self._counts.groups or () if np.diff(g.graph.workspace_starts).max(initial=0) <= most]
         found = [(group, Samples(group.graph, self._counts.energies(group, self._tables))) for group in groups]
         return [(group, samples) for group, samples in found if self._has_sums or samples.is_hard_code]

@@ -161,3 +161,11 @@ def test_narrow_samples_stay_exact_beside_wide_ones():
         assert_allclose(energies(found[2:]), energies(query(exact, [samples[0], *samples[::2]])[2:]), atol=1e-5)
     assert (np.diff(model.free_energy_bounds(samples)).ravel() > 0).tolist() == [False, True, False]
     assert [len(each) for each in ebmdsl.compile(source=source, inference="loopy").nbest(samples, 2)] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("memory", [0.02, 0.001])
+def test_a_memory_too_small_for_elimination_still_gives_draws(memory):
+    source = "input w[14] : 5\noutput y[14] : 2\nfactor near: 0.5 * abs(dot(w, y) - 9)\nforbid five: sum(y) != 5"
+    model = ebmdsl.compile(source=source, inference=Inference(memory=memory))
+    (draws,) = model.sample([{"w": 1 + np.arange(14) % 4}], 4)
+    assert [sum(draw["y"]) for draw in draws] == [5] * 4
