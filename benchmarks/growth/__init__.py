@@ -16,9 +16,8 @@ def growth(data, threads):
     for title, job in JOBS.items():
         for axis, (usual, power) in job.axes.items():
             (short, small), (long, large) = in_fresh_process(_costs, title, axis)
-            allowed = f"{FACTOR**power:,}"
-            result = f"{long / short:,.1f} times {duration(short)}, where the algorithm's steps grow {allowed} times"
-            work = f"{title}: {FACTOR * usual:,} {axis} in place of {usual:,}"
+            result = f"{long / short:,.1f} times {duration(short)}, for {FACTOR**power:,} times the steps"
+            work = f"{title}, from {usual:,} to {FACTOR * usual:,} {axis.replace('_', ' ')}"
             yield Finding(work, long, f"{result}; {small:.0f} MB to {large:.0f} MB")
     for title in TOO_LARGE:
         seconds, megabytes, error = in_fresh_process(_refusal, title)

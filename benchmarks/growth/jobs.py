@@ -134,10 +134,10 @@ def spin_glass(spins, neighbours):
     return partial(written(source, ebmdsl.Inference("anneal")).predict, data, arrays=True)
 
 
-@job("Twenty iterations on a code", frames=(32, 1), bits=(1200, 1), bits_a_check=(6, 1))
-def code(frames, bits, bits_a_check):
-    members = np.concatenate([RANDOM.permutation(bits) for _ in range(3)])
-    checks = scipy.sparse.csr_matrix((np.ones(len(members)), (np.arange(len(members)) // bits_a_check, members)))
+@job("Twenty iterations on a code", frames=(32, 1), bits=(1200, 1), checks_on_a_bit=(3, 1))
+def code(frames, bits, checks_on_a_bit):
+    members = np.concatenate([RANDOM.permutation(bits) for _ in range(checks_on_a_bit)])
+    checks = scipy.sparse.csr_matrix((np.ones(len(members)), (np.arange(len(members)) // 6, members)))
     model = bundled("parity_code", ebmdsl.Inference("loopy", 20, polish=False), checks=checks)
     return partial(model.predict, {"evidence": normal(frames, bits)}, arrays=True)
 
