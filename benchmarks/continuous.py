@@ -109,7 +109,8 @@ loss energy_loss()
 def small_steps(data, threads):
     import torch
 
-    torch.set_num_threads(threads)
+    if threads:
+        torch.set_num_threads(threads)
     samples = {name: np.float32(rows) for name, rows in on_parabola(32, 0).items()}
     for work, source in REGRESSORS.items():
         model = ebmdsl.compile(source=source, threads=threads)
