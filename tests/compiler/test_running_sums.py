@@ -116,3 +116,12 @@ def test_differences_agree_with_the_sums_as_written(generated):
     assert_allclose([value, gradient["w"]], [expected, slopes["w"]], rtol=1e-6)
     model.engine.plan.listed_problem, data[1]["x"][7] = listed, 0  # the difference is then inf - inf
     assert_allclose(model.free_energy(data), reference.free_energy(data))
+
+
+@pytest.mark.parametrize(("first", "outliers"), [(3, [1e30]), (38, [1e15]), (0, 10.0 ** np.arange(30, 0, -1))])
+def test_a_vast_summand_does_not_swamp_later_segments(generated, first, outliers):
+    source = SEGMENTS.format("sum(x[s:t])").replace("  arc", "  arc t-1\n  arc")  # so a path can avoid any summand
+    x = np.random.default_rng(0).normal(size=40)
+    x[first : first + len(outliers)] = outliers
+    data = [{"x": x, "kind": np.zeros(40, int)}]
+    assert_allclose(*(ebmdsl.compile(source=source, backend=each).free_energy(data) for each in ("c", "numpy")))

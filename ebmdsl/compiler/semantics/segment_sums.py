@@ -2,11 +2,13 @@
 
 As written, `sum(x[u] for u in T if s <= u < t)` takes a table over s and t, and cubic time. As a difference it takes
 two tables over one index (see running_sums.py), which the recurrence reads. Such a model computes in float64, since
-the subtraction loses digits. Where it gives NaN, as after an infinite summand, the listed arcs keep the written sum.
+the subtraction loses digits. It gives NaN after a summand that is infinite, or so large that later ones would be lost.
+The listed arcs then take over, and they keep the written sum.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 from ebmdsl.compiler.operations import Op
@@ -19,6 +21,7 @@ from ebmdsl.compiler.semantics.range_checks import without_proven_checks
 from ebmdsl.compiler.semantics.running_sums import summed_range
 
 _LONGEST_AS_WRITTEN = 64  # segments that are never longer do not repay float64
+_LARGEST_RATIO = 2.0**40  # of a running sum to its next summand, which then keeps about four digits
 
 
 def with_differences(rules: Rules) -> Rules:
@@ -66,7 +69,16 @@ def _difference(facts: Sequence[Expr], total: Expr) -> Expr | None:
     summand = ex.choose(
         ex.apply(Op.LESS_EQUAL, ex.const(int(first)), ex.index(index)), _guarded(summand), ex.const(0.0)
     )
+    summand = _unless_swamped(index, summand)
     return ex.apply(Op.SUBTRACT, *(ex.reduce(Op.SUM, index, summand, end) for end in (stop, start)))
+
+
+def _unless_swamped(index: Index, summand: Expr) -> Expr:
+    """The summand, but NaN where the sum of the earlier ones dwarfs both it and 1."""
+    earlier = index.fresh()
+    before = ex.reduce(Op.SUM, earlier, ex.substitute(summand, {index: ex.index(earlier)}), ex.index(index))
+    limit = ex.product([ex.const(_LARGEST_RATIO), ex.apply(Op.ADD, ex.apply(Op.ABS, summand), ex.const(1.0))])
+    return ex.choose(ex.apply(Op.LESS, limit, ex.apply(Op.ABS, before)), ex.const(math.nan), summand)
 
 
 def _moves(index: Index) -> bool:
