@@ -175,14 +175,18 @@ def survives_interrupts(action):
     action()  # later runs find the same plans and stages in place
     interrupter.looks = 0
     first, stops = action(), sorted({1 + interrupter.looks * n // 3 for n in range(3) if interrupter.looks})
+    count = 0
     for interrupter.stop_at in stops:
         interrupter.looks = 0
-        with contextlib.suppress(KeyboardInterrupt):
+        try:
             action()
-            raise AssertionError("an interrupt was lost")
+        except KeyboardInterrupt:
+            count += 1
+        else:  # a kernel's count of work carries over from call to call, so a run may have fewer looks than the first
+            assert interrupter.looks < interrupter.stop_at, "an interrupt was lost"
     interrupter.stop_at = None
     assert_equal(action(), first)
-    return len(stops)
+    return count
 
 
 def compiled(source, labels=None, threads=1, **options):
