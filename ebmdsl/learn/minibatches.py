@@ -6,7 +6,7 @@ function that each process runs on its shards. A *point* holds the parameters' v
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from ebmdsl.errors import NumericError
 from ebmdsl.inference.plan import Plan
 from ebmdsl.learn.corpus import Corpus, Job, Result, Samples
 from ebmdsl.learn.penalty import Penalty
-from ebmdsl.learn.state import Resumable, State, like, require
+from ebmdsl.learn.state import Resumable, State, require
 from ebmdsl.program.program import Loss, Query
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.device_memory import retry_on_oom
@@ -67,6 +67,23 @@ class Minibatches:
             if state and isinstance(part := self[number], SamplesWithRandomState):
                 part.restore(state)
 
+    def copy_chains_to(self, arrays: Sequence[Array]) -> None:
+        """Fills `GradientOracle.chains` with those that the minibatches have."""
+        for part, samples in self._with_random_state():
+            for array, own in zip(arrays, part.chains(), strict=True):
+                if own is not None:
+                    array.reshape(self._corpus.count, -1)[samples] = own.reshape(len(samples), -1)
+
+    def take_chains(self, arrays: Sequence[Array]) -> None:
+        """The reverse of `copy_chains_to`."""
+        for part, samples in self._with_random_state():
+            part.set_chains([array.reshape(self._corpus.count, -1)[samples].reshape(-1) for array in arrays])
+
+    def _with_random_state(self) -> Iterator[tuple["SamplesWithRandomState", Array]]:
+        for number, samples in enumerate(np.split(self.samples, self.starts[1:-1])):
+            if isinstance(part := self[number], SamplesWithRandomState):
+                yield part, samples
+
     def __len__(self) -> int:
         return len(self.starts) - 1
 
@@ -103,8 +120,30 @@ class SamplesWithRandomState(Samples, Resumable):
     def restore(self, state: State) -> None:
         self._random_states = state
         if state:
-            # An empty job loads the states, so that a damaged one is reported now.
-            self.run_job(_nothing)
+            # The blocks may now be cut elsewhere. The job also loads the states, so a damaged one is reported now.
+            self.set_chains(self.chains())
+
+    def chains(self) -> list[Array | None]:
+        """All samples' `RandomState.keys`, and then the labels of each persistent query's chains, end to end.
+
+        An entry is None unless every block has it as one array.
+        """
+        by_block = [
+            [state.get("keys"), *(state["carried"][n] for n in _persistent(self._queries))]
+            for state in self._random_states.values()
+        ]
+        return [
+            np.concatenate(parts) if all(getattr(part, "ndim", 0) == 1 for part in parts) else None
+            for parts in zip(*by_block, strict=True)
+        ] or [None] * (1 + len(_persistent(self._queries)))
+
+    def set_chains(self, chains: Sequence[Array | None]) -> None:
+        """Takes back the result of `chains`."""
+        self.run_job(functools.partial(_cut_chains, self._queries, chains))
+
+
+def _persistent(queries: Sequence[Query]) -> list[int]:
+    return [number for number, query in enumerate(queries) if query.persistent]
 
 
 def _with_random_states(
@@ -123,8 +162,24 @@ def _with_random_states(
     return result, {key: block.random_state.state(queries) for key, block in blocks().items()}
 
 
-def _nothing(shards: Iterable[Prepared], threads: int) -> None:
-    pass
+def _cut_chains(
+    queries: Sequence[Query], chains: Sequence[Array | None], shards: Iterable[Prepared], threads: int
+) -> None:
+    """A job that gives each block its part of each of the `chains`, unless other processes hold some of the samples."""
+    blocks, (keys, *labels) = [block for shard in shards for block in shard.blocks], chains
+    states = [block.random_state.state(queries) for block in blocks]
+
+    def parts(array: Array | None, size_of: Callable[[Block], int]) -> Iterator[tuple[State, Array]]:
+        if array is not None and (starts := ops.starts(np.array(list(map(size_of, blocks)), int)))[-1] == len(array):
+            yield from zip(states, np.split(array, starts[1:-1]), strict=True)
+
+    for state, part in parts(keys, lambda block: block.batch.count):
+        state["keys"] = part
+    for number, array in zip(_persistent(queries), labels, strict=True):
+        for state, part in parts(array, lambda block: block.layout.size):
+            state["carried"][number] = part
+    for block, state in zip(blocks, states, strict=True):
+        block.random_state.restore(queries, state)
 
 
 def free_indices(point: ParameterValues, frozen: Sequence[str]) -> Indices:
@@ -150,7 +205,7 @@ def native_data_of(
     )
 
 
-class GradientOracle(Resumable):
+class GradientOracle:
     """Gives a minibatch's loss and gradient at `point`, a copy of `start` that the optimiser changes in place.
 
     Args:
@@ -177,19 +232,11 @@ class GradientOracle(Resumable):
         self._decay = None if is_sparse or penalty is None or penalty.l2 is None else 2 * penalty.l2
         self.native = open_oracle(*native_data, objective.loss, start, self.point.flat) if native_data else None
 
-    def state(self) -> State:
-        """The random state of the steps in C."""
-        return {"carried": [array.view(f"i{array.itemsize}") for array in self._carried]}
-
-    def restore(self, state: State) -> None:
-        # A run may resume on a back end that takes the other path, whose Markov chains then start anew.
-        if state["carried"] and self._carried:
-            for array, stored in zip(self.state()["carried"], state["carried"], strict=True):
-                array[:] = like(array, stored)
-
     @property
-    def _carried(self) -> Sequence[Array]:
-        return self.native.route.carried if self.native and self.native.route else ()
+    def chains(self) -> list[Array]:
+        """Views of the random state of the steps in C, if they have any: `SamplesWithRandomState.chains` of all."""
+        carried = self.native.route.carried if self.native and self.native.route else ()
+        return [array.view(f"i{array.itemsize}") for array in carried]
 
     def after_native_steps(self) -> None:
         """Must follow each run of steps in C, which have changed `point` and may have been approximate."""

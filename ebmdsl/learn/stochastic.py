@@ -330,13 +330,20 @@ class Epochs(Resumable):
         self.rate = rate
 
     def state(self) -> State:
-        return super().state() | {"chances": self._descent.minibatches.state(), "oracle": self._descent.oracle.state()}
+        return super().state() | {"chances": self._descent.minibatches.state(), "chains": self._descent.oracle.chains}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._descent.minibatches.restore(state["chances"])
-        if "oracle" in state:
-            self._descent.oracle.restore(state["oracle"])
+        minibatches, in_c, stored = self._descent.minibatches, self._descent.oracle.chains, state.get("chains")
+        minibatches.restore(state["chances"])
+        # The run may have taken its steps in Python and now take them in C, or the reverse.
+        if in_c and stored:
+            for array, values in zip(in_c, stored, strict=True):
+                array[:] = like(array, values)
+        elif in_c:
+            minibatches.copy_chains_to(in_c)
+        elif stored:
+            minibatches.take_chains(stored)
 
     def result(self) -> Array:
         """The point, or averaged point, after the epochs so far."""

@@ -9,6 +9,7 @@ from ebmdsl import Inference
 from ebmdsl.inference.dense.problem import DenseProblem
 from ebmdsl.learn import checkpoint
 from ebmdsl.learn.minibatches import GradientOracle
+from ebmdsl.runtime import blocking
 from tests.support.dense import LAYERED, LOSS, compile_as, counting_as_large, layered_samples
 from tests.support.enumeration import randomise
 from tests.support.training import assert_resumes
@@ -108,6 +109,23 @@ def test_persistent_chains_in_c_resume_exactly(monkeypatch, tmp_path):
     monkeypatch.setattr(checkpoint.Checkpoint, "is_due", True)
     monkeypatch.setattr(GradientOracle, "gradient", None)
     assert_resumes(RBM, BITS, {"epochs": 5, "batch_size": 17}, tmp_path / "run.safetensors", dtype="float64")
+
+
+@pytest.mark.parametrize(("before", "after"), [("numpy", "c"), ("c", "numpy"), ("numpy", "numpy")])
+def test_chains_go_on_under_another_back_end_or_other_blocks(monkeypatch, tmp_path, before, after):
+    def trained(backend, **options):
+        model = compile_as("dense", RBM, dtype="float64", backend=backend, threads=1)
+        model.fit(BITS, epochs=4, batch_size=17, **options)
+        return model.params["W"]
+
+    path = tmp_path / "run.safetensors"
+    with monkeypatch.context() as patch:
+        patch.setattr(blocking, "_BLOCK_BYTES", 1)
+        patch.setattr(blocking, "_LARGEST_BLOCK_BYTES", 1)
+        stopped = trained(before, checkpoint=path, callback=lambda record: record["epoch"] == 2)
+    expected = trained("numpy")
+    assert not np.allclose(stopped, expected)
+    assert_allclose(trained(after, checkpoint=path, resume=True), expected, rtol=1e-6)
 
 
 def test_faults_get_the_usual_errors():
