@@ -252,7 +252,7 @@ class Store:
         """Read a shard from the spill and cut it into blocks. `briefly`: it will not be kept, so may be mapped."""
         data, outputs = self._spill.get(entry.slot, briefly)
         plan, batch = self.engine.plan, dataclasses.replace(shard_list.batch, data=data)
-        if entry.cuts is None or entry.empty_batch is None:
+        if entry.cuts is None or entry.empty_batch is None or plan.runs(batch):  # runs have plans of their own
             blocks = (step_blocks if shard_list.is_for_steps else split_into_blocks)(plan, batch, self.engine.threads)
             entry.cuts = list(itertools.accumulate((block.batch.count for block in blocks), initial=0))
             entry.empty_batch = dataclasses.replace(blocks[0].batch, data=shard_list.batch.data)

@@ -15,6 +15,8 @@ import pytest
 import ebmdsl
 from ebmdsl.data.formats.conll import Tokens
 from ebmdsl.distributed import shards, spill, store
+from ebmdsl.inference.dense import by_sizes
+from ebmdsl.runtime.objective import Objective
 from tests.support.commands import run_ebmdsl
 from tests.support.corpora import as_columns, assert_trained_alike, compiled, sentences, write_shards
 
@@ -95,6 +97,23 @@ def test_persistent_chains_outlive_their_shard_and_a_pause(tmp_path):
             resuming = {"checkpoint": tmp_path / "c", "resume": not stops, "callback": lambda _, stops=stops: stops}
             again.fit(again.stream(folder, keep=0), **fit, **resuming)
     assert_trained_alike(again, theirs)
+
+
+def test_large_samples_keep_their_matrices_when_a_shard_is_read_again(tmp_path, monkeypatch):
+    plans, add_up = set(), Objective.add_up
+
+    def recording(self, shards, *others):
+        shards = list(shards)
+        plans.update(block.plan.name for blocks in shards for block in blocks)
+        return add_up(self, shards, *others)
+
+    monkeypatch.setattr(by_sizes, "FEWEST_ENTRIES", 1)
+    monkeypatch.setattr(Objective, "add_up", recording)
+    samples = [{"s": bits} for bits in np.random.default_rng(0).integers(2, size=(6, 4)).tolist()]
+    source = "size N\noutput s[N] : 2\nparam w\nfactor f for i in N, j in i: w * s[i] * s[j]\nloss pseudo_likelihood()"
+    model = ebmdsl.compile(source=source, backend="numpy")
+    model.fit(model.stream(write_shards(tmp_path, samples, ".jsonl"), keep=0), epochs=20)
+    assert plans == {"dense"}
 
 
 def test_a_run_resumes_however_its_data_is_held_but_not_on_other_data(folder, tmp_path):
