@@ -67,7 +67,7 @@ int ebm_reweight(Sweeper *s, const int8_t *active) {
   RETURN_IF_ARENA_FAILS;
   s->appearances = ALLOC(&s->arena, real, s->graphs.factor_starts[s->graphs.samples]);
   EACH_ACTIVE reweight(s, sample);
-  return EBM_OK;
+  return STATUS;
 }
 
 static void start_messages(Sweeper *s) {
@@ -106,7 +106,7 @@ int ebm_propagate(Sweeper *s, const int8_t *active, double beta, double damping,
   unsigned before = flush_subnormals();
   EACH_ACTIVE changes[sample] = propagate(s, sample, (Propagation){beta, damping, units[sample], is_parallel});
   restore_subnormals(before);
-  return EBM_OK;
+  return STATUS;
 }
 
 /* One backward sweep of belief propagation, which on a tree collects all messages at the root. */
@@ -114,24 +114,24 @@ int ebm_collect(Sweeper *s, const int8_t *active, double beta) {
   unsigned before = flush_subnormals();
   EACH_ACTIVE sweep_in_waves(s, sample, visit_to_propagate, &(Propagation){beta, 0, 1, 0}, BACKWARD, 0);
   restore_subnormals(before);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_bethe(Sweeper *s, const int8_t *active, double beta, double *values) {
   EACH_ACTIVE values[sample] = bethe_free_energy(s, sample, beta);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_add_beliefs(Sweeper *s, const int8_t *active, double beta, const double *weights, const Gradient *gradient) {
   unsigned before = flush_subnormals();
   EACH_ACTIVE add_beliefs(s, sample, beta, weights[sample], gradient);
   restore_subnormals(before);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_beliefs(Sweeper *s, const int8_t *active, double *energies) {
   EACH_ACTIVE EACH_VARIABLE(v) add_unary_marginals(s, v, &s->beliefs[v], 1, &(Gradient){.energies = energies});
-  return EBM_OK;
+  return STATUS;
 }
 
 /* Starts from the given labels, or without them uniformly over the values whose unary energy is finite. */
@@ -144,14 +144,14 @@ int ebm_start_mean_field(Sweeper *s, const int8_t *active, const int32_t *labels
     if (labels) fill_row(&row, INF), row.at[labels[s->original[v]]] = 0;
     row_softmax(&s->beliefs[v], &row, 1, 1);
   }
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_mean_field(Sweeper *s, const int8_t *active, double beta, double damping, double *changes) {
   unsigned before = flush_subnormals();
   EACH_ACTIVE changes[sample] = mean_field_sweep(s, sample, beta, damping);
   restore_subnormals(before);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_run_mean_field(Sweeper *s, const int8_t *active, double beta, const Effort *effort, int8_t *converged) {
@@ -162,12 +162,12 @@ int ebm_run_mean_field(Sweeper *s, const int8_t *active, double beta, const Effo
 
 int ebm_mean_field_value(Sweeper *s, const int8_t *active, double beta, double *values) {
   EACH_ACTIVE values[sample] = mean_field_free_energy(s, sample, beta);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_add_mean_field(Sweeper *s, const int8_t *active, const double *weights, const Gradient *gradient) {
   EACH_ACTIVE add_mean_field(s, sample, weights[sample], gradient);
-  return EBM_OK;
+  return STATUS;
 }
 
 /* One iteration of TRW-S, which raises each sample's lower bound. */
@@ -177,7 +177,7 @@ int ebm_tighten(Sweeper *s, const int8_t *active, Bound *bounds) {
   unsigned before = flush_subnormals();
   EACH_ACTIVE bounds[sample] = tighten(s, sample, s->smooth.band, NULL);
   restore_subnormals(before);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_run_trws(Sweeper *s, const int8_t *active, const Effort *effort, const Incumbents *best) {
@@ -199,17 +199,17 @@ int ebm_bound_min_marginals(Sweeper *s, const int8_t *active, int64_t iterations
     tighten(s, sample, 0, &(ValueBounds){last.bound - 2 * last.rounding, bounds});
   }
   restore_subnormals(before);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_decode(Sweeper *s, const int8_t *active, int32_t *labels) {
   EACH_ACTIVE decode(s, sample), write_labels(s, sample, labels);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_descend(Sweeper *s, const int8_t *active, int32_t *labels) {
   EACH_ACTIVE read_labels(s, sample, labels), descend(s, sample), write_labels(s, sample, labels);
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, int64_t beta_step, const double *penalties,
@@ -221,7 +221,7 @@ int ebm_gibbs(Sweeper *s, const int8_t *active, const double *betas, int64_t bet
     gibbs_sweeps(s, sample, betas + sample, beta_step, draws, first_sweep, sweeps, changes);
     write_labels(s, sample, labels);
   }
-  return EBM_OK;
+  return STATUS;
 }
 
 int ebm_run_annealing(Sweeper *s, const int8_t *active, const Effort *effort, const Incumbents *best) {
@@ -236,7 +236,7 @@ int ebm_satisfy(Sweeper *s, const int8_t *active, int64_t effort, int32_t *label
   RETURN_IF_ARENA_FAILS;
   EACH_ACTIVE
     read_labels(s, sample, labels), outcomes[sample] = satisfy(s, sample, effort), write_labels(s, sample, labels);
-  return EBM_OK;
+  return STATUS;
 }
 
 #endif
