@@ -115,6 +115,13 @@ def test_limits_name_their_cause(rule, inference, message):
         model.predict([{"T": 2000}])
 
 
+def test_a_refusal_of_single_moves_names_methods_that_serve_the_sum():
+    source = "output y[40] : 2\nfactor f: abs(sum(y) - 3)"
+    with pytest.raises(ebmdsl.PlanError, match=r"for minima and marginals, loopy$"):
+        ebmdsl.compile(source=source, inference="gibbs").marginals([{}])
+    assert ebmdsl.compile(source=source, inference="loopy").marginals([{}])[0].exact
+
+
 @pytest.mark.parametrize(
     ("body", "warns"),
     [

@@ -135,9 +135,7 @@ class Task:
         """Raises a PlanError if running totals would block a method that changes one variable at a time."""
         blocked = chosen & self.structure.any_in_sample(self.is_running_total)
         problem = f"{method} changes one variable at a time, which a factor over a long sum of variables blocks"
-        hint = (
-            "use exact inference, with more memory if it needs that; loopy and trws serve it too, and so does `sample`"
-        )
+        hint = "use exact inference, with more memory if it needs that; or, for minima and marginals, loopy"
         self.refuse(blocked, problem, hint)
 
     def refuse(self, samples: Array, problem: str, hint: str) -> None:

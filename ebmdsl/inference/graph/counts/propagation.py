@@ -32,9 +32,7 @@ class Solved:
 
     outcome: Outcome
     masses: Callable[[bool], Array]
-    beliefs: Array | None = (
-        None  # where messages were passed: for each value of each variable, as `Propagated` has them
-    )
+    beliefs: Array | None = None  # as `Propagated` has them, if messages were passed
 
 
 @dataclass(frozen=True, eq=False)
