@@ -127,10 +127,17 @@ class Exactness:
         )
 
     def __str__(self) -> str:
+        return self._text(f"{self.approximate} of {self.samples} samples")
+
+    def so_far(self) -> str:
+        """The text for work that goes on, such as training, of whose samples only some have been counted."""
+        return self._text(f"at least {self.approximate} of its samples")
+
+    def _text(self, count: str) -> str:
         text = f"approximate, by {' and '.join(sorted(self.methods))}"
         if self.error:
             text += f" with a standard error of {'' if self.samples == 1 else 'up to '}{self.error:.2g}"
         if self.samples == 1:
             return text + (", and not known to have converged" if self.unconverged else "")
-        text += f", for {self.approximate} of {self.samples} samples"
+        text += f", for {count}"
         return text + (f" ({self.unconverged} not known to have converged)" if self.unconverged else "")

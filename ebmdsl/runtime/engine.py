@@ -353,7 +353,7 @@ class Engine:
         def warn_once(exactness: Exactness) -> None:
             if (loss.text, "approximate") not in self._warned_losses:
                 self._warned_losses.add((loss.text, "approximate"))
-                warn(f"the loss {loss.text} is {exactness}")
+                warn(f"the loss {loss.text} is {exactness.so_far()}")
             if exactness.beaten and (loss.text, "beaten") not in self._warned_losses:
                 self._warned_losses.add((loss.text, "beaten"))
                 warn(

@@ -90,7 +90,7 @@ def test_queries(monkeypatch, samples, clamp, method):
 def test_an_approximate_loss_says_so():
     model = compile_as("dense", LAYERED, dtype="float64", inference=Inference("mean_field", memory=1e-9, iterations=1))
     randomise(model)
-    with pytest.warns(ebmdsl.EbmWarning, match="by mean field and .*annealing.*, for 35 of 35 samples .35 not known"):
+    with pytest.warns(ebmdsl.EbmWarning, match="by mean field and .*annealing.*least 35 of its samples .35 not known"):
         model.loss_and_grad(SAMPLES, LOSS)
 
 

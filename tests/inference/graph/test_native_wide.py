@@ -117,6 +117,7 @@ def test_steps_in_c_warn_of_an_approximation():
     with pytest.warns(ebmdsl.EbmWarning) as caught:
         native.fit(grids(), optimizer="sgd", learning_rate=0.01, epochs=2, batch_size=1)
     assert any("is approximate, by" in str(each.message) for each in caught)
+    assert not any(" of 5 samples" in str(each.message) for each in caught)  # one step has not seen them all
 
 
 @pytest.mark.parametrize(("batch_size", "stays_in_c"), [(1, True), (4, False)])
