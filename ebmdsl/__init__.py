@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from ebmdsl.distributed.shards import Shards
     from ebmdsl.inference.answers import Answer
     from ebmdsl.inference.arcs import Arcs
-    from ebmdsl.inference.options import Inference
     from ebmdsl.inference.result_arrays import ResultArrays
     from ebmdsl.model import Model, compile, load
     from ebmdsl.network import Network, Solution, load_network
+    from ebmdsl.program.options import Inference
     from ebmdsl.runtime.fingerprint import fingerprint
 
 __version__ = "0.1.0"

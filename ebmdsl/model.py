@@ -36,8 +36,8 @@ from ebmdsl.errors import (
 )
 from ebmdsl.inference.answers import Answer
 from ebmdsl.inference.latents import LatentPlan
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.result_arrays import ResultArrays
+from ebmdsl.program.options import Inference
 from ebmdsl.runtime import trained_file
 from ebmdsl.runtime.arguments import valid_beta, valid_integer
 from ebmdsl.runtime.compiled import CompiledModel

@@ -30,8 +30,8 @@ from ebmdsl.inference.graph.standard_tasks import TASKS, Result, solve
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.graph.wiring import Group, Wiring
 from ebmdsl.inference.layout import Table
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.stencils import Listing
+from ebmdsl.program.options import Inference
 from ebmdsl.runtime.arguments import real_type, thread_count
 from ebmdsl.runtime.device_memory import methods_report_full_memory, reports_full_memory
 

@@ -10,8 +10,8 @@ from typing import Annotated
 from ebmdsl.cli.signature import Argument, Option, flag, one_of
 from ebmdsl.data.formats.reading import TABLE_ORDERS
 from ebmdsl.errors import UsageError
-from ebmdsl.inference.options import METHODS, SCHEDULES, Inference
 from ebmdsl.model import Model
+from ebmdsl.program.options import METHODS, SCHEDULES, Inference
 from ebmdsl.program.schema import Field, Label
 
 AnyModel = Annotated[Path, Argument("MODEL", "An .ebm file, or a trained file.")]

@@ -19,8 +19,8 @@ from ebmdsl.draw import render as diagrams
 from ebmdsl.draw.names import HIDEABLE
 from ebmdsl.draw.notation import THEMES
 from ebmdsl.errors import Source, UsageError
-from ebmdsl.inference.options import Inference
 from ebmdsl.model import Model
+from ebmdsl.program.options import Inference
 
 _Pairs = list[str] | None
 

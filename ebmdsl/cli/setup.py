@@ -11,8 +11,8 @@ import ebmdsl
 from ebmdsl.cli import options
 from ebmdsl.errors import Source, fault, warn
 from ebmdsl.files import is_trained, read_bytes
-from ebmdsl.inference.options import Inference
 from ebmdsl.model import Model, read_source
+from ebmdsl.program.options import Inference
 from ebmdsl.runtime.trained_file import TrainedFile
 
 

@@ -24,7 +24,7 @@ from ebmdsl.data.sparse_matrix import SparseMatrix
 from ebmdsl.data.text import TEXT_OPERATIONS, UNSEEN, TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, NumericError
-from ebmdsl.inference.options import Inference
+from ebmdsl.program.options import Inference
 
 # The most entries of an array in one slice of `in_pieces`: on the host it fits in cache, on a GPU it is worth a launch.
 _PIECE_ENTRIES, _DEVICE_PIECE_ENTRIES = 1 << 17, 1 << 26

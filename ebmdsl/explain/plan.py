@@ -24,9 +24,9 @@ from ebmdsl.explain.generated import describe_generated
 from ebmdsl.inference.describe import PlanText, describe, describe_device
 from ebmdsl.inference.latents import LatentPlan, plan_latents
 from ebmdsl.inference.layout import known_widths
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.probes import ASSUMED_LABELS, ProbeBatch, Probes
 from ebmdsl.inference.synthetic import synthetic_labels, synthetic_sample
+from ebmdsl.program.options import Inference
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.parameters import Parameters

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Inference
 
 NAME = "annealed importance sampling"
 _SWEEPS, _CHAINS = 1000, 32  # the defaults of the options `iterations` and `draws`

@@ -23,10 +23,10 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.inference import diagnostics
 from ebmdsl.inference.answers import most_outputs, require_answers_fit
 from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table, Widths
-from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache, Conditionals, Problem, RandomState, Solver, without_error
 from ebmdsl.inference.tables import Cotangents, Evaluated, unshared
+from ebmdsl.program.options import Side
 from ebmdsl.program.program import Query, Tables
 
 

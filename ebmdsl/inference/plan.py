@@ -24,12 +24,12 @@ if TYPE_CHECKING:
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.derived import Derived
     from ebmdsl.inference.layout import Layout, Widths
-    from ebmdsl.inference.options import Inference
     from ebmdsl.inference.outcome import Exactness, Outcome
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache, Candidates, Problem, RandomState
     from ebmdsl.inference.report import Report
     from ebmdsl.inference.tables import Parts, Pointwise
+    from ebmdsl.program.options import Inference
     from ebmdsl.program.program import Program, Query, Stage, Tables
     from ebmdsl.program.schema import Field
 

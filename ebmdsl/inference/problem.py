@@ -19,9 +19,9 @@ from ebmdsl.backends.interface import Array, Over
 from ebmdsl.backends.semiring import random_words
 from ebmdsl.errors import ImpossibleError, NumericError, UsageError
 from ebmdsl.inference.layout import FactorTables, Instances, Layout
-from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.tables import Evaluated
+from ebmdsl.program.options import NEAR_ZERO_BETA
 from ebmdsl.program.program import Query
 
 if TYPE_CHECKING:

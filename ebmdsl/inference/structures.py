@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ebmdsl.compiler.semantics.graph import Graph
-    from ebmdsl.inference.options import Inference
     from ebmdsl.inference.plan import Plan
     from ebmdsl.inference.recognition import Recognition
+    from ebmdsl.program.options import Inference
     from ebmdsl.program.program import Program
 
 # The most specific come first. The last covers any graph of discrete variables.

@@ -29,10 +29,10 @@ from ebmdsl.errors import DataError, UsageError, warn
 from ebmdsl.inference.answers import Answer, Marginals, answers, marginals_by_name, ranked, require_answers_fit
 from ebmdsl.inference.latents import valid_way
 from ebmdsl.inference.layout import Layout
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.result_arrays import ResultArrays, answer_arrays, joined, marginal_arrays, no_results, picked
+from ebmdsl.program.options import Inference
 from ebmdsl.program.program import Program
 from ebmdsl.program.schema import Label
 from ebmdsl.runtime.arguments import at_least, valid_beta, valid_integer

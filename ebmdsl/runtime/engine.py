@@ -27,10 +27,10 @@ from ebmdsl.data.text import TextPool
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.errors import DataError, DeclinedError, Source, UsageError, fault, unknown_choice, warn
 from ebmdsl.inference.latents import LatentPlan, valid_way
-from ebmdsl.inference.options import EXACT_FIRST, Inference
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.problem import Problem
 from ebmdsl.inference.structures import choose_plan
+from ebmdsl.program.options import EXACT_FIRST, Inference
 from ebmdsl.program.program import Loss, Program
 from ebmdsl.program.schema import Label
 from ebmdsl.runtime import trained_file

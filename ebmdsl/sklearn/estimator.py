@@ -24,8 +24,8 @@ from ebmdsl.data.columns import LabelIndex
 from ebmdsl.data.dataset import Dataset
 from ebmdsl.errors import DataError, EbmError, ModelError, Source, UsageError, unknown_choice, warn
 from ebmdsl.inference.answers import Answer
-from ebmdsl.inference.options import Inference
 from ebmdsl.model import Model, read_source
+from ebmdsl.program.options import Inference
 from ebmdsl.program.schema import Field, Label, Schema
 from ebmdsl.sklearn import classes, samples, scores, tables
 from ebmdsl.sklearn.sizing import size_constants

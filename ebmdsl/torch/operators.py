@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from ebmdsl.inference.options import Inference
 from ebmdsl.model import from_bytes
+from ebmdsl.program.options import Inference
 from ebmdsl.torch import functions, queries
 from ebmdsl.torch.arrays import torch_type
 from ebmdsl.torch.call import OBJECTIVES, Call

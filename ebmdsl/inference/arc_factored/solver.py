@@ -21,8 +21,8 @@ from ebmdsl.inference.arc_factored.labels import LabelSums, best_labels
 from ebmdsl.inference.arc_factored.partition import Configuration, Partition, next_best
 from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.layout import Table
-from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Side
 
 
 class _Gradient:

@@ -32,10 +32,10 @@ if TYPE_CHECKING:
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.discrete import DiscreteSolver
     from ebmdsl.inference.layout import FactorTables, Widths
-    from ebmdsl.inference.options import Inference
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache
     from ebmdsl.inference.report import Report
+    from ebmdsl.program.options import Inference
     from ebmdsl.program.program import Tables
 
 _WINDOWS_SCALE = 8

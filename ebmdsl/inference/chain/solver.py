@@ -24,8 +24,8 @@ from ebmdsl.inference.chain.kernels import chain_kernels
 from ebmdsl.inference.chain.kernels.interface import Chains
 from ebmdsl.inference.discrete import DiscreteSolver
 from ebmdsl.inference.layout import Table
-from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Side
 
 
 class ChainSolver(DiscreteSolver):

@@ -13,9 +13,9 @@ from ebmdsl.inference.continuous.banded import WIDEST_BAND
 from ebmdsl.inference.continuous.choice import closed_form_of
 from ebmdsl.inference.continuous.gaussian import largest_error_for_two_steps
 from ebmdsl.inference.continuous.norms import log_volume
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.plan import NativeSolver
 from ebmdsl.program.native import CFunction, c_form
+from ebmdsl.program.options import Inference
 from ebmdsl.program.program import ClosedForm, Program, Tables
 from ebmdsl.program.schema import Field
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.options import FOR_REALS
+from ebmdsl.program.options import FOR_REALS
 from ebmdsl.program.program import ClosedForm, Kinks, Tables
 
 USUAL_GRID_DIMENSIONS, MOST_GRID_DIMENSIONS = 2, 3  # the most that get a grid: by default, and if the user asks for one

@@ -31,10 +31,10 @@ from ebmdsl.inference.continuous.space import Streams
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.inference.discrete import DiscreteProblem
 from ebmdsl.inference.layout import Instances, Layout, Table
-from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.structures import SPECIALISED
 from ebmdsl.inference.tables import Evaluated, no_stage
+from ebmdsl.program.options import NEAR_ZERO_BETA
 from ebmdsl.program.program import Tables, Term
 
 Solve = Callable[[Surface, Array], list[WeightedPoints]]  # for the chosen samples of a surface

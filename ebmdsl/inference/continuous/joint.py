@@ -29,10 +29,10 @@ from ebmdsl.inference.continuous.space import BatchSpace, Region
 from ebmdsl.inference.continuous.surface import Coefficients, Reading, Surface
 from ebmdsl.inference.discrete import DiscreteProblem, SolverChoice
 from ebmdsl.inference.layout import Instances, Layout, Summands, Table
-from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache
 from ebmdsl.inference.tables import Cotangents, Evaluated, Parts, no_stage
+from ebmdsl.program.options import Side
 from ebmdsl.program.program import ClosedForm, Tables
 
 _MOST_SUMMANDS = 1 << 20  # more squares or kinks than a model can spell out

@@ -32,10 +32,10 @@ from ebmdsl.inference.continuous.solution import Solution, by_solution, combined
 from ebmdsl.inference.continuous.space import BatchSpace, Region, Streams, by_element
 from ebmdsl.inference.discrete import SolverChoice
 from ebmdsl.inference.layout import Layout
-from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache, Problem, RandomState
 from ebmdsl.inference.tables import Evaluated, Parts
+from ebmdsl.program.options import NEAR_ZERO_BETA
 from ebmdsl.program.program import Query
 
 _MOST_MINIMA = 100  # that nbest may ask for

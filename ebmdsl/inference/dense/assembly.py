@@ -17,10 +17,10 @@ from ebmdsl.data.dataset import MISSING
 from ebmdsl.inference.dense import routing, sweeps
 from ebmdsl.inference.dense.kernels import native
 from ebmdsl.inference.dense.wiring import Wiring
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
 from ebmdsl.inference.outcome import BEATEN_BY, Exactness, Outcome
 from ebmdsl.inference.plan import Purpose
 from ebmdsl.inference.problem import RandomState
+from ebmdsl.program.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
 from ebmdsl.program.program import ENERGY, Query
 
 HEADER = "inference/dense/kernels/assembly.h"

@@ -12,10 +12,10 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference import ais
 from ebmdsl.inference.dense import routing, sweeps
 from ebmdsl.inference.dense.wiring import Placement, Wiring
-from ebmdsl.inference.options import BOUNDING, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.inference.plan import Plan
 from ebmdsl.inference.probes import Probes
 from ebmdsl.inference.report import Report
+from ebmdsl.program.options import BOUNDING, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.program.program import ENERGY, Loss, Program, Query
 
 _LISTED = "the pairs are listed, for "

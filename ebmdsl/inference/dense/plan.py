@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from ebmdsl.data.batch import Batch
     from ebmdsl.inference.discrete import DiscreteSolver
     from ebmdsl.inference.layout import FactorTables, Layout, Widths
-    from ebmdsl.inference.options import Inference
     from ebmdsl.inference.probes import Probes
     from ebmdsl.inference.problem import Cache, Candidates, Problem
     from ebmdsl.inference.report import Report
     from ebmdsl.inference.tables import Parts
+    from ebmdsl.program.options import Inference
     from ebmdsl.program.program import ArrayTerms, Program, Tables
 
 # Each block makes passes over the matrices and their gradients, so a thread needs many samples to gain: this many

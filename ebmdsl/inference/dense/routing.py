@@ -10,7 +10,7 @@ from typing import Literal
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.dense.wiring import Wiring
-from ebmdsl.inference.options import Inference, Side
+from ebmdsl.program.options import Inference, Side
 
 Method = Literal["closed_form", "elimination", "listing", "anneal", "local", "mean_field", "gibbs", "ais"]
 

@@ -22,9 +22,9 @@ from ebmdsl.inference.dense.state import State
 from ebmdsl.inference.dense.task import RandomBits, Task, keyed_bits, random_bits
 from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.layout import Layout, Table
-from ebmdsl.inference.options import FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Cache
+from ebmdsl.program.options import FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
 
 # The query `sample` gives each draw a chain of its own, within these limits.
 _FEWEST_CHAINS, _MOST_CHAINS = 4, 32

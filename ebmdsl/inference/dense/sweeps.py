@@ -21,8 +21,8 @@ from ebmdsl.inference.dense.kernels.reference import VALUES, total
 from ebmdsl.inference.dense.state import State, part_of
 from ebmdsl.inference.dense.task import RandomBits, Task, keyed_bits, random_bits
 from ebmdsl.inference.dense.wiring import Group
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Inference
 
 # The defaults of the option `iterations`, and that of `tolerance`.
 GIBBS_SWEEPS, MEAN_FIELD_SWEEPS, ANNEALING_SWEEPS, _TOLERANCE = 1000, 100, 30, 1e-4

@@ -11,8 +11,8 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.inference import ais
 from ebmdsl.inference.graph.kernels.interface import GraphGradient
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import NEAR_ZERO_BETA
 
 _SWEEPS_A_CALL = 1000
 

@@ -21,8 +21,8 @@ from ebmdsl.backends.threads import run_each
 from ebmdsl.inference.graph import exact, minimum
 from ebmdsl.inference.graph.elimination_plans import Planner
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Inference
 
 # Memory. A move of marginal MAP asks for at least 8 times the first, and the mini-bucket bound gets the second.
 _MOVE_MEGABYTES, _BOUND_MEGABYTES = 0.25, 32

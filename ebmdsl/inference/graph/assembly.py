@@ -22,11 +22,11 @@ from ebmdsl.inference.graph.kernels.native import KernelAddresses, NativeGraphKe
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES
 from ebmdsl.inference.graph.wiring import distinct_rows
 from ebmdsl.inference.layout import Layout, Widths
-from ebmdsl.inference.options import EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.inference.outcome import Exactness, Outcome
 from ebmdsl.inference.plan import NativeSolver, Purpose
 from ebmdsl.inference.problem import RandomState
 from ebmdsl.inference.tables import instances_of
+from ebmdsl.program.options import EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.program.program import Program, Query, Tables
 
 # The variables of one sample, if elimination serves it and if not.

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from ebmdsl.backends.interface import Over
-from ebmdsl.inference.options import BOUNDING, EXACT_FIRST, Inference, Side
+from ebmdsl.program.options import BOUNDING, EXACT_FIRST, Inference, Side
 
 
 @dataclass(frozen=True)

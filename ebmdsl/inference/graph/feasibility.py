@@ -16,8 +16,8 @@ from ebmdsl.errors import EbmError
 from ebmdsl.inference import ais
 from ebmdsl.inference.graph import choice, gibbs, loopy, minimum
 from ebmdsl.inference.graph.survey import Survey, survey
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.inference.probes import ProbeBatch
+from ebmdsl.program.options import FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.program.program import Tables
 
 # For each method, the words for its limit on iterations, and the default limit.

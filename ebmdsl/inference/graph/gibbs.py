@@ -14,7 +14,7 @@ from ebmdsl.inference.agreement import chains_agree
 from ebmdsl.inference.graph import minimum
 from ebmdsl.inference.graph.kernels.interface import Search
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import FOR_SOFT_MINIMA, NEAR_ZERO_BETA
+from ebmdsl.program.options import FOR_SOFT_MINIMA, NEAR_ZERO_BETA
 
 SWEEPS = 1000  # the default of the option `iterations`
 # The shares of those sweeps that a chain makes before its first draw, and between two draws of the query `sample`.

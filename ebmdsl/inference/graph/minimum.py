@@ -21,8 +21,8 @@ from ebmdsl.inference.graph.choice import Choice
 from ebmdsl.inference.graph.kernels.interface import Incumbents, Search, Structure, Sweeper
 from ebmdsl.inference.graph.loopy import Propagation
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
-from ebmdsl.inference.options import FOR_MINIMA, Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import FOR_MINIMA, Inference
 
 TRWS_ITERATIONS, TRWS_TOLERANCE = 100, 1e-6
 ANNEALING_SWEEPS, EXPANSION_CYCLES = 1000, 20

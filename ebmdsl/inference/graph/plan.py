@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from ebmdsl.inference.discrete_plan import DiscretePlan
 from ebmdsl.inference.graph.counts import may_have_counts
-from ebmdsl.inference.options import FOR_MINIMA, FOR_SOFT_MINIMA
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork, NativeSolver
+from ebmdsl.program.options import FOR_MINIMA, FOR_SOFT_MINIMA
 
 if TYPE_CHECKING:
     from collections.abc import Sequence

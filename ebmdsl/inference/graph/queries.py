@@ -17,8 +17,8 @@ from ebmdsl.inference.graph import centring, choice, exact, gibbs, minimum, soft
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Question
 from ebmdsl.inference.graph.loopy import converge
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import FOR_SOFT_MINIMA, Inference, Side
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import FOR_SOFT_MINIMA, Inference, Side
 
 _MIN_MARGINALS = "the least min-marginal of an incorrect value"
 # For mini-buckets beside other bounds, unless the user sets `memory`. Their time grows with it, and their bound hardly.

@@ -16,8 +16,8 @@ from ebmdsl.inference.graph.gibbs import MARGINAL_CHAINS, SWEEPS, Chains
 from ebmdsl.inference.graph.kernels.interface import GraphGradient, Sweeper
 from ebmdsl.inference.graph.loopy import ITERATIONS, TOLERANCE, converge
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import FOR_SOFT_MINIMA, Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import FOR_SOFT_MINIMA, Inference
 
 
 def loopy(task: Task, outcome: Outcome, chosen: Array, beta: float) -> None:

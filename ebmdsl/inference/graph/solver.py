@@ -28,9 +28,9 @@ from ebmdsl.inference.graph.running_totals import RunningTotals
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.graph.wiring import Group, Wiring
 from ebmdsl.inference.layout import FactorTables, Instances, Layout, Table
-from ebmdsl.inference.options import Side
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.stencils import Listing, Stencil, are_equal
+from ebmdsl.program.options import Side
 
 
 @dataclass

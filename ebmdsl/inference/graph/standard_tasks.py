@@ -14,8 +14,8 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.backends.threads import run_each
 from ebmdsl.inference.graph import anytime, exact, mixed, queries
 from ebmdsl.inference.graph.task import Task
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Inference
 
 TASKS = ("PR", "MAR", "MAP", "MMAP")
 # Within a time limit, approximate methods eliminate only what takes no time to speak of.

@@ -18,8 +18,8 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.errors import Diagnostic, PlanError
 from ebmdsl.inference.graph.elimination_plans import Planner
 from ebmdsl.inference.graph.kernels.interface import Effort, GraphKernels, Graphs, Structure, Sweeper
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Inference
 
 # The most values of a variable in the approximate methods, whose kernels keep a few such rows on the stack.
 MOST_SWEPT_VALUES = 8192

@@ -23,9 +23,9 @@ from ebmdsl.inference.lattice.kernels.interface import EMPTY, NO_READ, PLACE_MAS
 from ebmdsl.inference.lattice.machines import read_of
 from ebmdsl.inference.lattice.solver import LatticeSolver, Selection
 from ebmdsl.inference.lattice.structure import labels_of
-from ebmdsl.inference.options import NEAR_ZERO_BETA
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.program.lattice import FIRST_STATE, PRIOR, PROBE, SECOND_PROBE
+from ebmdsl.program.options import NEAR_ZERO_BETA
 from ebmdsl.program.schema import Label
 
 # By the number of its table: a place for each arc (negative for none), and the length of a row for each sample.

@@ -15,8 +15,8 @@ import numpy as np
 
 from ebmdsl.errors import UsageError
 from ebmdsl.inference.generated.plan import RecurrencePlan
-from ebmdsl.inference.options import EXACT_FIRST
 from ebmdsl.inference.plan import BlockPolicy, DeviceWork
+from ebmdsl.program.options import EXACT_FIRST
 
 if TYPE_CHECKING:
     from ebmdsl.backends.interface import Array

@@ -17,7 +17,7 @@ from ebmdsl.errors import UsageError
 from ebmdsl.inference.arc_factored.algorithms import Algorithms, Sums
 from ebmdsl.inference.arc_factored.matrices import Matrices, Normalised
 from ebmdsl.inference.matching import bethe, subsets, swaps
-from ebmdsl.inference.options import Inference
+from ebmdsl.program.options import Inference
 
 # The limit on `subsets.steps` unless exact inference is asked for; 16 items with 16 columns just meet it.
 _MOST_STEPS = 1 << 20

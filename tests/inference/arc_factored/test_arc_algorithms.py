@@ -15,11 +15,11 @@ import ebmdsl
 from ebmdsl.backends import ops
 from ebmdsl.inference.arc_factored.matrices import Matrices
 from ebmdsl.inference.matching.algorithms import Matchings
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.projective_tree.algorithms import ProjectiveTrees
 from ebmdsl.inference.projective_tree.kernels import eisner_kernels
 from ebmdsl.inference.tree.algorithms import SpanningTrees
 from ebmdsl.inference.tree.kernels import tree_kernels
+from ebmdsl.program.options import Inference
 from tests.support.arc_listing import TREES, as_sample, is_tree, listed, scorer
 from tests.support.enumeration import softmin
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 import ebmdsl
 from ebmdsl import Inference
 from ebmdsl.inference.graph import standard_tasks
-from ebmdsl.inference.options import METHODS
+from ebmdsl.program.options import METHODS
 from tests.support.commands import run_ebmdsl
 from tests.support.enumeration import softmin
 from tests.support.networks import network, spin_glass

@@ -18,8 +18,8 @@ from ebmdsl.inference.graph import loopy
 from ebmdsl.inference.graph.counts import estimates, ordered_statistics
 from ebmdsl.inference.graph.counts.count_graph import CountGraph, Parities
 from ebmdsl.inference.graph.counts.interface import Propagate, Propagated, Settings
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Inference
 
 # Around cycles min-sum overstates its messages. Scaling them down (Chen and Fossorier 2002) decodes far more words.
 MIN_SUM_SCALE = 0.8

@@ -20,8 +20,8 @@ from ebmdsl.inference.graph.counts.diagrams import diagrams_of
 from ebmdsl.inference.graph.counts.kernels import propagation_kernel, sequential_kernels
 from ebmdsl.inference.graph.counts.propagation import Samples, Solved
 from ebmdsl.inference.graph.kernels.interface import Search
-from ebmdsl.inference.options import FOR_MINIMA, Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import FOR_MINIMA, Inference
 
 _ASCENT = "dual ascent with search"
 _ASCENT_ITERATIONS, _SEARCH_GAP = 100, 10  # the default limit, and how many lie between two searches

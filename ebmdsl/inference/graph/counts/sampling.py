@@ -18,8 +18,8 @@ from ebmdsl.inference.graph.counts.kernels import propagation_kernel, sequential
 from ebmdsl.inference.graph.counts.propagation import Samples
 from ebmdsl.inference.graph.counts.queries import Queries
 from ebmdsl.inference.graph.kernels.interface import Search
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import Inference
 
 NAME = "Markov chains that keep each sum's total"
 _FIRST_PENALTY, _CHECKS = 4.0, 25  # the second half of the burn-in counts the labels so often, to compare the chains

@@ -26,8 +26,8 @@ from ebmdsl.inference.graph.counts.propagation import Samples, Solved
 from ebmdsl.inference.graph.counts.queries import Queries, copy_outcome
 from ebmdsl.inference.graph.solver import GraphAssembly, GraphSolver
 from ebmdsl.inference.layout import FactorTables, Table
-from ebmdsl.inference.options import FOR_SOFT_MINIMA, Side
 from ebmdsl.inference.outcome import Outcome
+from ebmdsl.program.options import FOR_SOFT_MINIMA, Side
 
 # Takes a group, the marks of some of its samples, and those samples. Gives outcomes with a row for each of them.
 _SolveGroup = Callable[[Group, Array, Samples], list[Outcome]]

@@ -20,9 +20,9 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import module_of, to_host
 from ebmdsl.backends.interface import Array
-from ebmdsl.inference.options import Inference
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.stencils import Stencil
+from ebmdsl.program.options import Inference
 
 
 @dataclass(frozen=True)

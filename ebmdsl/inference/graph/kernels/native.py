@@ -49,7 +49,7 @@ from ebmdsl.inference.graph.kernels.interface import (
     Structure,
     Sweeper,
 )
-from ebmdsl.inference.options import Inference
+from ebmdsl.program.options import Inference
 
 _OFFSETS = ("offset", "third", "fourth")  # of the later variables of a stencil's factor
 _STENCIL = Struct(
