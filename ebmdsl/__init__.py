@@ -68,7 +68,7 @@ _HOMES = {
     "Answer": "inference.answers",
     "Arcs": "inference.arcs",
     "Dataset": "data.dataset",
-    "Inference": "inference.options",
+    "Inference": "program.options",
     "ResultArrays": "inference.result_arrays",
     "Shards": "distributed.shards",
     "fingerprint": "runtime.fingerprint",
