@@ -25,7 +25,8 @@ def test_every_library_links_and_exports_its_entry_points(target, tmp_path):
     for name, source in sources().items():
         (tmp_path / name).write_text(source + (JUMP_TAG if target == WEBASSEMBLY else ""), encoding="utf-8")
         binary = cross_build(target, [tmp_path / name], tmp_path / "library", "-O0", *LIBRARY_FLAGS[target])
-        entry_points = re.findall(r"^(?:int|void) (ebm_\w+)\(", source, re.MULTILINE)
+        compiled = subprocess.run(["cc", "-E", tmp_path / name], capture_output=True, text=True, check=True).stdout
+        entry_points = re.findall(r"^(?:int|void) (ebm_\w+)\(", compiled, re.MULTILINE)
         assert entry_points and [each for each in entry_points if each.encode() not in binary] == [], name
 
 

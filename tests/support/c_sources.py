@@ -64,9 +64,10 @@ def sources():
         "widened.c": widened_source(),
     }
     found |= {f"{name}.c": specialised(FLOAT32, f"learn/kernels/{name}.h") for name in ("descent", "planes", "fisher")}
-    generated = ebmdsl.compile(ROOT / "models/warp.ebm").compilation.fused_sources("recurrence")
-    semiring = "#define EBM_SUMS 1\n#define EBM_COUNTS 1\n"
-    found["recurrence.c"] = recurrence_source(generated["recurrence_samples.c"], semiring, FLOAT32)
+    generated = ebmdsl.compile(ROOT / "models/ctc.ebm").compilation.fused_sources("recurrence")
+    for name, sums in (("recurrence.c", 1), ("recurrence_of_minima.c", 0)):
+        semiring = f"#define EBM_SUMS {sums}\n#define EBM_COUNTS {sums}\n"
+        found[name] = recurrence_source(generated["recurrence_samples.c"], semiring, FLOAT32)
     return found
 
 

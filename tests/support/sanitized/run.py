@@ -29,10 +29,12 @@ TRAPS = "-fsanitize-undefined-trap-on-error"
 
 
 def run(*arguments, traps=False, **options):
-    asked = subprocess.run([*c_compiler.find(), "-print-file-name=libasan.so"], capture_output=True, text=True)
+    compiler = c_compiler.find()
+    asked = subprocess.run([*compiler, "-print-file-name=libasan.so"], capture_output=True, text=True)
     environment = {
         "LD_PRELOAD": asked.stdout.strip(),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:malloc_context_size=0:handle_sigill=1",
+        "CC": shlex.join(["env", "-u", "LD_PRELOAD", *compiler]),  # which would run at half its speed under ASan
         "EBMDSL_CFLAGS": shlex.join([*FLAGS, TRAPS] if traps else FLAGS),
     }
     return subprocess.run([sys.executable, *map(str, arguments)], env=os.environ | environment, text=True, **options)

@@ -18,7 +18,7 @@ from numpy.testing import assert_equal
 
 import ebmdsl
 from ebmdsl import files
-from ebmdsl.backends import build, interrupts
+from ebmdsl.backends import build, c_calls, interrupts
 from ebmdsl.inference.graph.solver import GraphSolver
 from tests.support import dense as dense_models
 from tests.support import native_models, real_models
@@ -558,6 +558,8 @@ def idle_entry_points():
 if __name__ == "__main__":
     dtype, *counts = sys.argv[1:]
     warnings.simplefilter("ignore", ebmdsl.EbmWarning)
+    # At -O0 the compiler keeps unused functions, so each unit of a library would take as long as the whole.
+    c_calls.with_entry_points = lambda source, is_wanted: source
     interrupts.pending = interrupter = Interrupter()
     for count in map(int, counts):
         chains(count)
