@@ -40,7 +40,15 @@ def labels_in_string(field: Field, text: str) -> list[Label]:
 
 
 def coded_characters(field: Field, text: str) -> Coded:
-    """`labels_in_string` for `composed` texts end to end, with no Python object for each character."""
+    """`labels_in_string` for `composed` texts end to end, with no Python object for each character.
+
+    The codes of ASCII are bytes.
+    """
+    if text.isascii():
+        raw = text.encode()
+        points = bytes(point for point in range(128) if point in raw)
+        codes = np.frombuffer(raw.translate(bytes.maketrans(points, bytes(range(len(points))))), np.uint8)
+        return Coded(codes, labels_in_string(field, points.decode()))
     code_points = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
     distinct, codes = numbered(code_points.astype(np.int64))
     return Coded(codes, [labels_in_string(field, chr(point))[0] for point in distinct.tolist()])

@@ -30,10 +30,13 @@ from ebmdsl.data import native
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import numbered, union
 from ebmdsl.data.features.pending import looked_up
+from ebmdsl.data.spans import Spans
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
 _FEW_ROWS = 256  # for so few, finding the parts that templates share takes longer than copying them
+_MANY_STRINGS = 128  # a dict finds the atoms of fewer strings than this before C could be called
+
 # For each template of a statement, its source text and its number of parts.
 Signatures = Sequence[tuple[str, int]]
 
@@ -136,9 +139,8 @@ class TemplateFeatures:
         repay its hash tables.
         """
         if native.is_used(len(parts[0]) * len(self.tries) + (len(self) if next(self._calls) else 0), strings_for_c):
-            arrays, part_of = (parts, range(len(parts))) if len(parts[0]) <= _FEW_ROWS else _distinct_parts(parts)
-            atoms = self._atoms_of(strings).astype(np.int32).take(np.concatenate(arrays))
-            atoms = atoms.reshape(len(arrays), len(parts[0]))
+            atom_of_string = self._atoms_of(strings) if len(strings) < _MANY_STRINGS else self._atoms_in_c(strings)
+            atoms, part_of = _atoms_by_part(atom_of_string.astype(np.int32), parts)
             look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
             return looked_up(atoms.shape[1], look_up, may_wait)
         data_tries, found = _DataTries(self._atoms_of(strings)), []
@@ -226,6 +228,19 @@ class TemplateFeatures:
         found = map(self._atom_numbers.get, strings[len(MARKS) :], itertools.repeat(-1))
         return np.fromiter(itertools.chain(range(len(MARKS)), found), np.int64, len(strings))
 
+    @functools.cached_property
+    def _atom_table(self) -> native.NameTable:
+        return native.NameTable(Spans.of(self.atoms))
+
+    def _atoms_in_c(self, strings: Sequence[str]) -> Array:
+        """The same as `_atoms_of`. Each string is looked up as a row with one named feature."""
+        texts = Spans.of(strings[len(MARKS) :])
+        rows = FeatureRows(np.arange(len(texts) + 1), np.arange(len(texts)), None)
+        known = self._atom_table.lookup(rows, texts, slice(0, len(texts))).run()
+        atoms = np.full(len(texts), -1)
+        atoms[known.counts > 0] = known.ids + len(MARKS)
+        return np.concatenate([np.arange(len(MARKS)), atoms])
+
     def _feature_numbers(self, template: int, indices: Array) -> Array:
         """The features at these indices of the template's last level. -1 stays -1."""
         return np.where(indices < 0, -1, indices + self._first_features[template])
@@ -249,6 +264,17 @@ class TemplateFeatures:
 def _by_template(signatures: Signatures, parts: Sequence[Array]) -> list[Sequence[Array]]:
     starts = itertools.accumulate((part_count for _, part_count in signatures), initial=0)
     return [parts[start:stop] for start, stop in itertools.pairwise(starts)]
+
+
+def _atoms_by_part(atom_of_string: Array, parts: Sequence[Array]) -> tuple[Array, Sequence[int]]:
+    """The parts' atoms as [some parts, rows], and each part's place among those."""
+    if len(parts[0]) <= _FEW_ROWS:
+        return atom_of_string.take(np.concatenate(parts)).reshape(len(parts), len(parts[0])), range(len(parts))
+    arrays, part_of = _distinct_parts(parts)
+    atoms = np.empty((len(arrays), len(parts[0])), np.int32)
+    for array, row in zip(arrays, atoms, strict=True):
+        atom_of_string.take(array, out=row, mode="clip")  # the default mode would fill a buffer first
+    return atoms, part_of
 
 
 def _distinct_parts(parts: Sequence[Array]) -> tuple[list[Array], list[int]]:
