@@ -32,7 +32,8 @@ def _costs(title, axis):
     job, costs = JOBS[title], []
     for factor in (1, FACTOR):
         run = job.make(**{name: usual * (factor if name == axis else 1) for name, (usual, _) in job.axes.items()})
-        costs.append((least_cpu_seconds(run, 0.1, calls=2), peak_megabytes()))
+        run()  # builds the code
+        costs.append((least_cpu_seconds(run, 0.2, calls=1), peak_megabytes()))
     return costs
 
 
