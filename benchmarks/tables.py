@@ -37,7 +37,9 @@ def _updated(cells, parallel, serial):
         raise LookupError(f"its table needs the columns {', '.join(details)}")
     if parallel and all_cores in cells:
         new = {all_cores: figure} | details
-    elif serial and not cells.get(all_cores):  # the times and answers beside a figure for all cores belong to it
+    elif not serial:
+        raise LookupError(f"its table needs the column {all_cores}")
+    elif not cells.get(all_cores):  # the times and answers beside a figure for all cores belong to it
         new = _cells(serial)[2]
     else:
         new = {}

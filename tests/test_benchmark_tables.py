@@ -120,6 +120,11 @@ def test_rows_without_a_place_are_listed(run):
     assert run([]) == []
 
 
+def test_a_run_on_all_cores_needs_its_column(run):
+    message = "not written to benchmarks.md: kernel (its table needs the column All cores)"
+    assert tables.write([Finding("kernel", 2, "found")], [], tables.PAGE) == [message]
+
+
 def test_a_disagreement_fails_the_run_after_the_other_benchmarks(run):
     with pytest.raises(SystemExit, match="disagreement failed: the two sides disagree: 1 and 2"):
         run([Finding("new", 2, "found")], "--write", "--only", "disagreement", "job")
