@@ -54,6 +54,7 @@ class DeviceWork(NamedTuple):
 
 # What a native call is for: a public query's values or marginals, a loss that may train, or one that must be exact.
 Purpose = Literal["values", "marginals", "loss", "exact loss"]
+LOSS_PURPOSES: tuple[Purpose, ...] = ("loss", "exact loss")
 
 
 class Route(Protocol):

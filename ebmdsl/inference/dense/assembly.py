@@ -18,7 +18,7 @@ from ebmdsl.inference.dense import routing, sweeps
 from ebmdsl.inference.dense.kernels import native
 from ebmdsl.inference.dense.wiring import Wiring
 from ebmdsl.inference.outcome import BEATEN_BY, Exactness, Outcome
-from ebmdsl.inference.plan import Purpose
+from ebmdsl.inference.plan import LOSS_PURPOSES, Purpose
 from ebmdsl.inference.problem import RandomState
 from ebmdsl.program.options import FOR_MINIMA, FOR_SOFT_MINIMA, NEAR_ZERO_BETA, Side
 from ebmdsl.program.program import ENERGY, Query
@@ -119,7 +119,7 @@ def _as_labels(count: int) -> Callable[[Any], Array]:
 
 
 def _choose(wiring: Wiring, batch: Batch, query: Query, purpose: Purpose) -> _Choice | None:
-    options, is_loss = batch.inference, purpose in ("loss", "exact loss")
+    options, is_loss = batch.inference, purpose in LOSS_PURPOSES
     if query.over == "wrong" or all(name != ENERGY for name, _ in query.summands):
         return None
 

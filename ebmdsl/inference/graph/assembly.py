@@ -23,7 +23,7 @@ from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES
 from ebmdsl.inference.graph.wiring import distinct_rows
 from ebmdsl.inference.layout import Layout, Widths
 from ebmdsl.inference.outcome import Exactness, Outcome
-from ebmdsl.inference.plan import NativeSolver, Purpose
+from ebmdsl.inference.plan import LOSS_PURPOSES, NativeSolver, Purpose
 from ebmdsl.inference.problem import RandomState
 from ebmdsl.inference.tables import instances_of
 from ebmdsl.program.options import EXACT_FIRST, FOR_MINIMA, FOR_SOFT_MINIMA, Inference, Side
@@ -111,7 +111,7 @@ class _Solver:
         self, batch: Batch, queries: Sequence[Query], purpose: Purpose, random_state: RandomState | None
     ) -> "_Route":
         """The methods for each query."""
-        is_loss = purpose in ("loss", "exact loss")
+        is_loss = purpose in LOSS_PURPOSES
         must_be_exact = purpose == "exact loss" or self._labels > MOST_SWEPT_VALUES
         choices = (_choice_bytes(self._options, each.beta, each.side if is_loss else None) for each in queries)
         return _Route(batch.count, is_loss, must_be_exact, b"".join(choices))
