@@ -8,7 +8,7 @@ it. tests/backends/test_c_calls.py has the C compiler check every declaration.
 import ctypes
 import operator
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -106,6 +106,12 @@ class Struct:
     def dtype(self) -> np.dtype[Any]:
         """The structured dtype for an array of these structs, whose fields must all be scalars."""
         return np.dtype([(name, field.code) for name, field in self.fields.items()])
+
+    def array(self, rows: Sequence[Mapping[str, Any]]) -> np.ndarray[Any, Any]:
+        """An array of these structs, filled by the names of the fields. A field that a row leaves out is 0."""
+        if unknown := {name for row in rows for name in row} - self.fields.keys():
+            raise TypeError(f"{self.name} has no field {min(unknown)!r}")
+        return np.array([tuple(row.get(name, 0) for name in self.fields) for row in rows], self.dtype())
 
 
 class Function:

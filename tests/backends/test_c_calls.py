@@ -178,3 +178,10 @@ def test_a_call_refuses_what_c_would_misread(library):
     ]:
         with pytest.raises(TypeError, match=message):
             library.call(SUM, *arguments)
+
+
+def test_an_array_of_structs_is_filled_by_name():
+    pair = Struct("Pair", count=INT64, scale=DOUBLE)
+    assert pair.array([{"scale": 0.5, "count": 3}, {"scale": 2}]).tolist() == [(3, 0.5), (0, 2.0)]
+    with pytest.raises(TypeError, match="Pair has no field 'size'"):
+        pair.array([{"size": 1}])

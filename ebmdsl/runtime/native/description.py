@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends.c_calls import Library, Packed, Struct
-from ebmdsl.backends.interface import Array, padded_width
+from ebmdsl.backends.c_calls import Library, Packed
+from ebmdsl.backends.interface import padded_width
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.native import CFunction, c_form
-from ebmdsl.program.program import ENERGY, Loss, Program, Query, Tables
+from ebmdsl.program.program import ENERGY, Loss, Program, Query, Tables, Term
 from ebmdsl.program.schema import Extent, Field
 from ebmdsl.runtime.native import native
 from ebmdsl.runtime.native.native import NO_SLOT, OVER
@@ -26,7 +26,7 @@ from ebmdsl.runtime.sparse import Pattern
 # A group of samples has about this many bytes in its widest table. Smaller ones would leave more SIMD lanes idle.
 _GROUP_BYTES = 1 << 18
 _PATTERN_SLOTS = 5  # of each product
-_Rows = Sequence[tuple[Any, ...]]  # the fields of some structs
+_Rows = list[dict[str, Any]]  # the fields of some structs, by name
 
 
 def sources_of(program: Program, loss: Loss | None, with_arrays: bool = False) -> dict[str, Tables]:
@@ -98,42 +98,46 @@ class Description:
         order = [name for name, _ in self._program.order] + [field.name for field in reals]
         form = len(sources) + bool(solver.measure) if solver.form else NO_SLOT
         with_terms = dict(enumerate(sources.values())) | ({form: solver.form} if solver.form else {})
-        terms, term_variables, term_lags = list[tuple[int, ...]](), list[int](), list[int]()
+        terms: _Rows = []
+        term_variables, term_lags = list[int](), list[int]()
         functions, first_product, first_layer = [], 0, 0
         first_prepared = first_shared + sum(len(function.shared_kinds) for function in self.functions)
         for number, function in enumerate(self.functions):
             its_terms = with_terms[number].terms if number in with_terms else ()
             extras = self._extra_tables() if number == 0 else []
-            counts = len(its_terms) + len(extras), function.fixed_count
-            prepared = first_prepared, len(function.prepared_kinds)
             functions.append(
-                (*addresses[number], len(terms), *counts, first_shared, first_product, *prepared, first_layer)
+                dict(
+                    zip(native.PASSES, addresses[number], strict=True),
+                    first_term=len(terms),
+                    term_count=len(its_terms) + len(extras),
+                    index_count=function.fixed_count,
+                    first_shared=first_shared,
+                    first_product=first_product,
+                    first_prepared=first_prepared,
+                    prepared_count=len(function.prepared_kinds),
+                    first_layer=first_layer,
+                )
             )
             first_layer += len(function.layers)
             first_shared += len(function.shared_kinds)
             first_product += len(function.products)
             first_prepared += 2 * len(function.prepared_kinds)
             for term in its_terms:
-                arity, is_shared = len(term.variables), term.shared and not term.weighted
-                terms.append(
-                    (
-                        native.TERM_TABLE,
-                        arity,
-                        is_shared,
-                        term.may_overflow,
-                        len(term_variables),
-                        term.weighted,
-                        term.stencil_loops,
-                        term.varies,
-                    )
-                )
+                terms.append(_described_term(term, len(term_variables)))
                 term_variables += map(order.index, term.variables)
-                term_lags += term.lags or reversed(range(arity))
+                term_lags += term.lags or reversed(range(len(term.variables)))
             terms += extras
         asked = self._loss.queries if self._loss else (Query("all", math.inf),)
         problems = list(dict.fromkeys(query.summands for query in asked))
-        parts = [(n, [*sources].index(name), scale) for n, summands in enumerate(problems) for name, scale in summands]
-        queries = [(problems.index(query.summands), OVER[query.over], query.beta, query.sharpness) for query in asked]
+        parts = [
+            {"problem": number, "function": [*sources].index(name), "scale": scale}
+            for number, summands in enumerate(problems)
+            for name, scale in summands
+        ]
+        queries = [
+            {"problem": problems.index(q.summands), "over": OVER[q.over], "beta": q.beta, "sharpness": q.sharpness}
+            for q in asked
+        ]
         return library.pack(
             native.MODEL,
             size_count=len(self.sizes),
@@ -158,25 +162,25 @@ class Description:
             term_variables=np.array(term_variables, np.int64),
             term_lags=np.array(term_lags, np.int64),
             reals=np.array(list(map(schema.fields.index, reals)), np.int64),
-            fields=_structs(native.FIELD, fields),
-            variables=_structs(native.VARIABLE, variables),
-            parameters=_structs(native.PARAMETER, self._parameters()),
-            products=_structs(native.PRODUCT, self._products(dtype)),
-            terms=_structs(native.TERM, terms),
-            functions=_structs(native.FUNCTION, functions),
-            parts=_structs(native.PART, parts),
-            queries=_structs(native.QUERY, queries),
+            fields=native.FIELD.array(fields),
+            variables=native.VARIABLE.array(variables),
+            parameters=native.PARAMETER.array(self._parameters()),
+            products=native.PRODUCT.array(self._products(dtype)),
+            terms=native.TERM.array(terms),
+            functions=native.FUNCTION.array(functions),
+            parts=native.PART.array(parts),
+            queries=native.QUERY.array(queries),
         )
 
-    def _extra_tables(self) -> list[tuple[int, ...]]:
+    def _extra_tables(self) -> _Rows:
         """A `Term` for each of the energy's."""
-        rounded = [(native.EXTRA_TABLE, 0, 0, may_overflow, 0, 0, 0, 0) for may_overflow in self._extra_may_overflow]
-        return rounded + [(native.UNROUNDED_EXTRA_TABLE, 0, 0, 0, 0, 0, 0, 0)] * (self._extra_count - len(rounded))
+        rounded: _Rows = [{"kind": native.EXTRA_TABLE, "may_overflow": each} for each in self._extra_may_overflow]
+        return rounded + [{"kind": native.UNROUNDED_EXTRA_TABLE}] * (self._extra_count - len(rounded))
 
-    def _shape(self, shape: Sequence[Extent]) -> tuple[int, int]:
-        """Adds a shape to the list of extents. Returns where it starts, and its rank."""
+    def _shape(self, shape: Sequence[Extent]) -> dict[str, int]:
+        """Adds a shape to the list of extents. Returns the fields that refer to it."""
         self._extents += [~self.sizes.index(extent) if isinstance(extent, str) else extent for extent in shape]
-        return len(self._extents) - len(shape), len(shape)
+        return {"first_extent": len(self._extents) - len(shape), "rank": len(shape)}
 
     def _fields(self, dtype: np.dtype[Any]) -> tuple[_Rows, int]:
         """A `Field` for each, and the first slot of the data's table after theirs."""
@@ -185,14 +189,13 @@ class Description:
             is_variable, width = field in self._program.schema.discrete, math.prod(field.inner)
             row_bytes = {"features": 0, "real": dtype.itemsize * width}.get(field.kind, 8 * (is_variable or width))
             gradient = 1 + len(self.products) + self.inputs.index(field) if field in self.inputs else NO_SLOT
-            shape = self._shape(field.shape if is_variable else field.outer)
             rows.append(
-                (
-                    slot if field in self.columns else NO_SLOT,
-                    row_bytes,
-                    *shape,
-                    width * (field.kind == "real"),
-                    gradient,
+                dict(
+                    self._shape(field.shape if is_variable else field.outer),
+                    slot=slot if field in self.columns else NO_SLOT,
+                    row_bytes=row_bytes,
+                    real_width=width * (field.kind == "real"),
+                    gradient_slot=gradient,
                 )
             )
             slot += slot_count(field) if field in self.columns else 0
@@ -204,7 +207,7 @@ class Description:
             field = schema.field(name)
             along = max(len(field.shape) - 1, 0) if axis is None else axis
             width = self._widths[name] if name in self._widths else ~self.sizes.index(str(field.values))
-            rows.append((schema.fields.index(field), width, *self._shape(field.shape), along))
+            rows.append(dict(self._shape(field.shape), field=schema.fields.index(field), width=width, axis=along))
         return rows
 
     def _parameters(self) -> _Rows:
@@ -216,7 +219,15 @@ class Description:
             else:
                 run_length = math.prod(pattern.shape[1:] if axes or len(pattern.shape) > 1 else pattern.shape)
             key_slot = _PATTERN_SLOTS * len(self.products) + self.keyed.index(name) if name in self.keyed else NO_SLOT
-            rows.append((start, size, max(run_length, 1), math.prod(pattern.shape), key_slot))
+            rows.append(
+                {
+                    "start": start,
+                    "size": size,
+                    "run_length": max(run_length, 1),
+                    "dense_size": math.prod(pattern.shape),
+                    "key_slot": key_slot,
+                }
+            )
             start += size
         return rows
 
@@ -224,10 +235,17 @@ class Description:
         schema, rows = self._program.schema, []
         for number, (features, name, axis) in enumerate(self.products):
             matrix = self._patterns[name].matrix(axis)
-            place = schema.fields.index(schema.field(features)), [*self._patterns].index(name)
-            stride = padded_width(matrix.columns, dtype)
-            step = matrix.entries_by_feature()[3]
-            rows.append((*place, matrix.columns, step, stride, matrix.wide_count, _PATTERN_SLOTS * number))
+            rows.append(
+                {
+                    "field": schema.fields.index(schema.field(features)),
+                    "parameter": [*self._patterns].index(name),
+                    "width": matrix.columns,
+                    "step": matrix.entries_by_feature()[3],
+                    "stride": padded_width(matrix.columns, dtype),
+                    "wide_count": matrix.wide_count,
+                    "first_slot": _PATTERN_SLOTS * number,
+                }
+            )
         return rows
 
     def _group_rows(self, dtype: np.dtype[Any]) -> int:
@@ -247,5 +265,14 @@ def slot_count(field: Field) -> int:
     return 3 if field.kind == "features" else 1
 
 
-def _structs(declaration: Struct, rows: _Rows) -> Array:
-    return np.array(rows, declaration.dtype())
+def _described_term(term: Term, first_variable: int) -> dict[str, Any]:
+    return {
+        "kind": native.TERM_TABLE,
+        "arity": len(term.variables),
+        "is_shared": term.shared and not term.weighted,
+        "may_overflow": term.may_overflow,
+        "first_variable": first_variable,
+        "is_weighted": term.weighted,
+        "stencil_loops": term.stencil_loops,
+        "varies": term.varies,
+    }
