@@ -161,6 +161,17 @@ class Batch:
         """The pool's number for the text of each of the domain's labels, and then `UNSEEN`."""
         return np.append(self.pool.numbers(map(str, self.vocabulary.labels(domain))), UNSEEN)
 
+    def label_values(self, domain: str) -> Array:
+        """The domain's labels as numbers. Raises a DataError if they are learned and not all integers."""
+        labels = self.vocabulary.labels(domain)
+        is_auto = self.vocabulary.schema.domain(domain).values is None
+        if is_auto and not all(isinstance(label, int) for label in labels):
+            raise DataError(
+                f"the model computes with the values of {domain}, but the data's labels are not all whole "
+                f"numbers (they begin {list(labels[:3])}); declare the domain's values"
+            )
+        return self.array(labels)
+
     def label_places(self, domain: str, are_text: bool, values: Any) -> Array:
         """Each value's index in the domain. One that it lacks gets the spare index, or -1 if there is none.
 
