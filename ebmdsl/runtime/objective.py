@@ -215,7 +215,8 @@ class Objective:
             data = block.batch.data
             cotangents = filled(len(data), scale) if data.weights is None else scale * data.weights
             losses, block_exactness = block_losses(block, self.loss, point, gradient, cotangents, True, shared)
-            value, exactness = value + float(cotangents @ losses), exactness + block_exactness
+            # Not `@`, for which BLAS may wake threads that then spin.
+            value, exactness = value + float((cotangents * losses).sum()), exactness + block_exactness
         return value, exactness
 
     def penalty_gradient(self, point: ParameterValues) -> Array:
