@@ -100,10 +100,10 @@ def _is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
     longest, rows = {name: sizes.item(sizes.argmax()) for name, sizes in batch.data.sizes.items()}, 1
     for shape in sizing.shapes:
         rows = max(rows, math.prod([longest.get(extent, extent) for extent in shape]))
-    most = _BLOCK_BYTES * sizing.policy.block_scale
-    if threads > 1:
-        most = min(most, _THREAD_BYTES * sizing.policy.thread_scale * sizing.policy.loss_thread_scale)
-    return bool(batch.count * rows * sizing.row_bytes <= most)
+    size, policy = batch.count * rows * sizing.row_bytes, sizing.policy
+    thread_bytes = _THREAD_BYTES * policy.thread_scale * policy.loss_thread_scale
+    is_for_one_thread = threads == 1 or size + _input_bytes(plan.program, batch) <= thread_bytes
+    return bool(is_for_one_thread and size <= _BLOCK_BYTES * policy.block_scale)
 
 
 def _sizing(plan: Plan, batch: Batch) -> _Sizing | None:
@@ -130,7 +130,8 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
     ends = np.cumsum(_table_bytes(plan, batch, most_values, policy.points))
     if (workspace := plan.workspace_bytes(batch)) is not None:
         ends = ends + np.cumsum(workspace)
-    shares = int(min(threads, max(1, ends[-1] // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
+    work = ends[-1] + _input_bytes(plan.program, batch)
+    shares = int(min(threads, max(1, work // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
     block_bytes = residency.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES * policy.block_scale
     full_lanes = policy.lanes * ends[-1] // batch.count
     block_bytes = max(block_bytes, min(max(_parameter_bytes(plan.program, batch), full_lanes), _LARGEST_BLOCK_BYTES))
@@ -141,6 +142,17 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
     bounds = sorted({0, *cuts.tolist(), batch.count})
     batch = dataclasses.replace(batch, threads=max(1, threads // (len(bounds) - 1)))
     return [Block(plan, batch[slice(start, stop)]) for start, stop in itertools.pairwise(bounds)]
+
+
+def _input_bytes(program: Program, batch: Batch) -> int:
+    """The size of the real inputs, which are most of the work where wide rows make narrow tables, as in a classifier.
+
+    It is 0 for data that serves one query, where making a further block costs about as much as it would save.
+    """
+    if batch.data.is_transient:
+        return 0
+    columns = (batch.data.columns[field.name] for field in program.schema.with_role("input") if field.kind == "real")
+    return sum(column.size for column in columns) * batch.dtype.itemsize
 
 
 def _parameter_bytes(program: Program, batch: Batch) -> int:

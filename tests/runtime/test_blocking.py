@@ -10,3 +10,10 @@ def test_long_sentences_stay_together_to_fill_the_lanes():
     engine = ebmdsl.compile(source=source, threads=1).engine
     prepared = engine.prepare(engine.read({"s": np.zeros((16, 300, 301), np.float32)}), uses_labels=False)
     assert [block.batch.count for block in prepared.blocks] == [8, 8]
+
+
+def test_wide_inputs_are_worth_a_second_thread_though_their_tables_are_small():
+    source = "input x : real[128]\noutput y : 2\nparam W[2, 128]\nfactor score: W[y] @ x"
+    engine = ebmdsl.compile(source=source, threads=2).engine
+    prepared = engine.prepare(engine.read({"x": np.zeros((4000, 128), np.float32)}), uses_labels=False)
+    assert [block.batch.count for block in prepared.blocks] == [2000, 2000]
