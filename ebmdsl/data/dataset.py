@@ -78,11 +78,6 @@ class FeatureRows:
         return np.diff(self.starts)
 
     @property
-    def most_uses(self) -> int:
-        """An upper bound on the length of `ids`, which is known even before the features are looked up."""
-        return len(self.ids)
-
-    @property
     def values(self) -> Array:
         """The value of each entry of `ids`."""
         return np.ones(len(self.ids), np.float32) if self.scales is None else self.scales

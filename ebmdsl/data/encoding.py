@@ -105,7 +105,7 @@ def _encoded(field: Field, column: Any, batch: Batch, sets: dict[str, FeatureRow
     if field.kind == "features":
         features = vocabulary.features[field.name]
         assert isinstance(features, NamedFeatures)
-        return features.encode(column, batch.strings_for_c, batch.data.is_transient, batch.dtype)
+        return features.encode(column, batch.strings_for_c)
     if isinstance(column, Coded):
         labels = vocabulary.labels(field.values)
         index, unseen = LabelIndex(labels), len(labels) if field.role == "input" else UNKNOWN
@@ -137,4 +137,4 @@ def _extract(templates: Templates, batch: Batch) -> Any:
             return rows
     features = known[templates.name]
     assert isinstance(features, TemplateFeatures)
-    return features.encode(batch.pool.strings, parts, batch.strings_for_c, may_wait=batch.data.is_transient)
+    return features.encode(batch.pool.strings, parts, batch.strings_for_c)

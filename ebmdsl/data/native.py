@@ -7,7 +7,7 @@ caller also has a version in Python or NumPy, which gives the same results.
 import ctypes
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -43,10 +43,8 @@ _COPY_ROWS = Function(
     numbers=Out(np.int64),
     content=Out(np.uint8),
 )
-_REQUEST = Struct("Request", function=UINT64, bytes=INT64)
-_NAME_LOOKUP = Struct(
-    "NameLookup",
-    request=_REQUEST,
+_LOOK_UP_NAMES = Function(
+    "ebm_look_up_names",
     vocabulary=_STRING_TABLE,
     content=In(np.uint8),
     begins=In(np.int64),
@@ -60,7 +58,6 @@ _NAME_LOOKUP = Struct(
     ids=Out(np.int32),
     kept_values=Out(np.uint8, optional=True),
 )
-_LOOK_UP_NAMES = Function("ebm_look_up_names", lookup=_NAME_LOOKUP)
 _TEMPLATE_TABLE = Struct(
     "TemplateTable",
     templates=INT64,
@@ -73,17 +70,15 @@ _TEMPLATE_TABLE = Struct(
     seed=UINT64,
 )
 _INDEX_TEMPLATES = Function("ebm_index_templates", table=_TEMPLATE_TABLE)
-_TEMPLATE_LOOKUP = Struct(
-    "TemplateLookup",
-    request=_REQUEST,
-    vocabulary=_TEMPLATE_TABLE,
+_LOOK_UP_TEMPLATES = Function(
+    "ebm_look_up_templates",
+    table=_TEMPLATE_TABLE,
     rows=INT64,
     atoms=In(np.int32),
     part_of=In(np.int64),
     starts=Out(np.int64),
     ids=Out(np.int32),
 )
-_LOOK_UP_TEMPLATES = Function("ebm_look_up_templates", lookup=_TEMPLATE_LOOKUP)
 
 
 @functools.cache
@@ -174,61 +169,28 @@ def copy_rows(rows: list[Any], uses: int, dtype: np.dtype[Any]) -> tuple[Array, 
         room = needed
 
 
-class Lookup(NamedTuple):
-    """A look-up that is ready to run, and the arrays that it will fill."""
-
-    function: Function
-    request: Packed  # its `memory` is for `run_requests` of features/request.h
-    starts: Array
-    ids: Array  # with room for every use, as has `scales`
-    scales: Array | None
-
-    def run(self) -> FeatureRows:
-        """The rows' known features."""
-        _library.call(self.function, self.request)
-        kept = slice(self.starts.item(-1))
-        return FeatureRows(self.starts, self.ids[kept], None if self.scales is None else self.scales[kept])
-
-
-def _request(function: Function, lookup: Struct) -> Packed:
-    address = _address(getattr(build(lookup_source()), function.name))
-    return _library.pack(_REQUEST, function=address, bytes=lookup.layout.size)
-
-
 class NameTable:
     """A hash table from the names of a vocabulary's features to their numbers."""
 
     def __init__(self, names: Strings) -> None:
         slots = aligned_empty((2 * len(names.begins) + 1, _SLOT_WORDS), np.uint64)
         slots.fill(0)
-        self._request = _request(_LOOK_UP_NAMES, _NAME_LOOKUP)
         self._table = _library.pack(
             _STRING_TABLE, strings=_packed(names), seed=_SEED, slot_count=len(slots), slots=slots
         )
         _library.call(_INDEX_STRINGS, self._table)
 
-    def lookup(self, features: FeatureRows, names: Strings, rows: slice) -> Lookup:
-        """The look-up of some rows of features, whose ids index `names`."""
-        use_starts = features.starts[rows.start : rows.stop + 1]
-        starts, ids = np.empty(len(use_starts), np.int64), np.empty(use_starts.item(-1) - use_starts.item(0), np.int32)
-        scales = None if features.scales is None else np.empty(len(ids), features.scales.dtype)
-        request = _library.pack(
-            _NAME_LOOKUP,
-            request=self._request,
-            vocabulary=self._table,
-            content=names.content,
-            begins=names.begins,
-            ends=names.ends,
-            rows=len(starts) - 1,
-            use_starts=use_starts,
-            name_of_use=features.ids,
-            value_bytes=0 if scales is None else scales.itemsize,
-            values=None if features.scales is None else features.scales.view(np.uint8),
-            starts=starts,
-            ids=ids,
-            kept_values=None if scales is None else scales.view(np.uint8),
-        )
-        return Lookup(_LOOK_UP_NAMES, request, starts, ids, scales)
+    def look_up(self, rows: FeatureRows, names: Strings) -> FeatureRows:
+        """The known features of rows whose ids index `names`."""
+        starts, ids = np.empty(len(rows.starts), np.int64), np.empty(len(rows.ids), np.int32)
+        uses = names.content, names.begins, names.ends, len(starts) - 1, rows.starts, rows.ids
+        if rows.scales is None:
+            _library.call(_LOOK_UP_NAMES, self._table, *uses, 0, None, starts, ids, None)
+            return FeatureRows(starts, ids[: starts.item(-1)], None)
+        scales = np.empty_like(rows.scales)
+        values, kept_values = rows.scales.view(np.uint8), scales.view(np.uint8)
+        _library.call(_LOOK_UP_NAMES, self._table, *uses, scales.itemsize, values, starts, ids, kept_values)
+        return FeatureRows(starts, ids[: starts.item(-1)], scales[: starts.item(-1)])
 
 
 class TemplateTable:
@@ -237,7 +199,7 @@ class TemplateTable:
     def __init__(self, tries: Sequence[Sequence[Array]], part_counts: Sequence[int]) -> None:
         levels = [level for trie in tries for level in trie]
         slot_starts = ops.starts(np.array(list(map(slots_for_level, levels))))
-        self._templates, self._request = len(tries), _request(_LOOK_UP_TEMPLATES, _TEMPLATE_LOOKUP)
+        self._templates = len(tries)
         self._table = _library.pack(
             _TEMPLATE_TABLE,
             templates=len(tries),
@@ -251,18 +213,9 @@ class TemplateTable:
         )
         _library.call(_INDEX_TEMPLATES, self._table)
 
-    def lookup(self, atoms: Array, part_of: Array, rows: slice) -> Lookup:
-        """The look-up of some rows. `atoms` is int32 [distinct parts, rows], and `part_of` picks one for each part."""
-        atoms = np.ascontiguousarray(atoms[:, rows])
-        starts, ids = np.empty(atoms.shape[1] + 1, np.int64), np.empty(atoms.shape[1] * self._templates, np.int32)
-        request = _library.pack(
-            _TEMPLATE_LOOKUP,
-            request=self._request,
-            vocabulary=self._table,
-            rows=atoms.shape[1],
-            atoms=atoms,
-            part_of=part_of,
-            starts=starts,
-            ids=ids,
-        )
-        return Lookup(_LOOK_UP_TEMPLATES, request, starts, ids, None)
+    def look_up(self, atoms: Array, part_of: Array) -> FeatureRows:
+        """Each row's known features. `atoms` is int32 [distinct parts, rows], and `part_of` picks one for each part."""
+        rows = atoms.shape[1]
+        starts, ids = np.empty(rows + 1, np.int64), np.empty(rows * self._templates, np.int32)
+        _library.call(_LOOK_UP_TEMPLATES, self._table, rows, atoms, part_of, starts, ids)
+        return FeatureRows(starts, ids[: starts.item(-1)], None)

@@ -6,44 +6,34 @@
 #define EBM_LOOKUP_H
 
 #include "../strings.h"
-#include "request.h"
 
-/* Features that the data names. Row r has the *uses* from `use_starts[r]` up to `use_starts[r + 1]`. */
-typedef struct {
-  Request request;
-  StringTable vocabulary; /* a feature's number is its index here */
-  const uint8_t *content; /* these three are the `Spans` of the names */
-  const int64_t *begins, *ends;
-  int64_t rows;
-  const int64_t *use_starts;
-  const int64_t *name_of_use;
-  int64_t value_bytes;        /* the size of a use's value */
-  const uint8_t *values;      /* NULL if all are 1 */
-  int64_t *starts;            /* the result: [rows + 1], and for `ids` and `kept_values` room for every use */
-  int32_t *ids;
-  uint8_t *kept_values;
-} NameLookup;
-
-int ebm_look_up_names(const NameLookup *lookup) {
-  const StringTable table = lookup->vocabulary;
-  const Spans names = {0, lookup->content, lookup->begins, lookup->ends};
-  const int64_t *use_starts = lookup->use_starts, end = use_starts[lookup->rows], size = lookup->value_bytes;
+/* Features that the data names. A feature's number is its index in `vocabulary`.
+ *
+ * Row r has the *uses* from `use_starts[r]` up to `use_starts[r + 1]`. Each has a name, of the `Spans` in `content`,
+ * `begins` and `ends`, and a value of `value_bytes` bytes, unless `values` is NULL. `starts` takes rows + 1 numbers, and
+ * `ids` and `kept_values` have room for every use. */
+int ebm_look_up_names(const StringTable *vocabulary, const uint8_t *content, const int64_t *begins, const int64_t *ends,
+                      int64_t rows, const int64_t *use_starts, const int64_t *name_of_use, int64_t value_bytes,
+                      const uint8_t *values, int64_t *starts, int32_t *ids, uint8_t *kept_values) {
+  const StringTable table = *vocabulary;
+  const Spans names = {0, content, begins, ends};
+  const int64_t end = use_starts[rows];
   int64_t kept = 0, row = 0;
   StringSlot wanted[GROUP];
   for (int64_t first = use_starts[0]; first < end; first += GROUP) {
     if (should_stop(32 * GROUP)) return 1;
     int64_t count = group_size(first, end);
-    start_search(&table, &names, lookup->name_of_use, first, count, wanted);
+    start_search(&table, &names, name_of_use, first, count, wanted);
     for (int64_t use = first; use < first + count; use++) {
-      while (use_starts[row] == use) lookup->starts[row++] = kept;
+      while (use_starts[row] == use) starts[row++] = kept;
       uint32_t number = find_slot(&table, &names, wanted + (use - first))->number;
       /* An unknown feature is written too, and then overwritten, since a branch here would be hard to predict. */
-      lookup->ids[kept] = (int64_t)number - 1;
-      if (lookup->values) memcpy(lookup->kept_values + kept * size, lookup->values + use * size, size);
+      ids[kept] = (int64_t)number - 1;
+      if (values) memcpy(kept_values + kept * value_bytes, values + use * value_bytes, value_bytes);
       kept += number != 0;
     }
   }
-  while (row <= lookup->rows) lookup->starts[row++] = kept;
+  while (row <= rows) starts[row++] = kept;
   return 0;
 }
 
@@ -59,16 +49,6 @@ typedef struct {
   int32_t *slots;             /* 0 if empty; or a key's index in its level, plus 1 */
   uint64_t seed;
 } TemplateTable;
-
-typedef struct {
-  Request request;
-  TemplateTable vocabulary;
-  int64_t rows;
-  const int32_t *atoms;   /* [distinct parts, rows]; -1 for a string that is no atom */
-  const int64_t *part_of; /* for each part of each template in turn, its index among the distinct parts */
-  int64_t *starts;        /* the result: [rows + 1], and room for rows * templates */
-  int32_t *ids;
-} TemplateLookup;
 
 typedef struct {
   const int64_t *keys;
@@ -125,21 +105,22 @@ static inline void descend(Level level, const int32_t *atoms, int64_t count, int
   for (int64_t k = 0; k < count; k++) prefixes[k] = *slot_of_key(&level, keys[k], firsts[k]) - 1;
 }
 
-int ebm_look_up_templates(const TemplateLookup *lookup) {
-  const TemplateTable *table = &lookup->vocabulary;
-  int64_t templates = table->templates, rows = lookup->rows, kept = 0, row = 0;
-  int64_t *starts = lookup->starts;
-  int32_t *ids = lookup->ids, found[GROUP];
+/* `atoms` is [distinct parts, rows], with -1 for a string that is no atom. `part_of` picks one of those for each part of
+ * each template in turn. `starts` takes rows + 1 numbers, and `ids` has room for rows * templates. */
+int ebm_look_up_templates(const TemplateTable *table, int64_t rows, const int32_t *atoms, const int64_t *part_of,
+                          int64_t *starts, int32_t *ids) {
+  int64_t templates = table->templates, kept = 0, row = 0;
+  int32_t found[GROUP];
   for (int64_t first = 0; first < rows; first += GROUP) {
     if (should_stop(16 * GROUP * table->levels)) return 1;
     int64_t count = group_size(first, rows), level = 0, first_feature = 0;
-    const int64_t *part = lookup->part_of;
+    const int64_t *part = part_of;
     int32_t *all = ids + kept; /* [count, templates], with -1 for the unknown; it is then compacted in place */
     for (int64_t t = 0; t < templates; t++) {
       const int64_t *stop = part + table->part_counts[t];
-      if (table->part_counts[t] > 1) memcpy(found, lookup->atoms + *part++ * rows + first, count * sizeof *found);
+      if (table->part_counts[t] > 1) memcpy(found, atoms + *part++ * rows + first, count * sizeof *found);
       else memset(found, 0, sizeof found);
-      while (part < stop) descend(level_of(table, level++), lookup->atoms + *part++ * rows + first, count, found);
+      while (part < stop) descend(level_of(table, level++), atoms + *part++ * rows + first, count, found);
       for (int64_t k = 0; k < count; k++) all[k * templates + t] = (first_feature + found[k]) | -(found[k] < 0);
       first_feature += table->key_starts[level] - table->key_starts[level - 1];
     }

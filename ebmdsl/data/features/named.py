@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 
 from ebmdsl.backends import ops
-from ebmdsl.backends.precision import FLOAT64, column_needs_float64
 from ebmdsl.data import native
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import distinct
-from ebmdsl.data.features.pending import PendingRows, looked_up
 from ebmdsl.data.spans import Spans
 
 
@@ -52,23 +50,13 @@ class NamedFeatures:
     def _table(self) -> native.NameTable:
         return native.NameTable(Spans.of(self.names))
 
-    def encode(
-        self, rows: FeatureRows, strings_for_c: float, may_wait: bool = False, dtype: np.dtype[Any] = FLOAT64
-    ) -> FeatureRows:
+    def encode(self, rows: FeatureRows, strings_for_c: float) -> FeatureRows:
         """Rows as they were read, with each feature's number here, and without the features that have none.
 
-        C looks them up if the rows and the vocabulary together have at least `strings_for_c`; if they `may_wait`,
-        not until they are needed, unless their values need more digits than the model's `dtype` has.
+        C looks them up if the rows and the vocabulary together have at least `strings_for_c`.
         """
         if native.is_used(len(rows.ids) + len(self.names), strings_for_c):
-            names = rows.names if isinstance(rows.names, Spans) else Spans.of(rows.names)
-            look_up, count = functools.partial(self._table.lookup, rows, names), len(rows.starts) - 1
-            if may_wait and rows.scales is not None:
-                may_wait = dtype == FLOAT64 or not column_needs_float64(rows.scales)
-                if may_wait and rows.scales.dtype != dtype:
-                    rounded = FeatureRows(rows.starts, rows.ids, rows.scales.astype(dtype))
-                    return PendingRows(slice(0, count), functools.partial(self._table.lookup, rounded, names), look_up)
-            return looked_up(count, look_up, may_wait)
+            return self._table.look_up(rows, rows.names if isinstance(rows.names, Spans) else Spans.of(rows.names))
         numbers = np.fromiter(map(self._numbers.get, rows.names, itertools.repeat(-1)), np.int32, len(rows.names))
         ids = numbers[rows.ids]
         if (is_known := ids >= 0).all():

@@ -29,14 +29,10 @@ from ebmdsl.backends.interface import Array
 from ebmdsl.data import native
 from ebmdsl.data.dataset import FeatureRows
 from ebmdsl.data.distinct import numbered, union
-from ebmdsl.data.features.pending import looked_up
-from ebmdsl.data.spans import Spans
 from ebmdsl.data.text import MARKS
 
 _ATOM_BITS = 32
 _FEW_ROWS = 256  # for so few, finding the parts that templates share takes longer than copying them
-_MANY_STRINGS = 128  # a dict finds the atoms of fewer strings than this before C could be called
-
 # For each template of a statement, its source text and its number of parts.
 Signatures = Sequence[tuple[str, int]]
 
@@ -129,20 +125,15 @@ class TemplateFeatures:
         features = TemplateFeatures(signatures, [strings[n] for n in order], tries)
         return features, features._rows([(np.arange(len(last.atoms)), last.key_of_row) for *_, last in in_data])
 
-    def encode(
-        self, strings: Sequence[str], parts: Sequence[Array], strings_for_c: float, may_wait: bool = False
-    ) -> FeatureRows:
+    def encode(self, strings: Sequence[str], parts: Sequence[Array], strings_for_c: float) -> FeatureRows:
         """Each row's features, without the unknown ones.
 
-        C looks them up if the rows and the vocabulary together have at least `strings_for_c`; if they `may_wait`,
-        not until they are needed. The vocabulary counts from the second call on, since one small query does not
-        repay its hash tables.
+        C looks them up if the rows and the vocabulary together have at least `strings_for_c`. The vocabulary counts
+        from the second call on, since one small query does not repay its hash tables.
         """
         if native.is_used(len(parts[0]) * len(self.tries) + (len(self) if next(self._calls) else 0), strings_for_c):
-            atom_of_string = self._atoms_of(strings) if len(strings) < _MANY_STRINGS else self._atoms_in_c(strings)
-            atoms, part_of = _atoms_by_part(atom_of_string.astype(np.int32), parts)
-            look_up = functools.partial(self._table.lookup, atoms, np.array(part_of, np.int64))
-            return looked_up(atoms.shape[1], look_up, may_wait)
+            atoms, part_of = _atoms_by_part(self._atoms_of(strings).astype(np.int32), parts)
+            return self._table.look_up(atoms, np.array(part_of, np.int64))
         data_tries, found = _DataTries(self._atoms_of(strings)), []
         for template, trie in zip(_by_template(self.signatures, parts), self.tries, strict=True):
             in_data, indices = data_tries.trie(template), None
@@ -227,19 +218,6 @@ class TemplateFeatures:
         """The atom of each of some strings that start with `MARKS`, or -1. A later "<start>" is ordinary text."""
         found = map(self._atom_numbers.get, strings[len(MARKS) :], itertools.repeat(-1))
         return np.fromiter(itertools.chain(range(len(MARKS)), found), np.int64, len(strings))
-
-    @functools.cached_property
-    def _atom_table(self) -> native.NameTable:
-        return native.NameTable(Spans.of(self.atoms))
-
-    def _atoms_in_c(self, strings: Sequence[str]) -> Array:
-        """The same as `_atoms_of`. Each string is looked up as a row with one named feature."""
-        texts = Spans.of(strings[len(MARKS) :])
-        rows = FeatureRows(np.arange(len(texts) + 1), np.arange(len(texts)), None)
-        known = self._atom_table.lookup(rows, texts, slice(0, len(texts))).run()
-        atoms = np.full(len(texts), -1)
-        atoms[known.counts > 0] = known.ids + len(MARKS)
-        return np.concatenate([np.arange(len(MARKS)), atoms])
 
     def _feature_numbers(self, template: int, indices: Array) -> Array:
         """The features at these indices of the template's last level. -1 stays -1."""

@@ -8,7 +8,6 @@
 #ifndef EBM_DRIVER_H
 #define EBM_DRIVER_H
 
-#include "../../data/features/request.h"
 #include "passes.h"
 
 /* Ends an entry point, which has finished the first `done` samples. */
@@ -41,14 +40,12 @@ static int query_all(Session *session, const Query *query, double *values, int32
 }
 
 /* Sets each sample's soft minimum of the energy; for beta = inf the best `labels`, by position; and unless it is NULL,
- * `marginals`, [positions, labels]. It first runs the `lookups` of request.h, which fill the features in `data`.
+ * `marginals`, [positions, labels].
  * `reals` is NULL, or takes a value or mean and a variance for each real element, variable by variable.
  * `lists` is NULL, or empty ones for the solver to fill, which the caller must then pass to `ebm_take_lists`. */
 int ebm_query(const Model *model, void *const *patterns, void *const *data, void *const *splits,
-              void *const *parameters, const char *lookups, int64_t lookup_bytes, int64_t count, int64_t over,
-              double beta, double *values, int32_t *labels, real *marginals, real *reals,
-              const void *route, int64_t *lists) {
-  if (run_requests(lookups, lookup_bytes)) return EBM_NO_MEMORY;
+              void *const *parameters, int64_t count, int64_t over, double beta, double *values, int32_t *labels,
+              real *marginals, real *reals, const void *route, int64_t *lists) {
   Session session = {.model = *model, .patterns = patterns, .data = data, .splits = splits, .parameters = parameters,
                      .count = count, .real_results = reals, .lists = (List *)lists, .routing.route = route};
   const Query query = {0, over, beta, beta};

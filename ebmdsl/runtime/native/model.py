@@ -24,7 +24,6 @@ from ebmdsl.backends.precision import LARGEST_RATIO
 from ebmdsl.backends.threads import recycle_freed_memory, run_each
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import FeatureRows
-from ebmdsl.data.features.pending import PendingRows
 from ebmdsl.errors import EbmError, UnbuiltError
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.outcome import Listed, Outcome
@@ -113,7 +112,7 @@ class NativeModel:
         self.chooses_points, self._reals = solver.chooses_points, plan.program.schema.continuous
         self._kernels, self.needs_float64 = batch.kernels, plan.program.needs_float64
         self.sets, self.paths, self.needs_route = solver.sets, plan.paths, solver.route is not None
-        self._loss, self._is_for_queries = loss, loss is None
+        self._loss = loss
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
         self._reads_text = any(function.reads_text for function in described.functions)
@@ -227,10 +226,7 @@ class NativeModel:
             arrays.append(_contiguous(data.sizes[name], _INDEX))
         for name, kind in self._columns:
             column = data.columns[name]
-            lookup = column.lookup if type(column) is PendingRows and self._is_for_queries else None
-            if lookup and (lookup.scales is None or lookup.scales.dtype == dtype):  # `query` has the driver run it
-                arrays += lookup.starts, lookup.ids, lookup.scales
-            elif kind == "features":
+            if kind == "features":
                 arrays += (
                     column.starts,
                     column.ids,
@@ -253,7 +249,7 @@ class NativeModel:
         data = batch.data
         for name in self._program.numeric_fields:
             column = data.columns[name]
-            if type(column) is PendingRows or (isinstance(column, FeatureRows) and column.scales is None):
+            if isinstance(column, FeatureRows) and column.scales is None:
                 continue
             is_plain = name in self._real_columns and column.dtype == self._dtype
             if not (is_plain and data.magnitude(name) <= LARGEST_RATIO):
@@ -313,7 +309,7 @@ class NativeModel:
         for features, name, axis in self._products:
             pattern, rows = self._patterns[name], batch.data.columns[features]
             assert isinstance(rows, FeatureRows)
-            is_worth_it = pattern.keys is not None or rows.most_uses >= pattern.shape[axis]
+            is_worth_it = pattern.keys is not None or len(rows.ids) >= pattern.shape[axis]
             found.append(point.wide_rows(name, axis) if is_worth_it else None)
         return found
 
@@ -369,11 +365,7 @@ class NativeModel:
             widest = max([self._description.labels, *(ops.longest(dataset.sizes[name]) for name in self._value_sizes)])
             marginals = np.empty((size, widest), self._dtype)
         tables = self.packed, self._fixed_patterns, data, splits, self._parameters_for(batch, point)[0]
-        lookups = b""
-        for column in dataset.columns.values():
-            if type(column) is PendingRows and column.is_pending:
-                lookups += column.lookup.request.memory
-        arguments = (*tables, lookups, len(lookups), count, native.OVER[over], beta, values, labels, marginals, reals)
+        arguments = (*tables, count, native.OVER[over], beta, values, labels, marginals, reals)
         if wanted == "values" or not self._solver.lists:
             self.library.call(native.RUN_QUERY, *arguments, route and route.memory, None)
             if math.isnan(values[-1]):

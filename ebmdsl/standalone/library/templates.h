@@ -29,8 +29,7 @@ static void apply_templates(Call *call, Features *features, const TemplateTable 
   for (i64 part = 0; part < part_count; part++)
     for (i64 row = 0; row < rows; row++)
       atoms[part * rows + row] = (int32_t)find_key(call->model, atom_of, ((const i64 *)parts[part].at)[row]);
-  ebm_look_up_templates(&(TemplateLookup){.vocabulary = *table, .rows = rows, .atoms = atoms, .part_of = part_of,
-                                          .starts = features->starts, .ids = features->ids});
+  ebm_look_up_templates(table, rows, atoms, part_of, features->starts, features->ids);
 }
 
 #endif

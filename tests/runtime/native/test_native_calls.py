@@ -12,7 +12,6 @@ from numpy.testing import assert_allclose
 
 import ebmdsl
 from ebmdsl.backends import loops
-from ebmdsl.data.native import Lookup
 from ebmdsl.runtime.block import Block
 from ebmdsl.runtime.native import description
 from tests.support.native_models import MODELS, only_in_c, randomise, samples
@@ -199,11 +198,11 @@ def test_a_few_new_samples_need_no_blocks():
     assert answers == reference.predict(data)
 
 
-def test_features_with_values_are_looked_up_within_the_call():
+def test_features_with_values_take_the_native_call_unless_float32_would_round_them():
     (native, reference), data = pair("features"), samples("features", 3, np.random.default_rng(6))
     for row in (row for sample in data for row in sample["g"]):
         row.update(g1=0.1, unknown=0.3)
-    with mock.patch.object(Lookup, "run", side_effect=AssertionError), only_in_c():
+    with only_in_c():
         energies = [answer.energy for answer in native.predict(data)]
     assert_allclose(energies, [answer.energy for answer in reference.predict(data)], **TOLERANCE)
     data[0]["g"][0]["g1"] = 1e9 + 1  # which float32 would round
