@@ -67,6 +67,7 @@ class ColumnReader:
     dtype: np.dtype[Any]
     from_text: bool  # whether numbers may be strings
     strings_for_c: float  # the fewest strings that C handles; see `Packer`
+    threads: int = 1
 
     def add_column(self, field: Field, values: Any, given: bool | Array) -> None:
         """Adds the field's column: an array, `Coded` or `FeatureRows`. Raises a DataError for the first bad element.
@@ -86,7 +87,7 @@ class ColumnReader:
         if self.from_text and field.kind == "real":
             values = [parsed_number(value) for value in values]
         if field.kind == "real" and field.role == "input":
-            numbers, magnitude = _reals(values, self.dtype, make_error)
+            numbers, magnitude = _reals(values, self.dtype, make_error, self.threads)
             if not dataset.is_transient and isinstance(values, np.ndarray) and np.may_share_memory(numbers, values):
                 numbers = numbers.copy()
             column: Any = numbers.reshape(shape)
@@ -224,7 +225,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float | np.integer | np.floating | np.bool_)
 
 
-def _reals(values: Any, dtype: np.dtype[Any], make_error: MakeError) -> tuple[Array, float]:
+def _reals(values: Any, dtype: np.dtype[Any], make_error: MakeError, threads: int = 1) -> tuple[Array, float]:
     """Finite numbers in `dtype`, or in float64 if that would round them; and a bound on their magnitude.
 
     The array may be `values` itself.
@@ -241,7 +242,7 @@ def _reals(values: Any, dtype: np.dtype[Any], make_error: MakeError) -> tuple[Ar
                 if not _is_number(value) or (isinstance(value, int) and value.bit_length() > 1000):
                     raise make_error(element, f"is {value!r:.40}: it must be a number")
         values = np.array(values, np.float64)
-    column, magnitude = narrowed(values, dtype)
+    column, magnitude = narrowed(values, dtype, threads)
     if magnitude == math.inf:
         column = without_loss(values, dtype)
         element = int(np.argmin(np.isfinite(column)))

@@ -184,6 +184,9 @@ class Dataset:
 
     def weighted(self, weights: Any) -> "Dataset":
         """The same samples with these weights. Raises a DataError unless each has a finite one, 0 or more."""
+        is_array = type(weights) is np.ndarray and weights.dtype.kind in "biuf" and weights.shape == (len(self),)
+        if is_array and (((floats := weights.astype(np.float64)) >= 0) & (floats <= 1e300)).all():
+            return dataclasses.replace(self, weights=floats, prepared=None)
         values = weights.tolist() if hasattr(weights, "tolist") else weights
         if not isinstance(values, list | tuple) or len(values) != len(self):
             found = f"there are {len(values)}" if isinstance(values, list | tuple) else f"this is {values!r:.40}"

@@ -112,6 +112,7 @@ class Packer:
     strings_for_c: float = math.inf  # the fewest strings for which C is used, since it must first be built
     # Whether the dataset serves one query and is then dropped, so that it may share memory with the user's arrays.
     is_transient: bool = False
+    threads: int = 1  # that share the check of a large real input
 
     def __post_init__(self) -> None:
         if not isinstance(self.bind, Mapping):
@@ -257,7 +258,7 @@ class Packer:
         array shows. With `from_text`, numbers may be strings.
         """
         dataset = self._unfilled(count, joined, stated_sizes)
-        reader = ColumnReader(self.schema, dataset, self.dtype, from_text, self.strings_for_c)
+        reader = ColumnReader(self.schema, dataset, self.dtype, from_text, self.strings_for_c, self.threads)
         for field in self._fields:
             if (part := joined.get(field.name)) is not None:
                 reader.add_column(field, part.values, part.given)

@@ -171,8 +171,8 @@ class Engine:
         """What checks and packs samples for this model. The arguments are those of `Model.read`."""
         weights_name, learned = weights if isinstance(weights, str) else None, self.vocabulary.learned_labels
         marks = stated_marks(missing)
-        schema, for_c = self.program.schema, self._strings_for_c
-        return Packer(schema, self.dtype, Origin(), bind or {}, weights_name, marks, learned, strings_for_c=for_c)
+        given = self.program.schema, self.dtype, Origin(), bind or {}, weights_name, marks, learned
+        return Packer(*given, strings_for_c=self._strings_for_c, threads=self.threads)
 
     @property
     def _strings_for_c(self) -> float:

@@ -22,7 +22,8 @@ def test_numbers_are_narrowed_only_where_nothing_is_lost(data, given_dtype, dtyp
     values[exact_count:] = tail
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reals, "_SLICE", 7)
-        column, magnitude = reals.narrowed(values, dtype)
+        patch.setattr(reals, "_ENTRIES_A_THREAD", 10)
+        column, magnitude = reals.narrowed(values, dtype, data.draw(st.integers(1, 3)))
     if not np.isfinite(values).all():
         assert magnitude == math.inf
         return
