@@ -21,7 +21,7 @@ from ebmdsl.backends.precision import FLOAT64
 from ebmdsl.compiler.semantics.labels import absent_labels
 from ebmdsl.data.digest import digest
 from ebmdsl.data.vocabulary import Vocabulary
-from ebmdsl.errors import warn
+from ebmdsl.errors import ImpossibleError, warn
 from ebmdsl.learn import preparation
 from ebmdsl.learn.checkpoint import Checkpoint, stored_dtype, stored_model
 from ebmdsl.learn.corpus import USUAL_EPOCHS, Corpus
@@ -92,7 +92,8 @@ class Fitting:
         # A loss that samples its queries avoids enumerating large domains, which this check would do.
         elif not loss.drawn:
             self.data.expect_work_early(USUAL_EPOCHS if settings.epochs is None else min(settings.epochs, USUAL_EPOCHS))
-            preparation.require_possible_labels(self.data, params.point(engine.kernels))
+            if not self._first_pass_checks_labels:
+                preparation.require_possible_labels(self.data, params.point(engine.kernels))
         objective = engine.objective(loss, vocabulary)
         preparation.require_labels(self.data, self.task, objective, params.point(engine.kernels), settings.frozen)
         if self.held_out is not None:
@@ -104,6 +105,15 @@ class Fitting:
                 warn(warning)
         engine.vocabulary = vocabulary
         engine.params.become(params)
+
+    @property
+    def _first_pass_checks_labels(self) -> bool:
+        """Whether the optimiser's own pass over all the data meets any forbidden labels before the first epoch ends.
+
+        That spares a pass, and the build of the queries' code.
+        """
+        is_full_batch = self.settings.optimizer in ("lbfgs", "owlqn") and self.settings.epochs != 0
+        return is_full_batch and any(query.over == "truth" for query in self.task.loss.queries)
 
     def _learn_vocabulary(self, start: Engine | None) -> Vocabulary:
         """The model's labels and features, those of `start` and those of the data, which is then prepared for them."""
@@ -207,7 +217,13 @@ class Fitting:
                 if is_shown:
                     print(f"{trainer.optimizer}  {line}", file=sys.stderr)
 
-            return trainer.run(started, set_parameters, after_epoch, report)
+            try:
+                return trainer.run(started, set_parameters, after_epoch, report)
+            except ImpossibleError as error:
+                impossible = error
+            if not self.has_trained and self._first_pass_checks_labels:  # the check's message says what to do
+                preparation.require_possible_labels(self.data, engine.parameter_values())
+            raise impossible
 
 
 def _needs_float64(fields: Sequence[str], shards: Iterable[Prepared], threads: int) -> bool:
