@@ -180,12 +180,10 @@ class _Experiments:
     def _can_collapse(self) -> bool:
         """Whether contradictory labels are fitted as well as consistent ones, by an energy that has gone flat."""
         toy = self._toy
-        (consistent, _), (contradictory, vector) = (
-            self._minimum(self._objective, block) for block in (toy.block, toy.contradictory)
-        )
+        contradictory, vector = self._minimum(self._objective, toy.contradictory)
         solver = toy.contradictory.energy(toy.start.at(vector)).solver
         gap = solver.reduce("truth", math.inf).values - solver.reduce("all", math.inf).values
-        return contradictory < consistent + 1e-3 and bool(gap.mean() < 1e-2)
+        return bool(gap.mean() < 1e-2) and contradictory < self._minimum(self._objective, toy.block)[0] + 1e-3
 
     def _minimum(self, objective: Objective, block: Block) -> tuple[float, Array]:
         """The lowest objective, and its point, that is found at 0 or by a short descent from a random start."""
