@@ -11,6 +11,8 @@ which are batches of samples that are solved together.
 """
 
 import contextlib
+import copy
+import dataclasses
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +26,7 @@ from ebmdsl.data.digest import digest_of_samples
 from ebmdsl.data.vocabulary import Vocabulary
 from ebmdsl.learn.metrics import MetricSums, ShardScorer, require_labelled
 from ebmdsl.runtime.block import Block
-from ebmdsl.runtime.blocking import step_blocks, table_bytes
+from ebmdsl.runtime.blocking import split_into_blocks, step_blocks, table_bytes
 from ebmdsl.runtime.engine import Engine
 from ebmdsl.runtime.objective import Objective
 from ebmdsl.runtime.parameters import ParameterValues
@@ -88,6 +90,10 @@ class Corpus(Samples):
 
     def expect_work_early(self, passes: int) -> None:
         """As `expect_work`, for work that the optimiser will announce again. It counts only if it repays a build."""
+
+    def replica(self, threads: int) -> "Corpus":
+        """The same samples in blocks of their own, for a run on so many threads beside others. It needs a `shard`."""
+        raise NotImplementedError
 
     @abstractmethod
     def select(self, indices: Array) -> "Corpus":
@@ -159,6 +165,11 @@ class InMemory(OneShard, Corpus):
             return  # the model is about to change its dtype
         if not batch.is_fused and engine.work.repays_a_build(passes * table_bytes(engine.plan, batch)):
             self.expect_work(passes, 0)
+
+    def replica(self, threads: int) -> Corpus:
+        replica, blocks = copy.copy(self), split_into_blocks(self._engine.plan, self._shard.batch, threads)
+        vars(replica).update(_threads=threads, _shard=dataclasses.replace(self._shard, blocks=blocks))
+        return replica
 
     def select(self, indices: Array) -> Corpus:
         return InMemory(self._engine, self._dataset[indices])

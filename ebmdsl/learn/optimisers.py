@@ -41,6 +41,7 @@ _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
 # Adam moves every entry by about the rate, so beyond this many entries those rates fall as one over their root.
 _ENTRIES_AT_FULL_RATE = 5000
 _MOST_BYTES_OF_A_SMALL_NET = 1 << 16  # in its weights and a minibatch's widest table
+_STEP_BYTES_A_THREAD = 1 << 21  # of tables; with less, the serial work around a step outweighs a thread's part of it
 # At a higher rate, score matching leaps from a narrow density to one so wide that its loss is flat.
 _MOST_RATE_FOR_SCORES = 0.09
 _SMALL_BATCH = 8  # the perceptron's batch size while it warms up
@@ -111,6 +112,10 @@ class Optimiser:
             self._expect_work(epochs, (settings.batch_size or 1) if self.name == "bcfw" else count)
         self.warm_up = self._new_warm_up() if warms_up else None
 
+    def restarted(self, start: ParameterValues) -> "Optimiser":
+        """A new optimiser like this one, from another point and with no warm-up."""
+        return Optimiser(self._program, self._objective, self._data, start, self._settings, self._geometry)
+
     def _expect_work(self, epochs: int, batch_size: int) -> None:
         self._data.expect_work(epochs, epochs * math.ceil(self._data.count / batch_size) // _STEPS_A_CALL)
 
@@ -152,6 +157,28 @@ class Optimiser:
                 return None
         return native_data_of(shard, self._objective.loss, self.start, self._batch_size)
 
+    def _threads_for(self, samples: int) -> int:
+        """How many threads a step on so many samples keeps busy."""
+        if (shard := self._data.shard) is None:
+            return self._objective.threads
+        work = table_bytes(shard.blocks[0].plan, shard.batch) * min(samples / self._data.count, 1)
+        return min(max(int(work // _STEP_BYTES_A_THREAD), 1), self._objective.threads)
+
+    @property
+    def runs_side_by_side(self) -> int:
+        """How many such runs the threads should work on at once, each with its own replica of the data.
+
+        It is 1 unless their work is in C, which releases the GIL, and does not depend on the runs before.
+        """
+        loss, count = self._objective.loss, self._data.count
+        if loss.is_random or not native_data_of(self._data.shard, loss, self.start):
+            return 1
+        if self.warm_up:
+            count = warm_up.batch_size(count, len(self.start.vector()))
+        elif self.name in stochastic.RULES:
+            count = self._batch_size
+        return self._objective.threads // self._threads_for(count)
+
     @property
     def _batch_size(self) -> int:
         """That of a stochastic gradient method."""
@@ -190,7 +217,7 @@ class Optimiser:
         parts = Minibatches(self._data, size, self._random, self._objective.loss, warm_up.STEPS)
         descent = stochastic.Descent(
             rule=warm_up.ShortMemoryAdam,
-            oracle=self._stochastic_oracle(),
+            oracle=self._stochastic_oracle(size),
             start=self.start.vector(),
             minibatches=parts,
             scale=self._scale * math.ceil(count / size),
@@ -297,11 +324,13 @@ class Optimiser:
     def _minibatches(self, size: int) -> Minibatches:
         return Minibatches(self._data, size, self._random, self._objective.loss)
 
-    def _stochastic_oracle(self) -> GradientOracle:
+    def _stochastic_oracle(self, batch_size: int) -> GradientOracle:
         is_regularized = self._objective.regularizer is not None and self.name != "perceptron"
         # A regularizer that ties entries together needs its generated code, and all entries, at every step.
         is_separable = not is_regularized or self._penalty.l2 is not None
-        is_sparse, native = self._has_features and is_separable, self._native_data if is_separable else None
+        is_sparse = self._has_features and is_separable
+        # Steps in C run on one thread, whereas in Python threads share a dense step's blocks.
+        native = self._native_data if is_sparse or (is_separable and self._threads_for(batch_size) == 1) else None
         # Over the many weights of a net, too, plain decay is quicker than generated code.
         if is_regularized and not (is_separable and (is_sparse or native or self._net_weights)):
             return GradientOracle(self._objective, self.start, self._settings.frozen, is_sparse)
@@ -311,7 +340,7 @@ class Optimiser:
     def _stochastic(self, state: State | None) -> _Epochs:
         settings, count, is_perceptron = self._settings, self.planned_epochs or 0, self.name == "perceptron"
         parts = self._minibatches(self._batch_size)
-        oracle = self._stochastic_oracle()
+        oracle = self._stochastic_oracle(self._batch_size)
         # At first the perceptron errs on most samples, and many updates made together would overshoot.
         warms_up = is_perceptron and settings.batch_size is None and self._batch_size > _SMALL_BATCH
         default_schedule = "constant" if is_perceptron or settings.average or self.name == "adagrad" else "linear"

@@ -99,8 +99,11 @@ class Starts:
         return is_hidden and len(self._untouched) == len(self._free)
 
 
-def trial_objective(optimiser: Optimiser) -> float:
-    """The objective after a short run; inf if the run fails, or makes no step."""
+def trial_objective(optimiser: Optimiser, start: ParameterValues) -> float:
+    """The objective after a short run like this optimiser's from `start`; inf if that fails, or makes no step."""
+    if optimiser.warm_up:
+        return optimiser.warm_up.trial(start)
+    optimiser = optimiser.restarted(start)
     planned = optimiser.planned_epochs
     if planned is None or optimiser.name in ("lbfgs", "owlqn"):
         epochs = min(planned or _TRIAL_ITERATIONS, _TRIAL_ITERATIONS)

@@ -5,14 +5,15 @@ iteration.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ebmdsl.backends.threads import single_threaded_blas
+from ebmdsl.backends.threads import run_each, single_threaded_blas
 from ebmdsl.errors import NumericError, warn
 from ebmdsl.learn.checkpoint import Checkpoint
 from ebmdsl.learn.corpus import Corpus, mean_objective
@@ -83,10 +84,9 @@ class Trainer:
         first_name = self._history[0]["optimizer"] if self._history else None
         warms_up = settings.optimizer == "lbfgs" and first_name == "adam" if stored else self._starts.warms_up
 
-        def optimiser_from(point: ParameterValues) -> Optimiser:
-            return Optimiser(engine.program, objective, data, point, settings, geometry, first_name, warms_up)
-
-        self._optimiser_from = optimiser_from
+        self._new_optimiser = functools.partial(
+            Optimiser, engine.program, settings=settings, geometry=geometry, first_name=first_name, warms_up=warms_up
+        )
         self._set_up()
         self.optimizer, self.planned_epochs = self._optimiser.name, self._optimiser.planned_epochs
         self._limit = _MAX_ITERATIONS if self.planned_epochs is None else self.planned_epochs
@@ -96,22 +96,36 @@ class Trainer:
         patience = self._settings.patience
         self._stopping = EarlyStopping(patience, self._start.vector()) if patience else None
         with np.errstate(all="ignore"):
-            self._optimiser = self._optimiser_from(self._start)
+            self._optimiser = self._new_optimiser(self._objective, self._data, self._start)
             self._flatness = Flatness(self._data, self._start)
 
     def _choose_start(self, report: Callable[[str], None]) -> None:
         """Runs the trials that are left, and sets the run up from the start whose trial ended lowest."""
-        for number in range(len(self._trials), self._start_count):
-            if self._starts.is_settled(self._trials):
-                break
-            point, warm_up = self._starts.point(number), self._optimiser.warm_up
-            self._trials.append(warm_up.trial(point) if warm_up else trial_objective(self._optimiser_from(point)))
-            report(f"start {number + 1} of {self._start_count}  objective {self._trials[-1]:.6g} after a trial")
+        trials = self._run_trials(range(len(self._trials), self._start_count))
+        while not self._starts.is_settled(self._trials) and (objective := next(trials, None)) is not None:
+            self._trials.append(objective)
+            report(f"start {len(self._trials)} of {self._start_count}  objective {objective:.6g} after a trial")
             if self._checkpoint and self._checkpoint.is_due:
                 self._checkpoint.write({"trials": self._trials, "given": self._given.vector(), "history": []})
         if best := int(np.argmin(self._trials[: self._start_count])):
             self._start = self._point = self._starts.point(best)
             self._set_up()
+
+    def _run_trials(self, numbers: range) -> Iterator[float]:
+        """Yields the objective of each of these starts' trials, in order. Some may run side by side, in rounds."""
+        runners: list[Optimiser] = []
+        while numbers:
+            # An earlier trial may have brought in generated code, so each round asks again.
+            if (count := min(self._optimiser.runs_side_by_side, len(numbers))) != len(runners):
+                runners = [self._optimiser] if count == 1 else [self._replica(count) for _ in range(count)]
+            pairs = list(zip(runners, map(self._starts.point, numbers), strict=False))
+            yield from run_each(lambda pair: trial_objective(*pair), pairs, count)
+            numbers = numbers[count:]
+
+    def _replica(self, count: int) -> Optimiser:
+        """An optimiser with its own blocks, for one of `count` runs that share the threads."""
+        objective = dataclasses.replace(self._objective, threads=self._objective.threads // count)
+        return self._new_optimiser(objective, self._data.replica(objective.threads), self._start)
 
     def _restoring(self) -> contextlib.AbstractContextManager[None]:
         """A context in which a malformed stored state is reported as a damaged checkpoint."""

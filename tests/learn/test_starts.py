@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(flat|collapse)")
 def trials(monkeypatch):
     """The objectives of the trials that have run."""
     found, run = [], train.trial_objective
-    monkeypatch.setattr(train, "trial_objective", lambda optimiser: found.append(run(optimiser)) or found[-1])
+    monkeypatch.setattr(train, "trial_objective", lambda *given: found.append(run(*given)) or found[-1])
     return found
 
 
@@ -83,7 +83,7 @@ def test_a_run_resumes_during_and_after_the_trials(tmp_path, monkeypatch, trials
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            train, "trial_objective", lambda each: interrupt((cut, len(trials)) == ("in a trial", 7)) or run(each)
+            train, "trial_objective", lambda *given: interrupt((cut, len(trials)) == ("in a trial", 7)) or run(*given)
         )
         epoch = 3 if cut == "later" else 1
         ebmdsl.compile(source=source).fit(
@@ -109,3 +109,12 @@ def test_random_means_start_within_the_data():
     )
     (model := ebmdsl.compile(source=source)).fit({"x": 0.8 + POINTS["x"] / 30}, starts=1)
     assert np.sort(model.params["mu"]) == pytest.approx([0.6, 0.8, 1.0], abs=0.03)
+
+
+@pytest.mark.parametrize("starts", [1, 3])
+def test_forbidden_labels_are_reported_before_any_epoch(starts):
+    model = ebmdsl.compile(source=WELLS + "\nfactor never: inf if y == 1 else 0")
+    before = float(model.params["a"])
+    with pytest.raises(ebmdsl.ImpossibleError, match=r"sample 1: .*forbidden"):
+        model.fit([{"y": 0}, {"y": 1}], loss="nll()", starts=starts, seed=1, callback=pytest.fail)
+    assert float(model.params["a"]) == before

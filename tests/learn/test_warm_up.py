@@ -1,12 +1,13 @@
 """The run of Adam that comes before L-BFGS on large data with hidden values."""
 
 import itertools
+import threading
 
 import numpy as np
 import pytest
 
 import ebmdsl
-from ebmdsl.learn import checkpoint, starts, warm_up
+from ebmdsl.learn import checkpoint, optimisers, starts, train, warm_up
 
 TOPICS = """
 input document : 30
@@ -62,13 +63,35 @@ def test_lbfgs_takes_over_where_the_steps_leave_the_domain():
     assert methods(history) == ["lbfgs"] and float(model.params["v"]) == pytest.approx(0.05, rel=0.02)
 
 
-def test_the_steps_in_c_are_those_in_python(generated):
+@pytest.mark.parametrize("bytes_a_thread", [1 << 21, 1], ids=["in C", "on threads"])
+def test_the_steps_are_those_of_numpy(generated, monkeypatch, bytes_a_thread):
+    monkeypatch.setattr(optimisers, "_STEP_BYTES_A_THREAD", bytes_a_thread)
+
     def after_warm_up(backend):
-        model = ebmdsl.compile(source=MIXTURE, backend=backend, dtype="float64")
+        model = ebmdsl.compile(source=MIXTURE, backend=backend, dtype="float64", threads=2)
         model.fit(POINTS, callback=lambda record: record["epoch"] == 2)
         return model.params["mu"]
 
     assert after_warm_up("c") == pytest.approx(after_warm_up("numpy"), abs=1e-6)
+
+
+@pytest.mark.parametrize("options", [{}, {"epochs": 5}, {"optimizer": "adam", "epochs": 3}])
+def test_trials_side_by_side_are_those_one_after_another(generated, monkeypatch, options):
+    found, run = {}, train.trial_objective
+
+    def trial(optimiser, start):
+        found[threading.get_ident(), start.vector().tobytes()] = objective = run(optimiser, start)
+        return objective
+
+    def trained(threads):
+        found.clear()
+        model = ebmdsl.compile(source=MIXTURE, backend="c", dtype="float64", threads=threads)
+        model.fit(POINTS, starts=3, **options)
+        assert (len({thread for thread, _ in found}) > 1) == (threads > 1)
+        return [*sorted(found.values()), *model.params["mu"]]
+
+    monkeypatch.setattr(train, "trial_objective", trial)
+    assert trained(2) == pytest.approx(trained(1), rel=1e-9)
 
 
 def test_shards_give_the_same_run(tmp_path):
