@@ -26,6 +26,7 @@ from ebmdsl.inference.graph.elimination_plans import EFFORT, Planner
 from ebmdsl.inference.graph.kernels import graph_kernels
 from ebmdsl.inference.graph.kernels.interface import Graphs
 from ebmdsl.inference.graph.simplify import is_quick, simplify
+from ebmdsl.inference.graph.slices import Slices
 from ebmdsl.inference.graph.standard_tasks import TASKS, Result, solve
 from ebmdsl.inference.graph.task import Task
 from ebmdsl.inference.graph.wiring import Group, Wiring
@@ -304,7 +305,11 @@ class Network:
             (plan,), deadline = exact.plans_for(task, task.everyone, late=late), task.deadline
             if plan is None or plan.buckets is not None or 4 * 2 ** min(plan.bits, 99) > options.megabytes * 2**20:
                 break
-        return dataclasses.replace(tasks[-1 if plan and plan.buckets else 0], deadline=deadline)
+        if not (plan and plan.buckets):
+            task = tasks[0]
+        elif len(tasks) > 1 and late is None and (slices := Slices.of(tasks[0], plan)) and slices.fitting_at_once:
+            task = dataclasses.replace(tasks[0], is_widened=True)  # the plan for float32, in slices of float64
+        return dataclasses.replace(task, deadline=deadline)
 
 
 def _is_soft(evidence: Any) -> bool:

@@ -32,16 +32,16 @@ def spin_glass(side, seed=0):
     return uai_text([2] * cells.size, list(zip(pairs, tables, strict=True)))
 
 
-def dense_task(seed, backend, dtype, scale=1, hard=0):
-    """Two graphs whose messages have thousands of entries, each with a clamped variable. A share `hard` is inf."""
+def dense_task(seed, backend, dtype, scale=1, hard=0, count=2):
+    """`count` graphs with messages of thousands of entries, each with a clamped variable. A share `hard` is inf."""
     random, kernels = np.random.default_rng(seed), choose_kernels(backend, np.dtype(dtype))
-    samples = [random.choice(kinds, size) for kinds, size in [([2], 17), ([2, 3, 5], 10)]]
-    counts, starts, groups, tables = np.concatenate(samples), np.array([0, 17, 27]), [], []
-    for sample, arity in [(sample, arity) for sample in (0, 1) for arity in [1] * 5 + [2] * 20 + [3] * 15]:
+    samples = [random.choice(kinds, size) for kinds, size in [([2], 17), ([2, 3, 5], 10)][-count:]]
+    counts, starts, groups, tables = np.concatenate(samples), np.cumsum([0, *map(len, samples)]), [], []
+    for sample, arity in [(sample, arity) for sample in range(count) for arity in [1] * 5 + [2] * 20 + [3] * 15]:
         scope = random.choice(np.arange(*starts[sample : sample + 2]), arity, replace=False)
         groups.append(Group(Listing(np.array([sample]), scope[None]), shape := tuple(counts[scope]), False))
         energies = np.where(random.random(shape) < hard, np.inf, scale * random.normal(size=shape))
         tables.append(Table(energies[None].astype(dtype)))
     graphs, kernels = Wiring(starts, counts, groups).graphs(tables, np.dtype(dtype), kernels), graph_kernels(kernels)
-    fixed = np.where(np.isin(np.arange(27), [3, 20]), 1, -1).astype(np.int32)
+    fixed = np.where(np.isin(np.arange(len(counts)), [3, 20]), 1, -1).astype(np.int32)
     return Task(graphs, kernels, Planner(graphs.structure, kernels), ebmdsl.Inference(), str, fixed, fixed < -1)

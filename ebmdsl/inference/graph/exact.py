@@ -13,6 +13,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.inference.graph.kernels.interface import Elimination, Question
+from ebmdsl.inference.graph.slices import Slices
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES, Task
 from ebmdsl.inference.outcome import Outcome
 
@@ -85,7 +86,11 @@ def eliminate(
     is_small = entries.sum() <= max(entries.max(), _MOST_KEPT_BYTES / (layers * task.graphs.energies.itemsize))
     question = Question(plans, task.fixed, avoided, minimised)
     keep = differentiable and has_marginals and bool(is_small)
-    result = task.kernels.eliminate(task.graphs, question, beta, task.seconds_left, keep)
+    is_plain = avoided is None and minimised is None and not may_split
+    if is_plain and plans[0] and (slices := Slices.of(task, plans[0])):
+        result = slices.eliminate(beta)
+    else:
+        result = task.kernels.eliminate(task.graphs, question, beta, task.seconds_left, keep)
     served = (entries > 0) & ~np.isnan(result.values)
     task.adopt(outcome, served, result.values, result.labels)
     np.copyto(outcome.bounds, result.values, where=served)

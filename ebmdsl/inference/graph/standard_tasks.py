@@ -53,7 +53,7 @@ def _eliminate_while_searching(task: Task, quick: Task, result: Result) -> Resul
         if is_search:
             return _improve("MAP", search, None, result)
         try:
-            return _eliminate("MAP", task, None)
+            return _eliminate("MAP", dataclasses.replace(task, threads=1), None)
         finally:
             has_ended[0] = True
 

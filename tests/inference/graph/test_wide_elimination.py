@@ -1,5 +1,6 @@
 """Elimination with large buckets, which the C does on scaled probabilities and recycled memory, against NumPy."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import ebmdsl
-from ebmdsl.inference.graph import exact
+from ebmdsl.inference.graph import exact, slices
 from ebmdsl.inference.graph.kernels.interface import GraphGradient
 from tests.support.networks import dense_task
 
@@ -40,6 +41,23 @@ def test_wide_buckets_give_what_numpy_gives(dtype, seed, scale, hard, keep):
     tolerance = 1e-4 if dtype == "float32" else 1e-11
     assert_allclose(results[0][0], results[1][0], atol=tolerance)
     assert_allclose(results[0][1], results[1][1], atol=tolerance * max(scale, 1))
+
+
+@pytest.mark.parametrize(("threads", "scale", "hard"), [(1, 1, 0), (2, 1, 0.15), (3, 100, 0.05), (2, 1, 0.9)])
+def test_slices_give_what_the_whole_plan_gives(monkeypatch, threads, scale, hard):
+    """With hard constraints, some slices are impossible, or all."""
+    task, results = dataclasses.replace(dense_task(4, "c", "float64", scale, hard, count=1), threads=threads), []
+    for _ in range(2):
+        best, total, gradient = task.new_outcome(), task.new_outcome(), GraphGradient.zeros(task.graphs, True)
+        assert not exact.eliminate(task, best, task.everyone, math.inf).any()
+        assert not exact.eliminate(task, total, task.everyone, 0.7, differentiable=True).any()
+        assert total.add_gradient(-2.0 * (total.values < np.inf), gradient)
+        energies = task.kernels.energies(task.graphs, best.values < np.inf, best.labels)
+        results.append(np.concatenate([best.values, energies, total.values, gradient.energies]))
+        monkeypatch.setattr(slices, "_LEAST_SLICED_BYTES", 0)
+        monkeypatch.setattr(slices, "_SMALL_SLICE_BYTES", 0)
+    assert slices.Slices.of(task, *exact.plans_for(task, task.everyone))
+    assert_allclose(*results, atol=1e-9)
 
 
 def test_marginals_from_checkpoints_are_ratios_of_partition_functions():

@@ -19,6 +19,7 @@ from numpy.testing import assert_equal
 import ebmdsl
 from ebmdsl import files
 from ebmdsl.backends import build, c_calls, interrupts
+from ebmdsl.inference.graph import slices
 from ebmdsl.inference.graph.solver import GraphSolver
 from tests.support import dense as dense_models
 from tests.support import native_models, real_models
@@ -307,7 +308,10 @@ def wide_buckets(labels):
     """Messages of thousands of entries take the pass on recycled memory and scaled probabilities."""
     side = max(2, round(math.log(3000, max(labels, 2))))
     samples = [{"x": random.normal(size=s), "y": some_labels(s, labels)} for s in [(side, 3 * side), (side - 1, side)]]
-    exercise(compiled(GRID, labels), samples, "predict", "free_energy", ("loss_and_grad", {"loss": "nll()"}))
+    model, queries = compiled(GRID, labels), ("predict", "free_energy", ("loss_and_grad", {"loss": "nll()"}))
+    exercise(model, samples, *queries)
+    with mock.patch.multiple(slices, _LEAST_SLICED_BYTES=0, _SMALL_SLICE_BYTES=0):
+        exercise(model, [{"x": samples[0]["x"][:, : side + 2], "y": some_labels((side, side + 2), labels)}], *queries)
 
 
 def native_graphs(labels):

@@ -147,4 +147,40 @@ static Plan *build_plan(Arena *arena, const Shape *shape, const int32_t *order, 
   return plan;
 }
 
+#define FRESH_COST 4    /* fresh memory for a message costs about as much as making it this many times */
+#define BUCKET_COST 256 /* and so many entries cost as much as opening a bucket */
+
+/* The plan in the same order with some variables clamped, which `held` marks. It takes the variable that the most
+ * entries span, again and again, for as long as all the slices together get cheaper and one has over `small` entries.
+ * The caller frees it. */
+static Plan *sliced_plan(Arena *arena, const Shape *shape, const Plan *plan, double small, int8_t *held,
+                         int64_t *word_count) {
+  const int64_t n = shape->variables;
+  int32_t *counts = memcpy(ALLOC(arena, int32_t, n), shape->counts, n * sizeof *counts);
+  int32_t *order = ALLOC(arena, int32_t, n);
+  double *spanning = ALLOC(arena, double, n), entries = plan->entries, slices = 1;
+  while (entries > small) {
+    memset(spanning, 0, n * sizeof *spanning);
+    for (int64_t b = 0; b < plan->bucket_count; b++) {
+      const Bucket *bucket = bucket_of(plan, b);
+      double size = 1;
+      for (int64_t axis = 0; axis < bucket->width; axis++) size *= counts[bucket->lists[axis]];
+      for (int64_t axis = 0; axis < bucket->width; axis++) spanning[bucket->lists[axis]] += size;
+    }
+    int64_t v = -1;
+    for (int64_t other = 0; other < n; other++)
+      if (counts[other] > 1 && (v < 0 || spanning[other] > spanning[v])) v = other;
+    if (v < 0) break;
+    double fewer = entries - spanning[v] * (1 - 1.0 / counts[v]), rest = BUCKET_COST * plan->bucket_count;
+    if ((fewer + rest) * (slices * counts[v] + FRESH_COST) >= (entries + rest) * (slices + FRESH_COST)) break;
+    entries = fewer, slices *= counts[v], counts[v] = 1, held[v] = 1;
+  }
+  int64_t free_count = 0;
+  for (int64_t b = 0; b < plan->bucket_count - 1; b++)
+    if (!held[bucket_of(plan, b)->variable]) order[free_count++] = bucket_of(plan, b)->variable;
+  Shape slice = *shape;
+  slice.counts = counts;
+  return build_plan(arena, &slice, order, free_count, INFINITY, word_count);
+}
+
 #endif

@@ -28,6 +28,14 @@ int ebm_plan(const Shape *shape, double limit, double cap, double effort, double
   return free_arena(&arena, EBM_OK);
 }
 
+/* Marks in `held` the variables that each slice of a plan clamps, and gives the slices' plan as `ebm_plan` does. */
+int ebm_slice(const Shape *shape, const Plan *plan, double small, int8_t *held, int64_t *found) {
+  Arena arena = {0};
+  if (setjmp(arena.failure)) return free_arena(&arena, EBM_NO_MEMORY);
+  found[0] = (intptr_t)sliced_plan(&arena, shape, plan, small, held, found + 1);
+  return free_arena(&arena, EBM_OK);
+}
+
 /* Marks in `held` some variables that, once clamped, leave no message above 2^bits entries. */
 int ebm_cutset(const Shape *shape, double bits, uint64_t seed, int8_t *held) {
   Arena arena = {0};
@@ -42,6 +50,7 @@ int ebm_free(void *memory) { return free(memory), EBM_OK; }
 #define START_ELIMINATION(run, seconds)                                                                           \
   Elimination run = {.graphs = graphs, .question = question, .beta = beta, .deadline = seconds_now() + (seconds), \
                      .layers = question->avoided ? 2 : 1};                                                        \
+  run.message_memory = (Buffer){question->workspace, question->workspace_bytes};                                  \
   if (setjmp(run.arena.failure)) return free_arena(&run.arena, EBM_NO_MEMORY)
 
 /* Sets each sample's (soft) minimum, or NaN after `seconds`, and its best labels if any variable is minimised. `saved`,

@@ -25,6 +25,8 @@ typedef struct {
   const int32_t *fixed;
   const int8_t *avoided;   /* NULL, or marks on values, like the unary energies: a configuration needs one unmarked */
   const int8_t *minimised; /* NULL, or the variables that take a minimum whatever beta is */
+  real *workspace;         /* NULL, or memory that the messages may use */
+  int64_t workspace_bytes;
 } Question;
 
 /* How a table's entries lie along a row of the tile. PERMUTED is SCATTERED with a `Permutation` for each vector. */

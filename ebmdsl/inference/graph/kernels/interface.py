@@ -257,6 +257,7 @@ class Question:
     # Bool, laid out like the unary energies. Only configurations count in which some free variable has another value.
     avoided: Array | None = None
     minimised: Array | None = None  # bool: the variables that take a minimum whatever beta is
+    workspace: Array | None = None  # in the energies' dtype: memory that the messages may use, if it is enough
 
     @property
     def layers(self) -> int:
@@ -434,6 +435,13 @@ class GraphKernels(Protocol):
         The result has buckets if the messages have at most `limit` entries. With a finite `cap` it always has, split
         into mini-buckets until none spans more entries than that.
         """
+
+    def sliced(self, shape: Shape, plan: Elimination, small: float) -> tuple[Elimination, Array]:
+        """The plan with a few more variables clamped, and their marks; see slices.py. It stops at `small` entries.
+
+        A back end that would not gain by it marks none.
+        """
+        return plan, np.zeros(len(shape.counts), bool)
 
     def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
         """A small random cutset, as bools: without those variables, some order has no message over 2^bits entries."""

@@ -6,11 +6,11 @@ junction tree.
 """
 
 import ctypes
+import dataclasses
 import functools
 import math
 import time
 import weakref
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,9 +93,14 @@ _QUESTION = Struct(
     fixed=In(np.int32),
     avoided=In(bool, optional=True),
     minimised=In(bool, optional=True),
+    workspace=Out(REAL, optional=True),
+    workspace_bytes=INT64,
 )
 _PLAN = Function(
     "ebm_plan", shape=_SHAPE, limit=DOUBLE, cap=DOUBLE, effort=DOUBLE, cost=Out(np.float64), found=Out(np.int64)
+)
+_SLICE = Function(
+    "ebm_slice", shape=_SHAPE, plan=handle("const Plan"), small=DOUBLE, held=Out(bool), found=Out(np.int64)
 )
 _FREE = Function("ebm_free", memory=handle("void"))
 _CUTSET = Function("ebm_cutset", shape=_SHAPE, bits=DOUBLE, seed=UINT64, held=Out(bool))
@@ -221,7 +226,7 @@ _RUN_LOOPY = _sweeper_method("ebm_run_loopy", beta=DOUBLE, effort=_EFFORT, conve
 _RUN_MEAN_FIELD = _sweeper_method("ebm_run_mean_field", beta=DOUBLE, effort=_EFFORT, converged=Out(bool))
 
 # The functions that are built together, since few jobs need more than two or three of these groups.
-_ELIMINATION_UNITS = [(_PLAN, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND, _RUN_EXPANSION)]
+_ELIMINATION_UNITS = [(_PLAN, _SLICE, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND, _RUN_EXPANSION)]
 _SWEEP_UNITS = [
     (_OPEN, _CLOSE),
     (_TIGHTEN, _RUN_TRWS, _BOUND_MIN_MARGINALS, _DECODE, _DESCEND),
@@ -256,7 +261,7 @@ def sweeps_source(dtype: np.dtype[Any], labels: int) -> str:
     )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class _Words:
     """A `Plan` of buckets.h, as int64 words. The first two count its buckets and the entries of its messages."""
 
@@ -278,14 +283,25 @@ class NativeGraphKernels(GraphKernels):
     def plan(self, shape: Shape, limit: float, cap: float, effort: float) -> Elimination:
         cost, found = np.zeros(3), np.zeros(2, np.int64)
         self._library.call(_PLAN, self._pack_shape(shape), limit, cap, effort, cost, found)
-        (bits, steps, width), (address, length) = cost.tolist(), found.tolist()
-        if not address:
+        bits, steps, width = cost.tolist()
+        if not found[0]:
             return Elimination(bits, steps, int(width))
-        words = np.frombuffer(ctypes.string_at(address, 8 * length), np.int64)
-        self._library.release(_FREE, address)
+        words = self._taken(*found.tolist())
         # Without mini-buckets, there is one bucket for each free variable, and the root.
         is_split = bool(cap < math.inf and words[0] > np.count_nonzero(shape.counts > 1) + 1)
         return Elimination(bits, steps, int(width), _Words(words, words.ctypes.data), int(words[1]), is_split)
+
+    def sliced(self, shape: Shape, plan: Elimination, small: float) -> tuple[Elimination, Array]:
+        held, found = np.zeros(len(shape.counts), bool), np.zeros(2, np.int64)
+        self._library.call(_SLICE, self._pack_shape(shape), plan.buckets.address, small, held, found)
+        words = self._taken(*found.tolist())
+        return dataclasses.replace(plan, buckets=_Words(words, words.ctypes.data), entries=int(words[1])), held
+
+    def _taken(self, address: int, length: int) -> Array:
+        """The words of a plan that C has allocated, which this frees."""
+        words = np.frombuffer(ctypes.string_at(address, 8 * length), np.int64)
+        self._library.release(_FREE, address)
+        return words
 
     def address(self, function: Function, labels: int) -> int:
         """That of a kernel for variables of at most `labels` values, which this builds."""
@@ -305,9 +321,10 @@ class NativeGraphKernels(GraphKernels):
         deadline = time.monotonic() + seconds
         entries = sum(plan.entries for plan in question.plans if plan) * question.layers if keep else 0
         spare = LINE_BYTES // self._dtype.itemsize
-        kept = (
-            [np.empty(entries + spare, self._dtype)] if keep else []
-        )  # the messages, until a backward pass takes them
+        kept = []  # the messages, until a backward pass takes them
+        if keep:
+            is_enough = question.workspace is not None and len(question.workspace) >= entries + spare
+            kept.append(question.workspace if is_enough else np.empty(entries + spare, self._dtype))
         labels, values = np.zeros_like(question.fixed), np.zeros(graphs.structure.samples)
         is_scaled = np.zeros(len(values), bool)  # whether a sample's kept messages are probabilities
 
@@ -384,7 +401,13 @@ class NativeGraphKernels(GraphKernels):
     def _pack_question(self, question: Question) -> Packed:
         plans = np.array([plan.buckets.address if plan else 0 for plan in question.plans], np.uintp)
         return self._library.pack(
-            _QUESTION, plans=plans, fixed=question.fixed, avoided=question.avoided, minimised=question.minimised
+            _QUESTION,
+            plans=plans,
+            fixed=question.fixed,
+            avoided=question.avoided,
+            minimised=question.minimised,
+            workspace=question.workspace,
+            workspace_bytes=0 if question.workspace is None else question.workspace.nbytes,
         )
 
 
