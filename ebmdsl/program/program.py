@@ -55,8 +55,8 @@ class Term:
     sums: tuple[Sum, ...] = ()
     varies: bool = False  # it reads real variables, and its table has an axis of points after that of instances
     may_overflow: bool = False  # so an entry that is not finite in float32 may be in float64
-    # In `Tables.reads`, the number of the term that it reads for; elsewhere, of its square or kink. `fixed` then
-    # lists, after the elements, each entry's instance of that.
+    # In `Tables.reads`, the number of the term that it reads for; elsewhere, of its square, kink or constraint.
+    # `fixed` then lists, after the elements, each entry's instance of that.
     part_of: int | None = None
     stencil_loops: int = 0  # if not 0, its instances are a box of so many loops, and `fixed` holds a stencil
     repeated: bool = False  # all samples have the same instances and summands, and `fixed` lists only the first's
@@ -112,7 +112,7 @@ class Tables:
     closed_form: "ClosedForm | None" = None
     counts_tags: bool = False  # it is hamming on spans, so the runtime adds 1 for each given BIO tag that differs
     reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
-    kinks: "Kinks | None" = None
+    piecewise: "Piecewise | None" = None
     # The same energy with the real operands of the lattice's recurrence in place of the lattice's tables.
     for_recurrence: "Tables | None" = None
     differentiated: tuple[bool, ...] | None = None  # in that form, whether each operand's gradient is of any use
@@ -142,12 +142,15 @@ class ClosedForm:
 
 
 @dataclass(frozen=True, eq=False)
-class Kinks:
-    """An energy that is a quadratic plus absolute values of affine functions of the real elements."""
+class Piecewise:
+    """An energy that is a quadratic with kinks or linear constraints; see compiler/semantics/piecewise.py."""
 
-    products: Tables  # the quadratic's coefficient for each product of two elements
-    slopes: Tables  # each affine function's coefficients, times the weight of its absolute value
-    constants: Tables  # and its constant, times the same
+    products: Tables  # the quadratic's coefficient for each product of two real elements
+    linear: Tables  # and for each element
+    kink_slopes: Tables  # the coefficients within each absolute value, times its weight
+    kink_constants: Tables
+    constraint_slopes: Tables  # those of each affine function that must not be negative
+    constraint_constants: Tables
 
 
 @dataclass(frozen=True)

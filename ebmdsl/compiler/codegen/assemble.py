@@ -27,13 +27,14 @@ from ebmdsl.compiler.operations import Op
 from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lags_along_axis
 from ebmdsl.compiler.semantics.array_terms import array_term
-from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, kinked_form, real_reads
+from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, real_reads
 from ebmdsl.compiler.semantics.declarations import size_formula
 from ebmdsl.compiler.semantics.gradient_flow import is_flat
 from ebmdsl.compiler.semantics.graph import Formula, Graph, Loop, Term
 from ebmdsl.compiler.semantics.label_queries import real_terms_at_labels, require_suitable
 from ebmdsl.compiler.semantics.lattice.checked import Arcs, Lattice
 from ebmdsl.compiler.semantics.monotonicity import signed_queries
+from ebmdsl.compiler.semantics.piecewise import piecewise_form
 from ebmdsl.compiler.semantics.precision import may_overflow, needs_float64, numeric_fields
 from ebmdsl.compiler.semantics.sparse_reads import sparse_read_terms, sum_of_reads
 from ebmdsl.compiler.semantics.stencils import Stencil, split_into_stencils, stencil_of
@@ -187,11 +188,12 @@ class _Assembler:
         is_merged = any(map(operator.is_not, merged, as_written))
         is_native = is_solved and not (of_operands or is_merged)
         written = self.function(stage, purpose, function, "tables" if is_native else None)
-        reads, kinks = self._real_reads(stage, terms), self._kinks(terms) if name == "ENERGY" and not form else None
-        tables = records.Tables(
-            term_records, written, fitted.unfit_for, points, form, counts_tags, reads, kinks, is_hamming=cost == HAMMING
+        reads = self._real_reads(stage, terms)
+        piecewise = self._piecewise(terms) if name == "ENERGY" and not form else None
+        tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, piecewise)
+        tables = dataclasses.replace(
+            tables, is_hamming=cost == HAMMING, reads_data=cost == HAMMING or _reads_data(self._graph, terms)
         )
-        tables = dataclasses.replace(tables, reads_data=cost == HAMMING or _reads_data(self._graph, terms))
         if of_operands and not isinstance(self._recurrence, str):
             written = self.function(
                 f"{stage}_operands", "The energy, with the operands of the recurrence.", of_operands, "tables"
@@ -309,14 +311,21 @@ class _Assembler:
         has_gradient = has_leaf_gradients(function)
         return records.ClosedForm(tables, form.cones, has_gradient, jacobian, read if is_shareable else None, residuals)
 
-    def _kinks(self, terms: Sequence[Term]) -> records.Kinks | None:
-        """The record of an energy that is a quadratic plus absolute values of affine functions; otherwise None."""
-        if (form := kinked_form(terms)) is None:
+    def _piecewise(self, terms: Sequence[Term]) -> records.Piecewise | None:
+        """The record of an energy that is a quadratic with kinks or linear constraints; otherwise None."""
+        if (form := piecewise_form(terms)) is None:
             return None
-        return records.Kinks(
-            self._parts_of("products", "The multiple of each product of two real elements.", form.products),
-            self._parts_of("kink_slopes", "The slopes within each absolute value.", form.slopes),
-            self._parts_of("kink_constants", "The constants within each absolute value.", form.constants),
+
+        def of_degree(degree: int, parts: Sequence[Part], stage: str, purpose: str) -> records.Tables:
+            return self._parts_of(stage, purpose, [part for part in parts if len(part.monomial.reads) == degree])
+
+        return records.Piecewise(
+            of_degree(2, form.quadratic, "products", "The multiple of each product of two real elements."),
+            of_degree(1, form.quadratic, "linear", "The multiple of each real element."),
+            of_degree(1, form.kinks, "kink_slopes", "The slopes within each absolute value."),
+            of_degree(0, form.kinks, "kink_constants", "The constants within each absolute value."),
+            of_degree(1, form.constraints, "constraint_slopes", "The slopes of each constraint."),
+            of_degree(0, form.constraints, "constraint_constants", "The constant of each constraint."),
         )
 
     def _real_reads(self, stage: str, terms: Sequence[Term]) -> records.Tables | None:

@@ -26,7 +26,7 @@ names the axes of its array. Where variables are read at points, `evaluate` give
 
 {imports}
 from ebmdsl.program import Domain, Field, Loss, Parameter, Program, Query, Schema, Sum, Tables, Templates, Term
-from ebmdsl.program import ArrayTerm, ArrayTerms, ClosedForm, Kinks
+from ebmdsl.program import ArrayTerm, ArrayTerms, ClosedForm, Piecewise
 from ebmdsl.program.fused import Fused
 {lattice_imports}
 FUSED = Fused(globals().get("__package__"))

@@ -1,9 +1,9 @@
-"""How an energy depends on its real variables: which elements each term reads, and whether it is quadratic in them, a
-quadratic with kinks, or a norm of their distance from something else. Coefficients may read discrete variables.
+"""How an energy depends on its real variables: which elements each term reads, and whether it is quadratic in them, or
+a norm of their distance from something else. Coefficients may read discrete variables.
 
-An *element* is one scalar of a real variable, and a *multiple* is a coefficient. A *kink* is the absolute value of an
-affine function. A *cone* is slope * ||x - centre||. A *term* is a part of a rule, with an *instance* for each turn of
-its loops. The name "continuous" in `depends_on` stands for the real variables.
+An *element* is one scalar of a real variable, and a *multiple* is a coefficient. A *cone* is slope * ||x - centre||. A
+*term* is a part of a rule, with an *instance* for each turn of its loops. The name "continuous" in `depends_on` stands
+for the real variables.
 """
 
 import dataclasses
@@ -48,7 +48,7 @@ class Part:
 
     term: Term
     monomial: Monomial
-    part_of: int | None = None  # the number of the square, the kink or, in `real_reads`, the term that it comes from
+    part_of: int | None = None  # the number of the `Summand` or, in `real_reads`, of the term that it comes from
 
 
 @dataclass(frozen=True)
@@ -62,8 +62,8 @@ class Form:
 
 
 @dataclass(frozen=True)
-class _Summand:
-    """The sum, over the loops, of a weight times the square or the absolute value of an affine function."""
+class Summand:
+    """The sum, over the loops, of a weight times some function of an affine one, such as its square."""
 
     loops: tuple[Loop, ...]
     weight: Expr
@@ -87,66 +87,17 @@ def closed_form(terms: Sequence[Term], variables: int) -> Form | None:
         parts = [Part(term, centre) for term, (centre, _) in zip(varying, cones, strict=True)]
         form = Form(parts, tuple(shape for _, shape in cones))
     else:
-        expansions = [_expanded(unchecked(term.body)) for term in varying]
+        expansions = [expanded(unchecked(term.body)) for term in varying]
         if any(found is None for found in expansions):
             return None
         pairs = zip(varying, expansions, strict=True)
-        parts = [Part(term, _summed_inside(m)) for term, found in pairs for m in found or () if len(m.reads) == 2]
+        parts = [Part(term, summed_inside(m)) for term, found in pairs for m in found or () if len(m.reads) == 2]
         entries = _squared(varying)
         jacobian, residuals = ([part for part in entries if len(part.monomial.reads) == degree] for degree in (1, 0))
         is_pure = all(_squares(unchecked(term.body), allows_affine=False) is not None for term in varying)
         form = Form(parts, (), jacobian, residuals if is_pure else ())
     loops = [loop for part in parts for loop in part.monomial.loops]
     return form if parts and all(loop.extent.is_fixed for loop in loops) else None
-
-
-@dataclass(frozen=True)
-class KinkedForm:
-    """A quadratic plus absolute values of affine functions: the quadratic's products of two elements, and the slopes
-    and constants of each function, times its weight. A negative weight makes those NaN."""
-
-    products: Sequence[Part]
-    slopes: Sequence[Part]
-    constants: Sequence[Part]
-
-
-def kinked_form(terms: Sequence[Term]) -> KinkedForm | None:
-    """The terms as a `KinkedForm`; None unless they have a kink, and join no real variable to a discrete one."""
-    products, entries, numbers = list[Part](), list[Part](), itertools.count()
-    for term in (term for term in terms if term.body.depends_on("continuous")):
-        body = ex.rewrite(unchecked(term.body), _as_absolute_value)
-        smooth = ex.rewrite(body, lambda part: ex.const(0.0) if _is_kink(part) else None)
-        monomials, kinks = _expanded(smooth), _kinks(body)
-        if term.scope or term.totals or monomials is None or kinks is None:
-            return None
-        products += [Part(term, _summed_inside(monomial)) for monomial in monomials if len(monomial.reads) == 2]
-        for kink in kinks:
-            # sqrt(weight) ** 2 is the weight, or NaN if that is negative.
-            entries += _row(term, kink, ex.apply(Op.POWER, ex.apply(Op.SQRT, kink.weight), ex.const(2)), next(numbers))
-    slopes, constants = ([part for part in entries if len(part.monomial.reads) == degree] for degree in (1, 0))
-    return KinkedForm(products, slopes, constants) if slopes else None
-
-
-def _as_absolute_value(expr: Expr) -> Expr | None:
-    """A rule for `rewrite` that writes relu, minimum and maximum of affine functions through abs."""
-    if expr.op not in (Op.RELU, Op.MINIMUM, Op.MAXIMUM) or not expr.depends_on("continuous"):
-        return None
-    first, second = (*expr.args, ex.ZERO)[:2]
-    kink = ex.apply(Op.ABS, ex.apply(Op.SUBTRACT, first, second))
-    total = ex.apply(Op.SUBTRACT if expr.op == Op.MINIMUM else Op.ADD, ex.apply(Op.ADD, first, second), kink)
-    return ex.apply(Op.DIVIDE, total, ex.const(2)) if _is_kink(kink) else expr
-
-
-def _is_kink(expr: Expr) -> bool:
-    monomials = _expanded(expr.args[0]) if expr.op == Op.ABS and expr.depends_on("continuous") else None
-    return monomials is not None and all(len(monomial.reads) < 2 for monomial in monomials)
-
-
-def _kinks(expr: Expr) -> list[_Summand] | None:
-    """The absolute values in an expression; None unless it is linear in them."""
-    if _is_kink(expr):
-        return [_Summand((), ex.ONE, expr.args[0])]
-    return _summands(expr, _kinks) if any(map(_is_kink, ex.parts(expr))) else []
 
 
 def real_reads(terms: Sequence[Term]) -> list[Part]:
@@ -184,30 +135,30 @@ def _squared(terms: Sequence[Term]) -> list[Part]:
     pairs = [(term, square) for term, squares in zip(terms, found, strict=True) for square in squares or ()]
     for number, (term, square) in enumerate(pairs):
         root = ex.apply(Op.SQRT, ex.apply(Op.MULTIPLY, ex.const(2.0), square.weight))
-        parts += _row(term, square, root, number)
+        parts += row_of(term, square, root, number)
     return parts
 
 
-def _row(term: Term, summand: _Summand, multiple: Expr, number: int) -> list[Part]:
+def row_of(term: Term, summand: Summand, multiple: Expr, number: int) -> list[Part]:
     """The monomials of a multiple of the summand's affine function, for each turn of its loops."""
     rows = dataclasses.replace(term, steps=(*term.steps, *summand.loops))
-    monomials = map(_summed_inside, _expanded(summand.affine) or ())
+    monomials = map(summed_inside, expanded(summand.affine) or ())
     return [Part(rows, Monomial(m.loops, ex.apply(Op.TIMES, multiple, m.multiple), m.reads), number) for m in monomials]
 
 
-def _squares(expr: Expr, allows_affine: bool = True) -> list[_Summand] | None:
+def _squares(expr: Expr, allows_affine: bool = True) -> list[Summand] | None:
     """The squares in a quadratic expression; None if it has any other product of real elements, or an affine summand
     that is not allowed."""
-    if all(len(part.reads) < 2 for part in _expanded(expr) or ()):
+    if all(len(part.reads) < 2 for part in expanded(expr) or ()):
         return [] if allows_affine or ex.is_const(expr, 0) else None
     if expr.op == Op.READ:
         return _squares(ex.let_body(expr), allows_affine)
     if expr.op == Op.POWER:
-        return [_Summand((), ex.ONE, expr.args[0])]
+        return [Summand((), ex.ONE, expr.args[0])]
     varying, weight = _factors(expr)
     if len(varying) == 2 and varying[0] is varying[1]:
-        return [_Summand((), weight, varying[0])]
-    return _summands(expr, functools.partial(_squares, allows_affine=allows_affine))
+        return [Summand((), weight, varying[0])]
+    return summands_in(expr, functools.partial(_squares, allows_affine=allows_affine))
 
 
 def _factors(expr: Expr) -> tuple[list[Expr], Expr]:
@@ -216,7 +167,7 @@ def _factors(expr: Expr) -> tuple[list[Expr], Expr]:
     return varying, ex.product([factor for factor in ex.factors(expr) if not factor.depends_on("continuous")])
 
 
-def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list[_Summand] | None:
+def summands_in(expr: Expr, find: Callable[[Expr], list[Summand] | None]) -> list[Summand] | None:
     """What `find` finds in the operands of a linear operation, with their weights in it; None for any other."""
     op, args = expr.op, expr.args
     if op == Op.MULTIPLY and len((split := _factors(expr))[0]) == 1:
@@ -235,12 +186,12 @@ def _summands(expr: Expr, find: Callable[[Expr], list[_Summand] | None]) -> list
     for operand, weight in operands:
         if (inner := find(operand)) is None:
             return None
-        found += [_Summand(loops + s.loops, ex.apply(Op.TIMES, weight, s.weight), s.affine) for s in inner]
+        found += [Summand(loops + s.loops, ex.apply(Op.TIMES, weight, s.weight), s.affine) for s in inner]
     return found
 
 
 @functools.lru_cache(maxsize=256)
-def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
+def expanded(expr: Expr) -> tuple[Monomial, ...] | None:
     """The monomials of a polynomial of degree 2 or less in the real variables; None for any other expression."""
     op, args = expr.op, expr.args
     if not expr.depends_on("continuous"):
@@ -250,13 +201,13 @@ def _expanded(expr: Expr) -> tuple[Monomial, ...] | None:
     if not all(arg.is_fixed if op == Op.READ else not arg.depends_on("continuous") for arg in controls):
         return None
     if op == Op.READ:
-        return _expanded(ex.let_body(expr)) if expr.data.role == "let" else (Monomial((), ex.const(1.0), (expr,)),)
+        return expanded(ex.let_body(expr)) if expr.data.role == "let" else (Monomial((), ex.const(1.0), (expr,)),)
     if op == Op.POWER and ex.is_const(args[1], 2):
         op, args, controls = Op.MULTIPLY, (args[0], args[0]), ()
     if op not in (Op.ADD, Op.SUBTRACT, Op.NEGATIVE, Op.MULTIPLY, Op.DIVIDE, Op.IF, Op.SUM):
         return None
     operands = args[:1] if op == Op.DIVIDE else args[len(controls) :]
-    found = [monomials for arg in operands if (monomials := _expanded(arg)) is not None]
+    found = [monomials for arg in operands if (monomials := expanded(arg)) is not None]
     if len(found) + len(controls) < len(args):
         return None
     parts = _combined(expr, op, found[0], found[-1])
@@ -281,7 +232,7 @@ def _combined(expr: Expr, op: Op, first: Sequence[Monomial], last: Sequence[Mono
     return {Op.ADD: (*first, *last), Op.SUBTRACT: (*first, *negated), Op.NEGATIVE: negated}[op]
 
 
-def _summed_inside(part: Monomial) -> Monomial:
+def summed_inside(part: Monomial) -> Monomial:
     """The same monomial, in which a loop that indexes none of its elements has become a sum in the coefficient."""
     loops, multiple = list[Loop](), ex.cast(part.multiple, "real")
     for loop in reversed(part.loops):

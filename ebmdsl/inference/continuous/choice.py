@@ -1,9 +1,9 @@
 """Which methods apply to a query on real variables. Inference and the text of `ebmdsl check` both ask here.
 
 A sample tries a closed form, then an interior-point method, and then a grid or a search, until one serves it.
-A *closed form* is a quadratic or a sum of norms (`cones`), and *kinks* are absolute values added to a quadratic. A
-sample's *dimensions* are its free real elements. A *case* is one configuration of the discrete variables that share a
-factor with a group of real elements.
+A *closed form* is a quadratic or a sum of norms (`cones`), and a *piecewise* energy is a quadratic with absolute
+values or linear constraints. A sample's *dimensions* are its free real elements. A *case* is one configuration of the
+discrete variables that share a factor with a group of real elements.
 """
 
 import functools
@@ -14,7 +14,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.program.options import FOR_REALS
-from ebmdsl.program.program import ClosedForm, Kinks, Tables
+from ebmdsl.program.program import ClosedForm, Piecewise, Tables
 
 USUAL_GRID_DIMENSIONS, MOST_GRID_DIMENSIONS = 2, 3  # the most that get a grid: by default, and if the user asks for one
 # The most cases of one group, where each has a closed form and where each needs a search.
@@ -48,10 +48,10 @@ class Choice:
         return closed_form_of(self.parts, self.method) if self.has_fixed_labels else None
 
     @functools.cached_property
-    def kinks(self) -> Kinks | None:
-        """The energy as a quadratic plus absolute values, if the query is its plain minimum."""
+    def piecewise(self) -> Piecewise | None:
+        """The energy as a quadratic with absolute values or constraints, if the query is its plain minimum."""
         is_plain = [scale for _, scale in self.parts] == [1] and not (self.is_soft or self.has_side)
-        return self.parts[0][0].kinks if is_plain and self.is_whole and self.method not in FOR_REALS else None
+        return self.parts[0][0].piecewise if is_plain and self.is_whole and self.method not in FOR_REALS else None
 
     @property
     def tries_closed_form(self) -> Array:
@@ -60,14 +60,16 @@ class Choice:
 
     @property
     def products(self) -> Tables | None:
-        """The multiples of the products of two elements, if the energy is a quadratic with or without kinks."""
-        return self.kinks.products if self.kinks else self.form.tables if self.form and not self.form.cones else None
+        """The multiples of the products of two elements, if the energy is a quadratic with or without pieces."""
+        if self.piecewise:
+            return self.piecewise.products
+        return self.form.tables if self.form and not self.form.cones else None
 
     @property
     def tries_interior_point(self) -> Array:
         """It succeeds if the energy is convex."""
         applies = self.products is not None and not (self.is_soft or self.has_side) and self.may_approximate
-        return (self.dimensions > 1) & (~self.is_open | bool(self.kinks)) & applies
+        return (self.dimensions > 1) & (~self.is_open | bool(self.piecewise)) & applies
 
     @property
     def may_approximate(self) -> bool:
@@ -98,5 +100,5 @@ class Choice:
     @property
     def gains_from_groups(self) -> Array:
         """Whether independent groups of elements would cut a large search into small ones."""
-        is_direct = self.tries_closed_form | bool(self.kinks) | self.has_side
+        is_direct = self.tries_closed_form | bool(self.piecewise) | self.has_side
         return np.asarray((self.dimensions > USUAL_GRID_DIMENSIONS) & ~is_direct)

@@ -5,6 +5,7 @@ The *surface* is the energy as a function of the real elements, and its *region*
 `dot` sums over each sample's elements, and `chosen` is a mask of samples.
 """
 
+import math
 from collections import deque
 
 import numpy as np
@@ -22,7 +23,8 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
     """The points where each start ends, their values, and whether each has converged. `units` is each element's scale.
 
     A start has converged once its steps are small both beside the point and in what they gain. Neither test looks at
-    the size of the energy, which any constant would change.
+    the size of the energy, which any constant would change. A start that ends against a region of infinite energy has
+    not converged, since it cannot slide along that; in one dimension there is no need to.
     """
     region, space, options = surface.region, surface.space, surface.space.batch.inference
     segment_ids, dot = space.segment_ids, space.dot
@@ -36,11 +38,14 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
     direction, length = -scale[segment_ids] * metric * slopes, np.ones(values.shape)
     # Each entry has a step, its change in the slopes, and 1 / their dot product, or 0 to ignore it.
     memory: deque[tuple[Array, Array, Array]] = deque(maxlen=_MEMORY)
+    forbidden = np.full(points.shape, np.inf)  # the last trial of each start that had an infinite energy
     for _ in range(options.iterations or ITERATIONS):
         if not running.any():
             break
         trial = np.where(running[segment_ids], region.nearest(points + length[segment_ids] * direction), points)
         reached, new_slopes = surface.values_and_slopes(trial)
+        if (is_forbidden := running & (reached == np.inf)).any():
+            forbidden = np.where(is_forbidden[segment_ids], trial, forbidden)
         step, new_slopes = trial - points, along_limits(region, trial, new_slopes)
         fall, change = np.minimum(dot(slopes, step), 0), new_slopes - slopes
         # Where rounding hides the gain, a slope that has flattened still shows it.
@@ -68,7 +73,9 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
         scale, length = np.where(restarts, steepest / 2, scale), np.where(moves | restarts, 1, length / 4)
         fresh = along_limits(region, points, _scaled(surface, memory, scale[segment_ids] * metric, slopes))
         direction = np.where((moves | restarts)[segment_ids], -fresh, direction)
-    return points, np.where(chosen[:, None], values, np.inf), ~running
+    gaps, reach = forbidden - points, math.sqrt(tolerance) * (np.sqrt(dot(points, points)) + 1e-2)
+    is_blocked = (np.sqrt(dot(gaps, gaps)) <= reach) & (region.dimensions > 1)[:, None]
+    return points, np.where(chosen[:, None], values, np.inf), ~(running | is_blocked) & (values < np.inf)
 
 
 def _scaled(surface: Surface, memory: deque[tuple[Array, Array, Array]], diagonal: Array, slopes: Array) -> Array:

@@ -64,7 +64,7 @@ class ContinuousReport(Report):
 
     def methods(self, objection: str | None) -> list[str]:
         program, fields, form = self.program, self.program.schema.continuous, self.program.energy.closed_form
-        shape = "is a quadratic with kinks" if program.energy.kinks else "has no closed form"
+        shape = "is a quadratic with kinks or linear constraints" if program.energy.piecewise else "has no closed form"
         if form:
             shape = "is a norm of each one's distance from a centre" if form.cones else "is quadratic in them"
             shape += ", for each configuration of the discrete ones" if self._is_coupled else ""
@@ -148,7 +148,8 @@ class ContinuousReport(Report):
         """The methods that a sample tries, given its discrete variables."""
         rest = self._search(choice, over)
         if choice.tries_interior_point.any():
-            rest = f"{methods.INTERIOR_POINT}{over}{', if the energy is convex' if choice.kinks else ''}; approximate"
+            proviso = ", if the energy is convex" if choice.piecewise else ""
+            rest = f"{methods.INTERIOR_POINT}{over}{proviso}; approximate"
         if choice.form is None or choice.has_side or not choice.tries_closed_form.all():
             return rest
         if choice.form.cones:

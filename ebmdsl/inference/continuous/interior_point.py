@@ -1,55 +1,71 @@
-"""The minimum of a convex quadratic plus absolute values of affine functions, within bounds, by a primal-dual
-interior-point method. Descent stalls on such energies, at the kinks and along the bounds.
+"""The minimum of a convex quadratic plus absolute values of affine functions, within bounds and linear constraints, by
+a primal-dual interior-point method. Descent stalls on such energies, at the kinks and along the constraints.
 
 A *kink* is one such absolute value. The *surface* is the energy as a function of the real elements y of all samples,
 and `products` has the multiple of each product of two of them. `chosen` and `served` are masks of samples.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from ebmdsl.backends import ops
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
 from ebmdsl.inference.continuous.factorisation import Cholesky
+from ebmdsl.inference.continuous.space import precision, rounding
 from ebmdsl.inference.continuous.surface import Surface
-from ebmdsl.program.program import Kinks, Tables
+from ebmdsl.program.program import Piecewise, Tables
 
 _ITERATIONS, _TOLERANCE = 100, 1e-12  # the tolerance is a share of the first duality gap
 _LENIENCY = 1e4  # times the tolerance, for a sample whose factorisation fails just short of it
-_CENTRING, _TO_THE_EDGE = 0.1, 0.995  # the share of the gap that a step aims to leave, and of the longest step
+_FINEST = 1e-18  # times the tolerance: the gap at which even a point that still shrinks towards 0 has converged
+# A row over n elements puts n * n entries into the matrix to factorise. This bounds those of a sample's long rows.
+_SHORT_ROW, _MOST_FILL = 32, 2e7
+_TO_THE_EDGE, _LEAST_CENTRING = 0.995, 0.01  # the share of the longest step to take, and of the gap to leave
 
 
 class QuadraticProgram:
     """For each sample, the least of y'Hy / 2 + g'y + the sum of a cost for each row of Jy + c.
 
-    A row of a kink costs its absolute value. A row of a bound costs nothing, but must not be negative. Each row is the
-    difference of two positive `parts`, each with a positive dual variable; a bound's second part stays 0.
+    A row of a kink costs its absolute value. A row of a constraint or a bound costs nothing, but must not be negative.
+    Each row is the difference of two positive `parts`, each with a positive dual variable; but for a kink, the second
+    part stays 0.
     """
 
-    def __init__(self, surface: Surface, products: Tables, kinks: Kinks | None, chosen: Array) -> None:
+    def __init__(self, surface: Surface, products: Tables, piecewise: Piecewise | None, chosen: Array) -> None:
         self._surface, self._space, self.served = surface, surface.space, chosen
         space, region, size = surface.space, surface.region, len(surface.space.segment_ids)
         first, second, values = self._finite(products)
         half = sparse.csr_array((surface.parts[0][1] * values, (first, second)), shape=(size, size))
         self._hessian: Any = half + half.T
-        matrix, constants = self._kink_rows(kinks) if kinks else (sparse.csr_array((0, size)), np.zeros(0))
         self._is_free = region.is_free & self.served[space.segment_ids]
-        self._linear = None  # g, which is needed only with kinks
-        if kinks:  # what is left of the slopes, at a point that lies on no kink
-            point = region.origin[:, 0] + np.sin(1 + ops.ordinals(space.sizes) ** 2.0) * self._is_free
-            self._linear = surface.values_and_slopes(point[:, None])[1][:, 0] - self._hessian @ point
-            self._linear -= matrix.T @ np.sign(matrix @ point + constants)
-        used = np.flatnonzero(abs(matrix) @ self._is_free)
-        lows, highs = (np.flatnonzero(self._is_free & np.isfinite(bound)) for bound in (space.low, space.high))
+        self._linear = None  # g, which is needed only with pieces
+        # J and c: the rows of the kinks, of the constraints, of the lower bounds, and of the upper ones.
+        blocks, kink_count = [], 0
+        if piecewise:
+            elements, values = self._finite(piecewise.linear)[-2:]
+            self._linear = np.bincount(elements, values, size)
+            blocks.append(self._affine_rows(piecewise.kink_slopes, piecewise.kink_constants))
+            matrix, constants = self._affine_rows(piecewise.constraint_slopes, piecewise.constraint_constants)
+            scales = 1 / np.sqrt(matrix.power(2).sum(1))
+            blocks.append((sparse.diags_array(scales) @ matrix, scales * constants))
+            kink_count = len(blocks[0][1])
         identity = sparse.eye_array(size, format="csr")
-        # J and c: the rows of the kinks, then of the lower bounds, then of the upper ones.
-        self._rows: Any = sparse.csr_array(sparse.vstack([matrix[used], identity[lows], -identity[highs]]))
-        self._constants = np.concatenate([constants[used], -space.low[lows], space.high[highs]])
-        self._is_kink = np.arange(len(self._constants)) < len(used)
+        for sign, bound in ((1, space.low), (-1, space.high)):
+            bounded = np.flatnonzero(self._is_free & np.isfinite(bound))
+            blocks.append((sign * identity[bounded], -sign * bound[bounded]))
+        self._rows: Any = sparse.csr_array(sparse.vstack([matrix for matrix, _ in blocks]))
+        self._constants = np.concatenate([constants for _, constants in blocks])
+        self._is_kink = np.arange(len(self._constants)) < kink_count
         self._row_samples = space.segment_ids[self._rows.indices[self._rows.indptr[:-1]]]
+        lengths = np.diff(self._rows.indptr).astype(float)
+        fill = np.bincount(self._row_samples, lengths**2 * (lengths > _SHORT_ROW), len(chosen))
+        self.served = self.served & (fill <= _MOST_FILL)
+        is_kept = self.served[self._row_samples]
+        self._rows, self._constants = self._rows[is_kept], self._constants[is_kept]
+        self._is_kink, self._row_samples = self._is_kink[is_kept], self._row_samples[is_kept]
         ridge = sparse.diags_array(1e-9 * np.abs(self._hessian.diagonal()) + 1e-100)
         self.served = self.served & ~self._factorised(self._hessian + ridge, self.served)[1]  # it must be convex
 
@@ -64,15 +80,16 @@ class QuadraticProgram:
         rows = [found.rows] if len(found.rows) else []
         return [array[is_present & is_finite] for array in (*rows, *found.elements, found.values)]
 
-    def _kink_rows(self, kinks: Kinks) -> tuple[Any, Array]:
-        """The sparse J and the c of the kinks."""
-        *rows, columns, values = self._finite(kinks.slopes)
+    def _affine_rows(self, slopes: Tables, constants: Tables) -> tuple[Any, Array]:
+        """The sparse J and the c of some affine functions, without those that no free element changes."""
+        *rows, columns, values = self._finite(slopes)
         distinct, numbers = np.unique(rows[0] if rows else columns, return_inverse=True)
         matrix = sparse.csr_array((values, (numbers, columns)), shape=(len(distinct), len(self._space.segment_ids)))
-        constants = self._surface.coefficients(kinks.constants)
-        is_known = np.isin(constants.rows, distinct)
-        places = np.searchsorted(distinct, constants.rows[is_known])
-        return matrix, np.nan_to_num(np.bincount(places, constants.values[is_known], len(distinct)))
+        found = self._surface.coefficients(constants)
+        is_known = np.isin(found.rows, distinct)
+        totals = np.bincount(np.searchsorted(distinct, found.rows[is_known]), found.values[is_known], len(distinct))
+        used = np.flatnonzero((abs(matrix) @ self._is_free > 0) & np.isfinite(totals))
+        return matrix[used], totals[used]
 
     def _factorised(self, matrix: Any, chosen: Array) -> tuple[Cholesky, Array]:
         """Factorises the matrix, with the identity for all but the chosen samples' free elements. Also returns the mask
@@ -87,7 +104,7 @@ class QuadraticProgram:
         return factors, space.any(factors.is_broken)
 
     def _slopes(self, point: Array) -> Array:
-        """The quadratic part's gradient. Without kinks it comes from the energy as written, which has more digits."""
+        """The quadratic part's gradient. Without pieces it comes from the energy as written, which has more digits."""
         if self._linear is None:
             return self._surface.values_and_slopes(point[:, None])[1][:, 0]
         return np.asarray(self._hessian @ point + self._linear)
@@ -119,6 +136,7 @@ class QuadraticProgram:
         heights, inside = self._rows @ point + self._constants, region.clipped(point[:, None])[:, 0]
         clipping = space.total(np.abs((inside - point) * self._slopes(inside))) / np.maximum(space.sizes, 1)
         gaps = self._mean(np.abs(heights) * is_kink) + clipping
+        gaps += self._mean(np.minimum(heights, 0) ** 2 * ~is_kink) * curvatures / np.maximum(space.sizes, 1)
         gaps, slacks = (
             np.where(gaps > 0, gaps, 1)[segment_ids],
             1e-3 * self._mean(np.abs(heights) * ~is_kink)[segment_ids],
@@ -128,36 +146,66 @@ class QuadraticProgram:
         return point, parts, np.where(is_kink, 1, gaps / slacks) * np.ones((2, 1))
 
     def solve(self) -> tuple[Array, Array]:
-        """The minimum [elements, 1], and the samples for which the method has converged to it."""
-        space, rows, segment_ids, is_kink = self._space, self._rows, self._row_samples, self._is_kink
-        (point, parts, duals), exists = self._start(), np.array([np.ones_like(is_kink), is_kink])
+        """The minimum [elements, 1], and the samples for which the method has converged to it.
+
+        Rounding may put a point on the wrong side of a constraint. Such a sample is solved again with a margin.
+        """
+        point, converged = self._solve(self.served, self._constants)
+        margins = sorted({2 * np.finfo(float).eps, _TOLERANCE, 2 * rounding(self._space)})
+        for margin in (*margins, 0) if self._linear is not None else ():
+            is_outside = converged & ~(self._surface.values(point)[:, 0] < np.inf)
+            converged = converged & ~is_outside
+            if not (margin and is_outside.any()):
+                break
+            magnitudes = abs(self._rows) @ np.abs(point[:, 0]) + np.abs(self._constants)
+            magnitudes = np.maximum(magnitudes, self._mean(magnitudes * ~self._is_kink)[self._row_samples] / 100)
+            inner, found = self._solve(is_outside, self._constants - margin * magnitudes * ~self._is_kink)
+            point, converged = np.where(found[self._space.segment_ids, None], inner, point), converged | is_outside
+        return point, converged
+
+    def _solve(self, chosen: Array, constants: Array) -> tuple[Array, Array]:
+        """The same, for some samples and with this c. Each step is Mehrotra's predictor and corrector."""
+        space, rows, segment_ids, options = self._space, self._rows, self._row_samples, self._space.batch.inference
+        (point, parts, duals), exists = self._start(), np.array([np.ones_like(self._is_kink), self._is_kink])
         gaps = self._mean((parts * duals).sum(0))
-        target = (space.batch.inference.tolerance or _TOLERANCE) * gaps
-        infeasibility, running = gaps.copy(), self.served & (gaps > 0)
-        for _ in range(space.batch.inference.iterations or _ITERATIONS):
+        target, least_movement = (options.tolerance or _TOLERANCE) * gaps, options.tolerance or precision(space)
+        infeasibility, running = gaps.copy(), chosen & (gaps > 0)
+        first_size, movement = space.total(np.abs(point)), np.zeros(len(chosen))
+        for _ in range(options.iterations or _ITERATIONS):
             check_cancelled()
             if not running.any():
                 break
-            weights, goal = 1 / (parts / duals).sum(0), _CENTRING * gaps[segment_ids] * exists
+            weights = 1 / (parts / duals).sum(0)
             factors, is_broken = self._factorised(self._hessian + rows.T @ sparse.diags_array(weights) @ rows, running)
             running &= ~is_broken
-            misfits = rows @ point + self._constants - goal[0] / duals[0] + goal[1] / duals[1]
-            multipliers = np.where(is_kink, (duals[1] - duals[0]) / 2, -duals[0])
-            is_moving = self._is_free & running[space.segment_ids]
-            step = -factors.solve(
-                np.where(is_moving, self._slopes(point) + rows.T @ (multipliers + weights * misfits), 0)
-            )
-            dual_steps = np.array([[-1], [1]]) * weights * (misfits + rows @ step) * exists
-            part_steps = (goal - parts * (duals + dual_steps)) / duals
-            shrinking = np.zeros(len(running))
-            np.maximum.at(shrinking, segment_ids, np.fmax(-dual_steps / duals, -part_steps / parts).max(0))
+            multipliers = np.where(self._is_kink, (duals[1] - duals[0]) / 2, -duals[0])
+            slopes, heights = self._slopes(point) + rows.T @ multipliers, rows @ point + constants
+            goal = np.zeros(parts.shape)  # for the product of each part and its dual
+            for is_predictor in (True, False):
+                misfits = heights - goal[0] / duals[0] + goal[1] / duals[1]
+                is_moving = self._is_free & running[space.segment_ids]
+                step = -factors.solve(np.where(is_moving, slopes + rows.T @ (weights * misfits), 0))
+                dual_steps = np.array([[-1], [1]]) * weights * (misfits + rows @ step) * exists
+                part_steps = (goal - parts * (duals + dual_steps)) / duals
+                shrinking = np.zeros(len(running))
+                np.maximum.at(shrinking, segment_ids, np.fmax(-dual_steps / duals, -part_steps / parts).max(0))
+                lengths = np.minimum(_TO_THE_EDGE / shrinking.clip(_TO_THE_EDGE), 1)
+                new_parts, new_duals = (
+                    parts + lengths[segment_ids] * part_steps,
+                    duals + lengths[segment_ids] * dual_steps,
+                )
+                if is_predictor:
+                    centring = np.clip((self._mean((new_parts * new_duals).sum(0)) / gaps) ** 3, _LEAST_CENTRING, 1)
+                    each = centring * gaps / self._mean(exists.sum(0))
+                    goal = (each[segment_ids] - lengths[segment_ids] * part_steps * dual_steps) * exists
             running &= np.isfinite(shrinking)
-            lengths = np.minimum(_TO_THE_EDGE / shrinking.clip(_TO_THE_EDGE), 1)
             point = np.where(running[space.segment_ids], point + lengths[space.segment_ids] * step, point)
-            parts = np.where(running[segment_ids], parts + lengths[segment_ids] * part_steps, parts)
-            duals = np.where(running[segment_ids], duals + lengths[segment_ids] * dual_steps, duals)
+            parts, duals = np.where(running[segment_ids], [new_parts, new_duals], [parts, duals])
             gaps, infeasibility = self._mean((parts * duals).sum(0)), infeasibility * np.where(running, 1 - lengths, 1)
-            running &= np.maximum(gaps, infeasibility) > target
-        return self._surface.region.clipped(point[:, None]), self.served & (
-            np.maximum(gaps, infeasibility) < _LENIENCY * target
-        )
+            errors, movement = np.maximum(gaps, infeasibility), np.where(running, space.total(np.abs(step)), movement)
+            # Heavy kinks make the first gap so large that a share of it says little about the point.
+            is_settled = (movement <= least_movement * space.total(np.abs(point))) | (errors <= _FINEST * target)
+            running &= (errors > target) | ~is_settled
+        is_still = movement <= math.sqrt(least_movement) * (first_size + space.total(np.abs(point)))
+        converged = chosen & is_still & (np.maximum(gaps, infeasibility) < _LENIENCY * target)
+        return self._surface.region.clipped(point[:, None]), converged

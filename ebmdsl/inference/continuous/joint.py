@@ -258,7 +258,7 @@ def discrete_terms(surface: JointSurface) -> list[tuple[Evaluated, float]]:
 
 
 def jacobian_rows(part: Evaluated) -> list[Array]:
-    """For each table of a Jacobian, a key for each entry's row. A row is one instance of one square or kink."""
+    """For each table of a Jacobian, a key for each entry's row: an instance of a square, kink or constraint."""
     return [i.elements[-1].ravel() * _MOST_SUMMANDS + i.term.part_of for i in part.terms if i.term.part_of is not None]
 
 

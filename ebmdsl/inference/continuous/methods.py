@@ -110,7 +110,7 @@ def _direct(surface: Surface, chosen: Array, is_soft: bool) -> tuple[list[Estima
     if choice.products and (wanted := left & choice.tries_interior_point).any():
         from ebmdsl.inference.continuous.interior_point import QuadraticProgram
 
-        point, served = QuadraticProgram(surface, choice.products, choice.kinks, wanted).solve()
+        point, served = QuadraticProgram(surface, choice.products, choice.piecewise, wanted).solve()
         serve(served, point, method=INTERIOR_POINT)
         left = left & ~served
     return found, left, np.hstack(guesses)
