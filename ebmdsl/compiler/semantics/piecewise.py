@@ -74,7 +74,7 @@ def _constraints(condition: Expr, truth: bool) -> list[Summand] | None:
         return _constraints(args[0], not truth)
     if op in (Op.LESS, Op.LESS_EQUAL):
         pieces = _pieces(ex.apply(Op.SUBTRACT, *args), -1 if truth else 1)
-        return pieces and [Summand(loops, ex.ONE, affine) for loops, affine in pieces]
+        return None if pieces is None else [Summand(loops, ex.ONE, affine) for loops, affine in pieces]
     if op != Op.IF:
         return None
     # `and` and `or` arrive as choices. Where the test has one value, the other branch must not fail.
