@@ -90,17 +90,22 @@ def test_threads_still_sweep_after_a_fork():
         assert pool.apply_async(on_threads, (3, "trws", True)).get(60) == expected
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize(("cap", "weight"), [(1, "strength[r]"), (2, "0.7"), (3, "strength[r]")])
-def test_smooth_pairs_agree_with_the_reference(method, cap, weight):
+@pytest.mark.parametrize(
+    ("method", "cap", "weight", "labels"),
+    [
+        *((method, cap, "0.7" if cap == 2 else "strength[r]", 4) for method in METHODS for cap in (1, 2, 3)),
+        ("trws", 8, "strength[r]", 40),  # rows too long for registers
+    ],
+)
+def test_smooth_pairs_agree_with_the_reference(method, cap, weight, labels):
     random, data = np.random.default_rng(cap), []
     for count in (1, 7, 12):
         near = np.argwhere(np.triu(random.random((count, count)) < 0.4, 1))
         strengths = np.maximum(random.normal(0.7, 0.5, len(near)), 0)
         data.append(
-            {"own": random.normal(size=(count, 4)), "near": random.permuted(near, axis=1), "strength": strengths}
+            {"own": random.normal(size=(count, labels)), "near": random.permuted(near, axis=1), "strength": strengths}
         )
-    options = {"dtype": "float64", "inference": METHODS[method], "consts": {"K": 4, "cap": cap}}
+    options = {"dtype": "float64", "inference": METHODS[method], "consts": {"K": labels, "cap": cap}}
     source = SMOOTH.replace("WEIGHT", weight)
     answers = (ebmdsl.compile(source=source, backend=name, **options).predict(data) for name in ("c", "numpy"))
     for ours, theirs in zip(*answers, strict=True):

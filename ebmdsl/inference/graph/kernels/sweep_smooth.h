@@ -14,8 +14,8 @@
 #include "sweep_waves.h"
 
 #define WIDEST_SMOOTH_BAND 8
-#define ROWS_AHEAD 24
 #define HAS_SHORT_ROWS (VECTORS <= 4)
+#define ROWS_AHEAD (HAS_SHORT_ROWS ? 24 : 3)
 
 /* The widest band, or 0 if some factor is not smooth. */
 static int32_t smooth_band(const Sweeper *s, const int8_t *chosen) {
@@ -67,18 +67,37 @@ INLINE const real *heights_of(const Smoothness *smooth, int64_t link) {
   return smooth->heights + smooth->stride * (link >> 1);
 }
 
-/* Turns a variable's message to a smooth factor into the factor's message to the other, in place, with a minimum of 0.
- * Returns what it subtracts for that. */
-INLINE real smooth_message(const real *heights, int32_t band, Row *row) {
-  real least = row_min(row);
-  Row below, above;
-  copy_row(&below, row), copy_row(&above, row);
-  for (int32_t d = 1; d < band; d++) {
-    shift_apart(&below, &above, INF);
-    EACH_VECTOR(v)
-      row->vectors[v] = vec_min(row->vectors[v], vec_min(below.vectors[v], above.vectors[v]) + heights[d - 1]);
+/* A variable's message to a factor, with room on each side for the labels that a band reaches beyond it. */
+#define MARGIN_VECTORS ((WIDEST_SMOOTH_BAND + LANES - 1) / LANES)
+typedef struct {
+  vec before[MARGIN_VECTORS];
+  Row row;
+  vec after[MARGIN_VECTORS];
+} Cavity;
+
+/* A smooth factor's message to one variable, with a minimum of 0, from the other's to the factor. Returns what it
+ * subtracts for that. A short row is shifted in registers. A long one is in memory, and is read at each distance. */
+INLINE real smooth_message(const real *heights, int32_t band, Cavity *cavity, Row *out) {
+  const real least = row_min(&cavity->row), *at = (const real *)cavity + MARGIN_VECTORS * LANES;
+  const vec cap = splat(heights[band - 1]);
+  if (HAS_SHORT_ROWS) {
+    Row best, below, above;
+    copy_row(&best, &cavity->row), copy_row(&below, &best), copy_row(&above, &best);
+    for (int32_t d = 1; d < band; d++) {
+      shift_apart(&below, &above, INF);
+      EACH_VECTOR(v)
+        best.vectors[v] = vec_min(best.vectors[v], vec_min(below.vectors[v], above.vectors[v]) + heights[d - 1]);
+    }
+    EACH_VECTOR(v) out->vectors[v] = vec_min(best.vectors[v] - least, cap);
+    return least;
   }
-  EACH_VECTOR(v) row->vectors[v] = vec_min(row->vectors[v] - least, splat(heights[band - 1]));
+  for (int v = 0; v < MARGIN_VECTORS; v++) cavity->before[v] = cavity->after[v] = splat(INF);
+  for (int v = 0; v < VECTORS; v++, at += LANES) {
+    vec best = load_unaligned(at);
+    for (int32_t d = 1; d < band; d++)
+      best = vec_min(best, vec_min(load_unaligned(at - d), load_unaligned(at + d)) + heights[d - 1]);
+    out->vectors[v] = vec_min(best - least, cap);
+  }
   return least;
 }
 
@@ -98,14 +117,22 @@ INLINE void prefetch_rows(const Row *rows, int64_t first, int count, int step) {
     __builtin_prefetch((const void *)((uintptr_t)rows + (first + n + step * count * ROWS_AHEAD) * sizeof(Row)));
 }
 
+/* For long rows: one vector of the row that a sweep reaches `ahead` rows later. Asking for all at once would stall. */
+INLINE void prefetch_vector(const Row *row, int ahead, int k) {
+  if (!HAS_SHORT_ROWS) __builtin_prefetch((const void *)((uintptr_t)(row->vectors + k) + ahead * sizeof(Row)));
+}
+
 /* TRW-S: sends `share` of a variable's belief through the factor of `link`. A backward sweep adds to the bound in
  * `tally`. */
 INLINE void pass_on(const Sweeper *s, int32_t band, const Row *belief, real share, int64_t link, int step,
                     Totals *tally) {
-  Row row, *dual = &s->duals[link >> 1];
-  EACH_VECTOR(k) row.vectors[k] = share * belief->vectors[k] - dual->vectors[k];
-  real least = smooth_message(heights_of(&s->smooth, link), band, &row);
-  copy_row(dual, &row);
+  Row *dual = &s->duals[link >> 1];
+  Cavity cavity;
+  EACH_VECTOR(k) {
+    cavity.row.vectors[k] = share * belief->vectors[k] - dual->vectors[k];
+    prefetch_vector(dual, 2 * step * ROWS_AHEAD, k);
+  }
+  real least = smooth_message(heights_of(&s->smooth, link), band, &cavity, dual);
   if (step == BACKWARD) tally->sum += least, tally->magnitude += fabs(least);
 }
 
@@ -132,8 +159,11 @@ INLINE void tighten_balanced_variable(const Sweeper *s, int32_t band, int64_t v,
   const int32_t *links = s->links + s->edge_starts[v], *onward = links + side * (step == FORWARD);
   Row belief;
   prefetch_rows(s->duals, onward[0] >> 1, side, step);
-  copy_row(&belief, &s->unary[v]);
-  UNROLL for (int n = 0; n < 2 * side; n++) add_row(&belief, &s->duals[links[n] >> 1]);
+  EACH_VECTOR(k) {
+    vec sum = s->unary[v].vectors[k];
+    UNROLL for (int n = 0; n < 2 * side; n++) sum += s->duals[links[n] >> 1].vectors[k];
+    belief.vectors[k] = sum, prefetch_vector(s->unary + v, step * ROWS_AHEAD, k);
+  }
   UNROLL for (int n = 0; n < side; n++) pass_on(s, band, &belief, (real)1 / side, onward[n], step, tally);
 }
 
@@ -150,21 +180,22 @@ INLINE Totals tighten_smooth_among(const Sweeper *restrict s, int32_t band, int6
   return tally;
 }
 
-/* A band of 1 skips the loop over distances. Where rows are short, one of 2 gains by being a constant. */
+/* A band of 1 skips the loop over distances. One of 2 gains by being a constant. */
 static Totals visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   (void)settings;
-  if (s->smooth.band != 2 || !HAS_SHORT_ROWS) return tighten_smooth_among(s, s->smooth.band, from, to, step);
+  if (s->smooth.band != 2) return tighten_smooth_among(s, s->smooth.band, from, to, step);
   if (step == FORWARD) return tighten_smooth_among(s, 2, from, to, FORWARD);
   return tighten_smooth_among(s, 2, from, to, BACKWARD);
 }
 
 /* Replaces `message` with the damped one that follows from `cavity`, the other variable's message to the factor.
  * Returns the lower of `change` and minus the relative change before damping. */
-INLINE vec update_smooth_message(const real *heights, int32_t band, Row *cavity, const Row *belief, Propagation how,
+INLINE vec update_smooth_message(const real *heights, int32_t band, Cavity *cavity, const Row *belief, Propagation how,
                                  Row *message, vec change) {
-  smooth_message(heights, band, cavity);
+  Row undamped;
+  smooth_message(heights, band, cavity, &undamped);
   EACH_VECTOR(v) {
-    vec old = message->vectors[v], fresh = cavity->vectors[v], low = vec_min(old, fresh);
+    vec old = message->vectors[v], fresh = undamped.vectors[v], low = vec_min(old, fresh);
     vec moved = (vec)((mask)(old - fresh) & ~(mask)splat(-0.0)) / (how.unit + low);
     change = vec_min((vec)((mask)(belief->vectors[v] < splat(INF)) & (mask)-moved), change);
     message->vectors[v] = fresh + how.damping * (old - fresh);
@@ -181,7 +212,8 @@ INLINE Totals propagate_smooth_among(const Sweeper *restrict s, int32_t band, Pr
   EACH_VISITED(v) {
     int32_t first = s->edge_starts[v], split = s->smooth.splits[v], end = s->edge_starts[v + 1];
     int hears_later = how.is_parallel || step == BACKWARD;
-    Row inward, outward, belief;
+    Cavity inward, outward;
+    Row belief;
     prefetch_rows(s->unary, v, 1, step), prefetch_rows(beliefs, v, 1, step);
     if (first < end) prefetch_rows(messages, links[end - 1], 4, step);
     if (first < end && step == BACKWARD) prefetch_rows(messages, links[first], 4, step);
@@ -189,8 +221,8 @@ INLINE Totals propagate_smooth_among(const Sweeper *restrict s, int32_t band, Pr
       int64_t link = links[at], other = s->slot_variable[link ^ 1];
       const real *heights = heights_of(&s->smooth, link);
       if (how.is_parallel) prefetch_rows(beliefs, other, 1, step);
-      EACH_VECTOR(k) inward.vectors[k] = beliefs[other].vectors[k] - messages[link ^ 1].vectors[k];
-      EACH_VECTOR(k) outward.vectors[k] = beliefs[v].vectors[k] - messages[link].vectors[k];
+      EACH_VECTOR(k) inward.row.vectors[k] = beliefs[other].vectors[k] - messages[link ^ 1].vectors[k];
+      EACH_VECTOR(k) outward.row.vectors[k] = beliefs[v].vectors[k] - messages[link].vectors[k];
       change = update_smooth_message(heights, band, &inward, &beliefs[v], how, &messages[link], change);
       if (how.is_parallel)
         change = update_smooth_message(heights, band, &outward, &beliefs[other], how, &messages[link ^ 1], change);
