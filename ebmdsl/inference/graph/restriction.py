@@ -69,7 +69,7 @@ class Restriction:
         structure, energies = self.task.structure, self.task.graphs.energies
         arities = np.diff(structure.slot_starts)
         kinds = [(np.arange(len(structure.counts))[:, None], structure.value_starts[:-1])]
-        for arity in np.unique(arities):
+        for arity in np.flatnonzero(np.bincount(arities)):
             factors = np.flatnonzero(arities == arity)
             slots = structure.slot_starts[factors, None] + np.arange(arity)
             kinds.append((structure.scopes[slots], structure.table_at[factors]))

@@ -108,10 +108,11 @@ class Task:
         if self.deadline == math.inf:
             return self
         before, labels = time.monotonic(), int(self.structure.counts.max(initial=1))
-        self.kernels.build_ahead(labels if labels <= MOST_SWEPT_VALUES else 0, self.threads, only_trws)
+        may_sweep = 1 < labels <= MOST_SWEPT_VALUES
+        self.kernels.build_ahead(labels if may_sweep else 0, self.threads, only_trws)
         # A device builds its kernels at their first launch.
         self.kernels.energies(self.graphs, ~self.everyone, np.zeros_like(self.fixed))
-        if labels <= MOST_SWEPT_VALUES:
+        if may_sweep:
             self.sweeper(~self.everyone)
         return dataclasses.replace(self, deadline=self.deadline + time.monotonic() - before)
 
