@@ -92,7 +92,8 @@ class NativeSolver(NamedTuple):
     is_bound_by_tables: bool = False
     # If Python chooses each query's method: that choice, or None if some query needs the Python path.
     route: Callable[[Batch, Sequence[Query], Purpose, RandomState | None], Route | None] | None = None
-    # Whether a step on so many of the batch's samples takes long enough to be left to Python, where threads share it.
+    # For a solver whose route only one thread may use: whether a step on so many of the batch's samples takes long
+    # enough to be left to Python, where each thread has its own.
     is_long_step: Callable[[Batch, int], bool] | None = None
 
 

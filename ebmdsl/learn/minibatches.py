@@ -215,6 +215,7 @@ class GradientOracle:
         is_sparse: Whether a gradient lists only the entries at which it is not 0, or else all that are free.
         penalty: A regularizer of L1 and L2 terms. A dense gradient includes it; a sparse one leaves it to the caller.
         native_data: The plan and all the samples, if the steps are to run in C. They use `native`, which reads `point`.
+        step_size: The samples in a minibatch, if the objective's threads may share those steps.
     """
 
     def __init__(
@@ -225,12 +226,14 @@ class GradientOracle:
         is_sparse: bool,
         penalty: Penalty | None = None,
         native_data: tuple[Plan, Batch] | None = None,
+        step_size: int = 0,
     ) -> None:
         self.objective, self.point, self.free = objective, MutableParameterValues(start), free_indices(start, frozen)
         self.is_sparse, self.penalty = is_sparse, penalty
         self._sparse = _SparseGradientJob(objective, self.point, frozen) if is_sparse else None
         self._decay = None if is_sparse or penalty is None or penalty.l2 is None else 2 * penalty.l2
-        self.native = open_oracle(*native_data, objective.loss, start, self.point.flat) if native_data else None
+        flat, threads = self.point.flat, objective.threads if step_size and not is_sparse else 1
+        self.native = native_data and open_oracle(*native_data, objective.loss, start, flat, step_size, threads)
 
     @property
     def chains(self) -> list[Array]:

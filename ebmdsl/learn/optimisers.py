@@ -40,7 +40,6 @@ _MIN_EPOCHS, _MIN_STEPS, _MAX_EPOCHS = 20, 2000, 500
 _RATE_FOR_SAMPLES, _RATE_FOR_PERSISTENT_SAMPLES = 0.03, 0.01
 # Adam moves every entry by about the rate, so beyond this many entries those rates fall as one over their root.
 _ENTRIES_AT_FULL_RATE = 5000
-_MOST_BYTES_OF_A_SMALL_NET = 1 << 16  # in its weights and a minibatch's widest table
 _STEP_BYTES_A_THREAD = 1 << 21  # of tables; with less, the serial work around a step outweighs a thread's part of it
 # At a higher rate, score matching leaps from a narrow density to one so wide that its loss is flat.
 _MOST_RATE_FOR_SCORES = 0.09
@@ -147,15 +146,8 @@ class Optimiser:
 
     @property
     def _native_data(self) -> tuple[Plan, Batch] | None:
-        """The plan and all the samples, if the run is to take its steps in C; otherwise None.
-
-        A large net or graph stays in Python, where threads share each minibatch.
-        """
-        if (shard := self._data.shard) and self._net_weights:
-            of_minibatch = table_bytes(shard.blocks[0].plan, shard.batch) * self._batch_size / self._data.count
-            if of_minibatch + self._net_weights * self.start.dtype.itemsize > _MOST_BYTES_OF_A_SMALL_NET:
-                return None
-        return native_data_of(shard, self._objective.loss, self.start, self._batch_size)
+        """The plan and all the samples, if the run is to take its steps in C; otherwise None."""
+        return native_data_of(self._data.shard, self._objective.loss, self.start, self._batch_size)
 
     def _threads_for(self, samples: int) -> int:
         """How many threads a step on so many samples keeps busy."""
@@ -329,13 +321,14 @@ class Optimiser:
         # A regularizer that ties entries together needs its generated code, and all entries, at every step.
         is_separable = not is_regularized or self._penalty.l2 is not None
         is_sparse = self._has_features and is_separable
-        # Steps in C run on one thread, whereas in Python threads share a dense step's blocks.
-        native = self._native_data if is_sparse or (is_separable and self._threads_for(batch_size) == 1) else None
+        native = self._native_data if is_separable else None
         # Over the many weights of a net, too, plain decay is quicker than generated code.
         if is_regularized and not (is_separable and (is_sparse or native or self._net_weights)):
             return GradientOracle(self._objective, self.start, self._settings.frozen, is_sparse)
         penalty = self._penalty if is_regularized else None
-        return GradientOracle(self._unregularized, self.start, self._settings.frozen, is_sparse, penalty, native)
+        return GradientOracle(
+            self._unregularized, self.start, self._settings.frozen, is_sparse, penalty, native, batch_size
+        )
 
     def _stochastic(self, state: State | None) -> _Epochs:
         settings, count, is_perceptron = self._settings, self.planned_epochs or 0, self.name == "perceptron"

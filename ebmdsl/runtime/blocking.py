@@ -17,7 +17,7 @@ from ebmdsl.backends.interface import Array, padded_width
 from ebmdsl.data.batch import Batch
 from ebmdsl.inference.layout import widths_in
 from ebmdsl.inference.plan import BlockPolicy, Plan
-from ebmdsl.program.program import Program
+from ebmdsl.program.program import Loss, Program
 from ebmdsl.program.schema import Extent
 from ebmdsl.runtime import residency
 from ebmdsl.runtime.block import Block
@@ -33,6 +33,8 @@ _THREAD_BYTES = 1 << 19
 # A minibatch of a neural net joins up to this many blocks into one. Each block makes passes over all the weights, which
 # cost more than a larger block's cache misses.
 _NET_BLOCKS_JOINED = 4
+# A sample's pass over so many weights of a net takes about as long as one entry of a table does.
+_WEIGHTS_AN_ENTRY = 64
 
 
 def split_into_blocks(plan: Plan, batch: Batch, threads: int, is_for_loss: bool = False) -> list[Block]:
@@ -63,6 +65,17 @@ def step_blocks(plan: Plan, batch: Batch, threads: int) -> list[Block]:
     starts = list(itertools.accumulate((block.batch.count for block in blocks), initial=0))
     cuts = [starts[len(blocks) * number // count] for number in range(count + 1)]
     return [Block(plan, batch[slice(*pair)]) for pair in itertools.pairwise(cuts)]
+
+
+def step_work(plan: Plan, batch: Batch, loss: Loss, size: int) -> int:
+    """An estimate of the work of a gradient on so many of the batch's samples, as bytes of tables."""
+    work = _table_bytes(plan, batch, math.inf).sum() + _input_bytes(plan.program, batch)
+    if (workspace := plan.workspace_bytes(batch)) is not None:
+        work += workspace.sum()
+    if plan.program.schema.has_nets:
+        work += batch.count * _parameter_bytes(plan.program, batch) // _WEIGHTS_AN_ENTRY
+    sweeps = max([1, *(query.steps for query in loss.queries)])
+    return int(work * min(size / batch.count, 1) * sweeps)
 
 
 def _blocks_of_runs(

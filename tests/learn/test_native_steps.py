@@ -1,5 +1,7 @@
 """Steps in C against the same steps in Python, and the dual's planes against their reference."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from ebmdsl.learn import checkpoint, fisher, optimisers
 from ebmdsl.learn.kernels.native import NativePlanes
 from ebmdsl.learn.minibatches import GradientOracle
 from ebmdsl.learn.planes import ReferencePlanes
+from ebmdsl.runtime.native import oracle
 from tests.support.training import CLASSIFIER, TAGGER, assert_resumes, blobs, sentences
 
 # One loss for each model, since each takes a build. The input `k` keeps the hinge free of ties.
@@ -127,3 +130,20 @@ def test_the_fisher_preconditioner_keeps_the_optimum_and_resumes(frozen, pause, 
     trained(source, data, freeze=frozen, checkpoint=path, callback=lambda record: record["epoch"] == pause)
     _, resumed = trained(source, data, freeze=frozen, checkpoint=path, resume=True)
     assert [record["objective"] for record in resumed] == [record["objective"] for record in history]
+
+
+def test_threads_that_share_the_steps_in_c_change_only_the_rounding(python_steps, monkeypatch):
+    source, data, options = RUNS["dense adam, sheared"]
+    expected, _ = trained(source, data, **options)
+    monkeypatch.setattr(oracle, "_WORK_OF_A_THREAD", 1)
+    models = [ebmdsl.compile(source=source, dtype="float64", threads=3) for _ in range(2)]
+    with mock.patch.object(oracle, "NativeOracle", side_effect=oracle.NativeOracle) as opened:
+        for model in models:
+            model.fit(data, **options)
+    assert opened.call_args.args[-1] == 3
+    assert not python_steps
+    for name, values in expected.params.items():
+        assert_allclose(models[0].params[name], values, rtol=1e-6, atol=1e-8)
+        assert_array_equal(models[0].params[name], models[1].params[name])
+    with pytest.raises(ebmdsl.NumericError, match="keeps the last good parameters"):
+        models[0].fit(data, optimizer="sgd", learning_rate=1e100, epochs=3)

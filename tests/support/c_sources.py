@@ -27,7 +27,7 @@ from ebmdsl.inference.lattice.kernels.native import lattice_source
 from ebmdsl.inference.layout import known_widths
 from ebmdsl.inference.projective_tree.kernels.native import eisner_source
 from ebmdsl.inference.tree.kernels.native import tree_source
-from ebmdsl.runtime.native.native import driver_source, widened_source
+from ebmdsl.runtime.native.native import driver_source, threaded_source, widened_source
 from tests.support.paths import ROOT
 
 FLOAT32 = np.dtype(np.float32)
@@ -61,6 +61,7 @@ def sources():
         "real_driver.c": driver_source(FLOAT32, "inference/continuous/kernels/assembly.h", chooses_points=True),
         "graph_driver.c": driver_source(FLOAT32, "inference/graph/kernels/assembly.h"),
         "dense_driver.c": driver_source(FLOAT32, "inference/dense/kernels/assembly.h"),
+        "threaded.c": threaded_source(FLOAT32),
         "widened.c": widened_source(),
     }
     found |= {f"{name}.c": specialised(FLOAT32, f"learn/kernels/{name}.h") for name in ("descent", "planes", "fisher")}

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ebmdsl.backends.c_calls import Packed
+from ebmdsl.backends.cores import MOST_THREADS_IN_C
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.data.dataset import MISSING
@@ -25,7 +26,6 @@ from ebmdsl.program.program import ENERGY, Query
 
 HEADER = "inference/dense/kernels/assembly.h"
 _NAMES = {"mean_field": FOR_SOFT_MINIMA["mean_field"], "local": FOR_MINIMA["local"], "anneal": FOR_MINIMA["anneal"]}
-_MOST_THREADS = 16  # as in thread_pool.h
 
 
 class _Choice(NamedTuple):
@@ -90,7 +90,7 @@ def route(
         native.ROUTE,
         **_described(wiring, batch.dtype),
         sample_count=batch.count,
-        threads=min(batch.threads, _MOST_THREADS),
+        threads=min(batch.threads, MOST_THREADS_IN_C),
         mean_field_sweeps=options.iterations or sweeps.MEAN_FIELD_SWEEPS,
         annealing_sweeps=options.iterations or sweeps.ANNEALING_SWEEPS,
         annealing_chains=options.draws or sweeps.ANNEALING_CHAINS,

@@ -113,6 +113,7 @@ class NativeModel:
         self._kernels, self.needs_float64 = batch.kernels, plan.program.needs_float64
         self.sets, self.paths, self.needs_route = solver.sets, plan.paths, solver.route is not None
         self._loss = loss
+        self.shares_routes = solver.is_long_step is None  # whether threads may take different samples of one route
         self._products = [(p.features, p.parameter, p.axis) for p in described.products]
         self._computes_on_data = any(function.computes_on_data for function in described.functions)
         self._reads_text = any(function.reads_text for function in described.functions)

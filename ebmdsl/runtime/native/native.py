@@ -152,6 +152,10 @@ OPEN_WIDENED = Function(
     address=Out(np.uint64),
 )
 CLOSE_WIDENED = Function("ebm_close_widened", is_void=True, oracle=handle("Widened"))
+OPEN_THREADED = Function(
+    "ebm_open_threaded", shares=INT64, size=INT64, inners=In(np.uint64), sums=Out(REAL), address=Out(np.uint64)
+)
+CLOSE_THREADED = Function("ebm_close_threaded", is_void=True, oracle=handle("Threaded"))
 _ENTRY_POINTS = (
     OPEN_SURFACE,
     READ_SURFACE,
@@ -175,6 +179,17 @@ def widened_source() -> str:
 
 
 WIDENED = Library(functools.cache(widened_source), np.dtype(np.float32), build)
+
+
+def threaded_source(dtype: np.dtype[Any]) -> str:
+    """The C of the oracle that splits each minibatch among threads."""
+    return specialised(dtype, "runtime/native/threaded.h")
+
+
+@functools.cache
+def threaded_library(dtype: np.dtype[Any]) -> Library:
+    """Its build."""
+    return Library(lambda: threaded_source(dtype), dtype, build)
 
 
 def unit_library(function: CFunction, real: np.dtype[Any], model: np.dtype[Any]) -> ctypes.CDLL:
