@@ -12,7 +12,7 @@
 
 #include "tables.h"
 
-#define MAX_LANE_LABELS 128
+#define MAX_LANE_LABELS 512
 #define LANE_LABELS (EBM_WIDTH <= MAX_LANE_LABELS ? EBM_WIDTH : LANES) /* wider builds never come here */
 #define EACH_LANE(lane) for (int lane = 0; lane < LANES; lane++)
 /* Memory is prefetched this many steps early. */
