@@ -44,6 +44,7 @@ class Recurrence:
     has_formulas: bool  # it computes some energies itself, so no table shows how large they are
     summary: tuple[str, ...]  # lines for `check`
     label_axis: int | None  # in the products, a few states for each position in the sequence replace this axis
+    striped_axis: int | None  # with a sample in each lane, only the outside pass and the search hold all of it
 
     @functools.cached_property
     def by_set(self) -> dict[str, "Recurrence"]:

@@ -77,6 +77,7 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
     measure = functions.fixed_tables(lattice, integers, numbers + lengths)
     rounded = [operand for operand in recurrence.reals if not recurrence.is_data_in_a_formula(operand)]
     available = forms(recurrence)
+    layout = Layout(recurrence, available[0])
     return records.Recurrence(
         define("recurrence_sizes", "The recurrence's sizes, and its operands of whole numbers.", measure, "tables"),
         define("recurrence_arcs", "Bounds on the arcs, and on the steps of a pass.", work),
@@ -90,8 +91,9 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
         all(sets_once(recurrence, assigned) for assigned in lattice.assigned),
         "samples" in available,
         any(0 in signs for signs in recurrence.signs.values()),
-        summary(Layout(recurrence, available[0])),
+        summary(layout),
         lattice.axes.index(recurrence.label_axis) if recurrence.label_axis else None,
+        lattice.axes.index(layout.row) if layout.has_stripes and layout.row in lattice.axes else None,
     )
 
 

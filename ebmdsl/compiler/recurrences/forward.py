@@ -32,12 +32,15 @@ class _Forward(SweepRenderer):
         super().__init__(layout, header, needs)
         self._carried: dict[tuple[Item, int, int], str] = {}  # by how many rows and cells back the entry lies
         self._profiles: dict[Expr, str] = {}
+        limits = layout.in_stripe(layout.sweeps[0])
+        self._cell_limits = [c for c in limits if c.free <= {axis for axis, _ in layout.cell}]
+        self._lane_limits = [c for c in limits if c not in self._cell_limits]
         self._running: dict[Term, str] = {}  # for some ends, the variable that sums their entries in a row
 
     def write(self) -> str:
         self.emit("START_POLLING();")
         self._profiles = {read: self._profile(read) for read in self.layout.profiled}
-        with self.cells(slice(1), 1):
+        with self.cells(slice(1), 1, self._cell_limits):
             running = filter(self._lies_anywhere, (end for end, _ in self.layout.ends))
             self._running = {end: self.variable("value", "running", "zero_value()") for end in running}
             self._solve_row()
@@ -101,7 +104,7 @@ class _Forward(SweepRenderer):
         if layout.is_in_place:
             first, stop = self.limits(column, [c for c in layout.cell_domain if column in c.free])
             self._load_above(self.clamped(minus(first, ex.ONE) if sign > 0 else stop, column))
-        with self.cells(slice(1, None), 1):
+        with self.cells(slice(1, None), 1, self._cell_limits):
             if interior := self._interior():
                 self._solve_interior(interior)
             self._solve_cell([])
@@ -144,6 +147,7 @@ class _Forward(SweepRenderer):
                 self.emit(f"{name} = {self._carried[item, rows, 0]};")
         self._load_above(ex.index(self.layout.cell[-1][0]))
         for sweep in self.layout.sweeps:
+            sweep = sweep._replace(domain=(*sweep.domain, *self._lane_limits))
             if known:
                 sweep = sweep._replace(terms=tuple(t for t in sweep.terms if can_hold([*known, *t.conditions])))
             self.solve(sweep, self._carried.get((sweep.own.item, 0, 0)))

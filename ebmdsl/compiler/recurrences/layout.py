@@ -199,6 +199,29 @@ class Layout:
         longest = max((_LONGEST_WINDOW if lag is None else abs(lag) for lag in lags), default=0)
         return 1 << longest.bit_length() if longest < _LONGEST_WINDOW else 0
 
+    @functools.cached_property
+    def has_stripes(self) -> bool:
+        """Whether the way back can do with a stripe of rows at a time, as it then never returns to a later one."""
+        system = self._system
+        is_path = all(term.arc is None or len(term.arc.sources) < 2 for each in system.equations for term in each.terms)
+        keeps_states_only = all(each.item.state or each.item.is_local for each in system.equations)
+        return self.form != "threads" and self.window > 0 and self.cell[0][1] > 0 and is_path and keeps_states_only
+
+    def progress(self, entry: Entry) -> list[Expr]:
+        """The entry's row, and then its turns of any other loops that no source is further along than its target."""
+        found = order.dependences(self.recurrence.unfactored.equations)
+        steps = [step for step in self._system.cell if all(each.never_leads(*step) for each in found)]
+        turns = [_turn(step, entry.places[step[0]]) for step in steps if step[0] is not self.row]
+        return [self._cell_of(entry)[0], *turns]
+
+    def in_stripe(self, sweep: Sweep) -> tuple[Expr, ...]:
+        """The conditions under which the inside pass solves an entry; see `generated/stripes.h`."""
+        if not self.has_stripes:
+            return ()
+        places = [ex.index(self.row), *self.progress(sweep.own)[1:]]
+        ends = (ex.apply(Op.LESS_EQUAL, place, of_frame(f"reach[{n}]")) for n, place in enumerate(places))
+        return normalised([ex.apply(Op.LESS_EQUAL, of_frame("first_row"), places[0]), *ends])
+
     def _cell_of(self, entry: Entry) -> list[Expr]:
         """The place along each of the loops over cells."""
         places = [entry.places[axis] for axis in self._system.cell_axes]

@@ -33,6 +33,7 @@ def write_recurrence(recurrence: Recurrence, form: Form) -> str:
         "ITEMS": len(layout.sweeps),
         "ROW_SUMS": len(layout.along_rows),
         "WINDOW_ROWS": layout.window,
+        "HAS_STRIPES": int(layout.has_stripes),
         "RECORD": record_width(recurrence),
         "HAS_SAMPLE_LANES": int(form == "samples"),
         "EACH_OPERAND(STEP)": " ".join(f"STEP({number})" for number in range(len(recurrence.operands))),

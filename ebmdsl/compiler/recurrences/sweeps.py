@@ -31,13 +31,13 @@ class SweepRenderer(TermRenderer):
     """What both passes share: the loops over cells, and solving an equation in one."""
 
     @contextlib.contextmanager
-    def cells(self, loops: slice, direction: int) -> Iterator[None]:
-        """Opens some of the loops over cells, in the system's order (1) or against it (-1)."""
+    def cells(self, loops: slice, direction: int, limits: Sequence[Expr] = ()) -> Iterator[None]:
+        """Opens some of the loops over cells, in the system's order (1) or against it (-1), within any `limits`."""
         steps, later = (
             self.layout.cell[loops],
             [axis for axis, _ in self.layout.cell[loops.stop or len(self.layout.cell) :]],
         )
-        conditions = [condition for condition in self.layout.cell_domain if condition.free.isdisjoint(later)]
+        conditions = [c for c in (*self.layout.cell_domain, *limits) if c.free.isdisjoint(later)]
         descending = [axis for axis, sign in steps if sign != direction]
         with self.scan([axis for axis, _ in steps], conditions, descending=descending):
             yield

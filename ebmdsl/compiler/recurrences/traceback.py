@@ -20,7 +20,10 @@ from ebmdsl.compiler.semantics.lattice.checked import row_major
 
 
 def way_back(layout: Layout, needs: Needs) -> str:
-    """The function that lists the arcs of one derivation and adds up its energy."""
+    """The function that lists the arcs of one derivation and adds up its energy.
+
+    It returns early at a state before the frame's stripe of rows, and goes on from there when it is called again.
+    """
     return _Reader(layout, "FUNCTION void follow(Frame *f, int lane, Trace *trace)", needs).way_back()
 
 
@@ -76,15 +79,25 @@ class _Reader(TermRenderer):
 
     def way_back(self) -> str:
         self.emit("START_POLLING();")
-        choice, row = self.variable("Choice", "choice", "no_choice()"), self.variable("i64", "row", "0")
-        with self.opened("for (i64 row = 0, rows = row_count(f); row < rows; row++)"):
-            self.emit(f"if (prefers(trace, &{choice}, ends_of(f, row), lane)) {row} = row;")
-        with self.binding(self.layout.row, row, self.function), self.assuming(ranges([self.layout.row])):
-            for term in self._choose([term for term, _ in self.layout.ends]):
-                self._follow(term, term.entries[0])
+        with self.opened("if (trace->row < 0)"):
+            choice = self.variable("Choice", "choice", "no_choice()")
+            with self.opened("for (i64 row = trace->row = 0, rows = row_count(f); row < rows; row++)"):
+                self.emit(f"if (prefers(trace, &{choice}, ends_of(f, row), lane)) trace->row = row;")
+        with self.opened("if (trace->next == trace->first)"):
+            row = self.variable("const i64", "row", "trace->row")
+            if self.layout.has_stripes:
+                self.emit(f"if (must_wait(f, trace, 1, &{row})) return;")
+            with self._bound([self.layout.row], [row]), self.assuming(ranges([self.layout.row])):
+                for term in self._choose([term for term, _ in self.layout.ends]):
+                    self._follow(term, term.entries[0])
         with self.opened("for (const i32 *state; (state = pop_state(trace));)", is_branch=False):
             self.emit("POLL(1);")
             for equation in self._each_state(self.recurrence.system.equations):
+                if self.layout.has_stripes:
+                    places = list(map(self.scalar, self.layout.progress(Entry.own(equation.item))))
+                    with self.opened(f"if (must_wait(f, trace, {len(places)}, (i64[]){{{', '.join(places)}}}))"):
+                        self.emit("push_state(trace);")
+                        self.emit("return;")
                 self._pay(equation.energies)
                 for term in self._choose(equation.terms):
                     self._follow(term, Entry.own(equation.item))

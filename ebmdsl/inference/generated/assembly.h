@@ -140,9 +140,9 @@ static int has_digits(const Problem *problem, const Job *job, const double *valu
 }
 
 /* Sets the pass's job for a set of derivations. Returns 0 if that is left to Python. */
-static int open_pass(const Problem *problem, Pass *pass, int64_t over, double beta) {
+static int open_pass(const Problem *problem, Pass *pass, int64_t over, double beta, int is_differentiable) {
   Job *job = &pass->job;
-  *job = job_for(problem, over, beta), pass->has_sample_lanes = problem->has_sample_lanes;
+  *job = job_for(problem, over, beta), pass->has_sample_lanes = group_samples(problem, job, is_differentiable);
   if (over == QUERY_ALL || !problem->is.spells) return 1;
   if (problem->is.spells == SPELLS_SPANS)
     return ((void **)job->operands)[problem->is.given + 1] = agreeing_segments(problem), 1;
@@ -196,7 +196,7 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
   Pass *pass = TAKE_ZEROS(problem->scratch, Pass, 1);
   values[0] = NAN;
   if (beta == INF && problem->longest > problem->is.limits.minimum_length) return pass;
-  if (!open_pass(problem, pass, over, beta)) return pass;
+  if (!open_pass(problem, pass, over, beta, is_differentiable)) return pass;
   Job *job = &pass->job;
   const int is_traced = problem->extras.lists && !is_differentiable;
   const int is_at_once = is_differentiable && runs_at_once(problem, pass);

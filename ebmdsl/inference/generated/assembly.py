@@ -76,7 +76,7 @@ def _settings(lattice: Lattice, order: Sequence[str], energy: Tables, builds: _B
         max((rule.sources for rule in rules), default=1),
         recurrence.has_sample_lanes,
         _NOTHING if lattice.output is None else _SPANS if recurrence.outputs else _SEQUENCE,
-        len(lattice.axes) if recurrence.label_axis is None else recurrence.label_axis,
+        *(len(lattice.axes) if axis is None else axis for axis in (recurrence.label_axis, recurrence.striped_axis)),
         *recurrence.shared,
         *energy.differentiated,
         *map(order.index, [*lattice.variables, *recurrence.outputs]),

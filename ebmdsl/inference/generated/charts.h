@@ -26,7 +26,7 @@ typedef struct {
   int64_t numbers, reals, given; /* `given` counts the real operands and those of integers */
   int64_t variables, axes, outputs, most_sets, most_sources;
   int64_t has_sample_lanes, spells;
-  int64_t label_axis; /* see program/recurrence.py; `axes` for none */
+  int64_t label_axis, striped_axis; /* see program/recurrence.py; `axes` for none */
 } Settings;
 
 /* An output or latent that arcs set. It has a row for each element of each sample. */
@@ -54,7 +54,6 @@ struct Problem {
   int64_t *states, all_states;   /* [samples], and their sum */
   int64_t longest;               /* the most that a sample's axes add up to */
   int64_t *totals;               /* the entries of each operand */
-  int has_sample_lanes;
   Job job; /* with the operands that no query changes */
 
   Assigned *assigned;
@@ -178,14 +177,17 @@ static int take_sizes(Problem *problem) {
   }
   if (!count_states(problem) || !take_numbers(problem, numbers)) return 0;
   place_operands(problem, sizes);
-  if (!take_operands(problem, problem->lengths + is.variables + is.axes - problem->extras.measures)) return 0;
+  return take_operands(problem, problem->lengths + is.variables + is.axes - problem->extras.measures);
+}
+
+/* Orders the job's samples. Returns whether they are to share vectors. */
+static int group_samples(const Problem *problem, Job *job, int keeps_all_rows) {
+  const Settings is = problem->is;
   int64_t *order = TAKE(problem->scratch, int64_t, problem->samples);
   for (int64_t sample = 0; sample < problem->samples; sample++) order[sample] = sample;
-  problem->job.order = order;
-  const int64_t *const *axes = problem->lengths + is.variables;
-  problem->has_sample_lanes =
-      is.has_sample_lanes && fill_lanes(problem->scratch, order, problem->samples, axes, is.axes, problem->states);
-  return 1;
+  job->order = order;
+  return is.has_sample_lanes && fill_lanes(problem->scratch, order, problem->samples, problem->lengths + is.variables,
+                                           is.axes, keeps_all_rows ? is.axes : is.striped_axis, problem->states);
 }
 
 /* The factors and costs. */

@@ -13,6 +13,7 @@ typedef struct {
   Scratch lasting, scratch; /* for the call, and for a group */
   jmp_buf failure;
   Frame frame;
+  Stripes stripes;
   i64 count, samples[GROUP]; /* lanes beyond `count` repeat the last sample */
   i64 lengths[GROUP][LENGTHS + 1], longest[LENGTHS + 1];
   i64 kept_used;
@@ -111,17 +112,13 @@ static void take_own_operands(Run *run) {
   }
 }
 
-enum { FOR_VALUES, FOR_TRACE, FOR_OUTSIDE }; /* what a group's inside pass must leave behind */
+enum { FOR_VALUES, FOR_TRACE, FOR_SEARCH, FOR_OUTSIDE }; /* what a group's inside pass must leave behind */
 
-/* Places the items, for all rows or for a window of them. Returns how many reals they, the ends and the weights along rows
- * take. */
-static i64 lay_out(Run *run, int purpose) {
+/* Places the items, with so many rows each. Returns how many reals they, the ends and the weights along rows take. */
+static i64 place_items(Run *run, i64 rows) {
   Frame *f = &run->frame;
-  const int has_all_rows = purpose != FOR_VALUES;
-  f->keeps_rows = purpose == FOR_OUTSIDE;
   double sizes[ITEMS + ROW_SUMS], total = PADDING, weights = 0;
-  f->rows = has_all_rows || !WINDOW_ROWS ? row_count(f) : WINDOW_ROWS;
-  f->row_mask = has_all_rows ? -1 : WINDOW_ROWS - 1;
+  f->rows = rows;
   item_sizes(f, sizes);
   for (int item = 0; item < ITEMS; item++) {
     f->firsts[item] = (i64)total, total += sizes[item] + PADDING;
@@ -136,6 +133,36 @@ static i64 lay_out(Run *run, int purpose) {
   return (f->plane * ENTRY + row_count(f) * LANES) * PLANES + (i64)weights * LANES;
 }
 
+/* Places the items for the stripes that take the least memory, unless that is most of the `whole`. Returns their reals. */
+static i64 place_stripes(Run *run, i64 whole) {
+  Frame *f = &run->frame;
+  Stripes *stripes = &run->stripes;
+  const i64 rows = row_count(f);
+  double all[ITEMS + ROW_SUMS], window[ITEMS + ROW_SUMS], row_entries = 0, window_entries = 0;
+  item_sizes(f, all), f->rows = WINDOW_ROWS, item_sizes(f, window), f->rows = rows;
+  if (rows < 16 * WINDOW_ROWS) return whole;
+  for (int item = 0; item < ITEMS; item++) {
+    row_entries += stripes->steps[item] = (i64)(all[item] - window[item]) / (rows - WINDOW_ROWS);
+    window_entries += stripes->window[item] = (i64)window[item];
+  }
+  stripes->rows = ((i64)sqrt(rows * window_entries / row_entries) + WINDOW_ROWS - 1) & -WINDOW_ROWS;
+  if (4 * stripes->rows > rows) return whole;
+  stripes->count = (rows + stripes->rows - 1) / stripes->rows, stripes->window_size = (i64)window_entries * ENTRY * PLANES;
+  stripes->checkpoints = TAKE(&run->scratch, real, (stripes->count - 1) * stripes->window_size);
+  const i64 size = place_items(run, WINDOW_ROWS + stripes->rows);
+  return memcpy(stripes->firsts, f->firsts, sizeof f->firsts), size;
+}
+
+/* Places the items for a window of rows, a stripe or all of them. */
+static i64 lay_out(Run *run, int purpose) {
+  Frame *f = &run->frame;
+  const int rolls = purpose == FOR_VALUES && WINDOW_ROWS;
+  f->keeps_rows = purpose == FOR_OUTSIDE, f->row_mask = rolls ? WINDOW_ROWS - 1 : -1, run->stripes.count = 1;
+  reach_all(f);
+  const i64 size = place_items(run, rolls ? WINDOW_ROWS : row_count(f));
+  return HAS_STRIPES && purpose == FOR_TRACE && size * sizeof(real) > MOST_WHOLE_BYTES ? place_stripes(run, size) : size;
+}
+
 /* Readies the frame for the group at `first`. Returns whether its states are among the job's `kept` ones. */
 static int open_group(Run *run, i64 first, int purpose) {
   const Job *job = run->job;
@@ -145,7 +172,7 @@ static int open_group(Run *run, i64 first, int purpose) {
   take_sizes(run, first);
   take_own_operands(run);
   const i64 unaligned = -(uintptr_t)job->kept % LINE_BYTES / sizeof(real);
-  const i64 size = job->kept ? lay_out(run, purpose == FOR_TRACE ? FOR_TRACE : FOR_OUTSIDE) : 0;
+  const i64 size = job->kept ? lay_out(run, FOR_OUTSIDE) : 0;
   const int is_kept = job->kept && unaligned + run->kept_used + size <= job->kept_size;
   if (is_kept) f->states = job->kept + unaligned + run->kept_used, run->kept_used += size;
   else f->states = TAKE(&run->scratch, real, lay_out(run, purpose));
@@ -164,11 +191,23 @@ static void add_up_ends(Run *run) {
 #endif
 }
 
+/* Solves a stripe, as far as the frame's `reach`. */
+static void solve_stripe(Run *run, i64 stripe, int rolls) {
+  Frame *f = &run->frame;
+  const Scratch mark = run->scratch;
+  if (HAS_STRIPES && run->stripes.count > 1) move_to_stripe(f, &run->stripes, stripe, rolls);
+  forward(f);
+  if (should_stop(0)) longjmp(run->failure, 1);
+  if (!ROW_SUMS) rewind_scratch(&run->scratch, mark); /* the frame keeps what those take */
+}
+
 static void solve_group(Run *run) {
   Frame *f = &run->frame;
   for (i64 row = 0, rows = row_count(f); row < rows; row++) f->ends[row] = zero_value();
-  if (!run->is_too_large) forward(f);
-  if (should_stop(0)) longjmp(run->failure, 1);
+  for (i64 stripe = 0; stripe < run->stripes.count && !run->is_too_large; stripe++) {
+    if (HAS_STRIPES && stripe) copy_window(f, &run->stripes, stripe, 0), reach_all(f);
+    solve_stripe(run, stripe, stripe + 1 < run->stripes.count);
+  }
   add_up_ends(run);
 }
 
@@ -289,17 +328,27 @@ int ebm_outside(const Job *job, const double *weights, void *const *gradients, r
 #if !EBM_WRONG
 static void traced(Run *run, i64 first, void *const *arguments) {
   const Slots *slots = arguments[0];
-  run->kept_used = 0;
+  Frame *f = &run->frame;
   open_group(run, first, FOR_TRACE);
   solve_group(run);
-  for (int lane = 0; lane < run->count; lane++) {
-    const double value = slots->values[run->samples[lane]] = value_in(run, lane);
-    for (i64 rank = 0, slot = run->samples[lane] * slots->ranks; rank < slots->ranks && isfinite(value); rank++, slot++) {
-      Trace trace = open_trace(slots->records, slots->starts + slot, slots->seeds[slot]);
-      follow(&run->frame, lane, &trace);
-      slots->lengths[slot] = trace.length, slots->energies[slot] = trace.energy;
-      if (should_stop(row_count(&run->frame))) longjmp(run->failure, 1);
+  const i64 last = run->stripes.count - 1;
+  Trace *const traces = TAKE(&run->scratch, Trace, last ? run->count * slots->ranks : 1);
+  for (int lane = 0; lane < run->count; lane++) slots->values[run->samples[lane]] = value_in(run, lane);
+  for (i64 stripe = last; stripe == last || f->wanted[0] >= 0; stripe--) {
+    const i64 later_row = f->first_row;
+    if (HAS_STRIPES && stripe < last) {
+      if (stripe) copy_window(f, &run->stripes, stripe, 1);
+      reach_wanted(f), solve_stripe(run, stripe, 0);
     }
+    for (int lane = 0; lane < run->count; lane++)
+      for (i64 rank = 0; rank < slots->ranks && isfinite(slots->values[run->samples[lane]]); rank++) {
+        const i64 slot = run->samples[lane] * slots->ranks + rank;
+        Trace *trace = traces + (last ? lane * slots->ranks + rank : 0);
+        if (stripe == last) *trace = open_trace(slots->records, slots->starts + slot, slots->seeds[slot]);
+        if (trace->row < later_row) follow(f, lane, trace);
+        slots->lengths[slot] = trace->length, slots->energies[slot] = trace->energy;
+        if (should_stop(f->rows)) longjmp(run->failure, 1);
+      }
   }
 }
 
@@ -309,8 +358,7 @@ int ebm_trace(const Job *job, const Slots *slots) { return each_group(job, trace
 #ifdef EBM_HAS_SEARCH
 static void searched(Run *run, i64 first, void *const *arguments) {
   const Slots *slots = arguments[0];
-  run->kept_used = 0;
-  open_group(run, first, FOR_TRACE);
+  open_group(run, first, FOR_SEARCH);
   solve_group(run);
   Search search = {.scratch = &run->scratch};
   for (int lane = 0; lane < run->count; lane++) {

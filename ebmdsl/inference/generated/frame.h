@@ -1,7 +1,7 @@
 /* What a generated recurrence in C calls: its frame, and the ways to read and add to arrays.
  *
- * The generated text defines NUMBERS, OPERANDS, LENGTHS, ITEMS, ROW_SUMS, WINDOW_ROWS, RECORD and HAS_SAMPLE_LANES
- * before it includes this file, and driver.h follows it.
+ * The generated text defines NUMBERS, OPERANDS, LENGTHS, ITEMS, ROW_SUMS, WINDOW_ROWS, HAS_STRIPES, RECORD and
+ * HAS_SAMPLE_LANES before it includes this file, and driver.h follows it.
  * compiler/recurrences/layout.py says what the lanes hold. */
 #include "../../backends/loops.h"
 #include "../../backends/random.h"
@@ -77,6 +77,7 @@ typedef struct {
   real *states, *marginals, beta;
   i64 firsts[ITEMS], plane; /* where each item starts, and the entries of all together */
   i64 rows, row_mask;       /* how many rows are stored, and the bits of a row's number that say where */
+  i64 first_row, reach[RECORD], wanted[RECORD]; /* see stripes.h */
   value *ends, total;       /* the sum of each row's ends, and of all */
   vec sample_weights;
   mask faults;
@@ -205,3 +206,4 @@ INLINE vec take_once(Flow *flow, value term) {
 #include "packing.h"
 #include "profiles.h"
 #include "rows.h"
+#include "stripes.h"

@@ -10,8 +10,7 @@ typedef struct {
   void *const *operands;
   double beta;
   const double *agreed; /* [samples]: the mistakes of the derivations that count */
-  real *kept;           /* the states of as many groups as fit, from the inside pass for the outside one; or of each
-                           * group in turn, for the way back */
+  real *kept;           /* the states of as many groups as fit, from the inside pass for the outside one */
   int64_t kept_size;
   const double *unerring; /* [samples], with EBM_WRONG: the errors of a derivation that is not wrong */
   double *values;         /* [samples], for the outside pass to set as the inside one would; or null */

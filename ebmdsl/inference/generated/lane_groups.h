@@ -5,7 +5,7 @@
 #include "../../backends/scratch.h"
 
 #define USUAL_LANES 8 /* any other number only makes the grouping a little worse */
-/* Samples share vectors unless the lanes would be busy less than this share of the time, or a group have more states. */
+/* Samples share vectors unless the lanes would be busy less than this share of the time, or a group hold more states. */
 #define LEAST_BUSY_SHARE 0.3
 #define MOST_LANE_STATES (1 << 22)
 
@@ -33,9 +33,9 @@ static void sort_into_bands(Scratch *scratch, int64_t *order, int64_t count, con
 }
 
 /* Whether the samples are alike enough to share vectors. Either way it sorts `order` as they would have to be.
- * `axes` and `states` have a number for each sample. */
+ * `axes` and `states` have a number for each sample. `row_axis` is `rank`, unless the pass holds only stripes along it. */
 static int fill_lanes(Scratch *scratch, int64_t *order, int64_t count, const int64_t *const *axes, int64_t rank,
-                      const int64_t *states) {
+                      int64_t row_axis, const int64_t *states) {
   if (count <= USUAL_LANES * LEAST_BUSY_SHARE) return 0;
   const int64_t **ragged = TAKE(scratch, const int64_t *, rank);
   int64_t ragged_count = 0;
@@ -51,7 +51,8 @@ static int fill_lanes(Scratch *scratch, int64_t *order, int64_t count, const int
       for (int64_t n = first; n < stop; n++) longest = (*lengths)[order[n]] > longest ? (*lengths)[order[n]] : longest;
       if ((*lengths)[order[first]]) padded *= (double)longest / (*lengths)[order[first]];
     }
-    if (padded > MOST_LANE_STATES) return 0;
+    const double saving = row_axis == rank ? 1 : fmax(sqrt((double)axes[row_axis][order[first]]) / 4, 1);
+    if (padded > saving * MOST_LANE_STATES) return 0;
     for (int64_t n = first; n < stop; n++) used += states[order[n]];
     all_padded += padded;
   }
@@ -59,15 +60,15 @@ static int fill_lanes(Scratch *scratch, int64_t *order, int64_t count, const int
 }
 
 /* For Python, with `axes` as [rank, count]. Sets `order`, and how many samples go together: 1 if they share no vectors. */
-int ebm_group_lanes(int64_t count, int64_t rank, const int64_t *axes, const int64_t *states, int64_t *order,
-                    int64_t *together) {
+int ebm_group_lanes(int64_t count, int64_t rank, int64_t row_axis, const int64_t *axes, const int64_t *states,
+                    int64_t *order, int64_t *together) {
   jmp_buf failure;
   Scratch scratch = {.failure = &failure};
   if (setjmp(failure)) return free_scratch(&scratch), EBM_NO_MEMORY;
   const int64_t **rows = TAKE(&scratch, const int64_t *, rank);
   for (int64_t axis = 0; axis < rank; axis++) rows[axis] = axes + axis * count;
   for (int64_t sample = 0; sample < count; sample++) order[sample] = sample;
-  *together = fill_lanes(&scratch, order, count, rows, rank, states) ? USUAL_LANES : 1;
+  *together = fill_lanes(&scratch, order, count, rows, rank, row_axis, states) ? USUAL_LANES : 1;
   return free_scratch(&scratch), EBM_OK;
 }
 

@@ -60,12 +60,12 @@ _GROUP_LANES = Function(
     "ebm_group_lanes",
     count=INT64,
     rank=INT64,
+    row_axis=INT64,
     axes=In(np.int64),
     states=In(np.int64),
     order=Out(np.int64),
     together=Out(np.int64),
 )
-_MANY_STATES = 1 << 20
 
 
 def recurrence_source(generated: str, semiring: str, dtype: np.dtype[Any]) -> str:
@@ -102,26 +102,28 @@ def _pointer_table(totals: tuple[bool, ...], dtype: np.dtype[Any]) -> PointerTab
 _GROUPING = Library(lambda: specialised(FLOAT64, "inference/generated/lane_groups.h"), FLOAT64, _build)
 
 
-def _grouping(sizes: Sizes) -> tuple[str, list[Array]]:
+def _grouping(sizes: Sizes, keeps_all_rows: bool) -> tuple[str, list[Array]]:
     """The form of the recurrence to run, and the *run* of samples that each thread takes."""
-    space = sizes.space
-    if _grouping not in sizes.cache:
+    space, key = sizes.space, (_grouping, keeps_all_rows)
+    if key not in sizes.cache:
         count, order, together = space.batch.count, np.arange(space.batch.count), np.ones(1, np.int64)
         if sizes.may_share_lanes and count > 1:
             axes, states = np.array(sizes.held_axes, np.int64), sizes.held_states.astype(np.int64)
-            _GROUPING.call(_GROUP_LANES, count, len(axes), axes, states, order, together)
+            striped = None if keeps_all_rows or sizes.sequences is not None else sizes.recurrence.striped_axis
+            row_axis = len(axes) if striped is None else striped
+            _GROUPING.call(_GROUP_LANES, count, len(axes), row_axis, axes, states, order, together)
         groups = np.arange(count) // together
         threads = useful_threads(sizes.recurrence, space.batch, int(groups[-1]) + 1)
         runs = [order[groups % threads == thread] for thread in range(threads)]
-        sizes.cache[_grouping] = "samples" if together[0] > 1 else "waves", runs
-    return sizes.cache[_grouping]  # type: ignore[no-any-return]
+        sizes.cache[key] = "samples" if together[0] > 1 else "waves", runs
+    return sizes.cache[key]  # type: ignore[no-any-return]
 
 
 class _Call:
     """A job, packed for each thread's run of samples."""
 
-    def __init__(self, job: Job) -> None:
-        self._job, (self.form, self._orders) = job, _grouping(job.sizes)
+    def __init__(self, job: Job, keeps_all_rows: bool) -> None:
+        self._job, (self.form, self._orders) = job, _grouping(job.sizes, keeps_all_rows)
         self.library = _library(job.sizes.recurrence, self.form, job.semiring, job.dtype)
         self._operands = _pointer_table((False,) * len(job.operands), job.dtype).pack(job.operands)
         self.keep([0] * len(self._orders))
@@ -159,7 +161,7 @@ class _Call:
 
 def inside(job: Job, differentiable: bool) -> tuple[Array, Outside]:
     """The inside pass."""
-    sizes, values, call = job.sizes, np.empty(len(job.sizes.numbers)), _Call(job)
+    sizes, values, call = job.sizes, np.empty(len(job.sizes.numbers)), _Call(job, differentiable)
     if differentiable:
         call.library.address(_OUTSIDE)  # a failure to build it must come now, while the listed arcs can still take over
         kept_sizes = np.empty((len(call.runs), 1), np.int64)
@@ -204,10 +206,7 @@ def search(job: Job, seeds: Array, starts: Array) -> Traced:
 
 
 def _traced(function: Function, job: Job, seeds: Array, starts: Array) -> Traced:
-    # NumPy asks for huge pages, which for a long sample saves more time than the pass takes. Waves leave gaps.
-    call, states = _Call(job), int(job.sizes.states.max())
-    if call.form == "waves" and states > _MANY_STATES and job.beta == np.inf:
-        call.keep([states * 9 // 4] * len(call.runs))
+    call = _Call(job, keeps_all_rows=function is _SEARCH)
     records = np.empty((starts[-1], job.record_width), np.int32)
     found = Traced(np.empty(len(seeds)), np.full(seeds.shape, np.inf), np.zeros(seeds.shape, np.int64), records)
     slots = call.library.pack(_SLOTS, ranks=seeds.shape[1], seeds=seeds, starts=starts, **found._asdict())

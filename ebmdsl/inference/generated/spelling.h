@@ -53,7 +53,8 @@ static int group_product(const Problem *problem, Job *job, double *all_states) {
     *all_states += states[sample], may_share &= states[sample] <= is.limits.product_lane_states;
   }
   axes[is.label_axis] = positions, job->order = order;
-  return may_share && fill_lanes(scratch, order, problem->samples, axes, is.axes + (is.label_axis == is.axes), states);
+  const int64_t rank = is.axes + (is.label_axis == is.axes);
+  return may_share && fill_lanes(scratch, order, problem->samples, axes, rank, rank, states);
 }
 
 /* Spans. The problem's one output has a row for each segment, and the layout a position for each token. */

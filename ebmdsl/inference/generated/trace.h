@@ -10,12 +10,13 @@ typedef struct {
   u64 seed, draws;
   i64 length;
   double energy; /* of the arcs so far */
+  i64 row;       /* of its end, or of the state at which it waits for an earlier stripe; -1 at first */
 } Trace;
 
 /* A trace into the slot between two record numbers. */
 INLINE Trace open_trace(i32 *records, const i64 *bounds, u64 seed) {
   i32 *first = records + bounds[0] * RECORD, *end = records + bounds[1] * RECORD;
-  Trace trace = {first, first, end, end, {0}, seed, 0, TRACE_IS_LOST, 0};
+  Trace trace = {first, first, end, end, {0}, seed, 0, TRACE_IS_LOST, 0, -1};
   return trace;
 }
 

@@ -116,6 +116,16 @@ def test_query_profiles_with_long_rows_and_with_too_few_to_repay_one(generated, 
     assert_allclose(model.energy(data), reference.energy(data), atol=1e-4)
 
 
+@mock.patch.object(RecurrencePlan, "native_solver", lambda *_: None)  # which saves a build
+def test_the_way_back_from_checkpoints(generated, monkeypatch):
+    monkeypatch.setenv("EBMDSL_CFLAGS", "-O0 -DMOST_WHOLE_BYTES=0")
+    model, reference = both("\n" + source_of("global"))  # other text, so that no loaded build serves
+    random = np.random.default_rng(0)
+    for shapes in [(30, 12), (28, 14), (9, 13), (30, 13)], [(30, 130)]:  # in lanes, and in waves
+        data = [{"a": random.integers(4, size=rows), "b": random.integers(4, size=n)} for rows, n in shapes]
+        assert_allclose([answer.energy for answer in model.predict(data)], reference.energy(data), atol=1e-4)
+
+
 def compare_wrong(model, reference, data):
     loss = "min(softmin(E over wrong), 50) + 2 * min(min(E over wrong), 50)"
     (value, gradient), (expected, slopes) = (each.loss_and_grad(data, loss) for each in (model, reference))
