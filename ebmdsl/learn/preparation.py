@@ -124,7 +124,6 @@ def require_possible_labels(data: Samples, point: ParameterValues) -> None:
 
 def _check_labels(point: ParameterValues, shards: Iterable[Prepared], threads: int) -> None:
     def check(block: Block) -> None:
-        block.is_for_training = True
         problem = block.quick_energy(point, beta=1)  # only inf matters, so near ties need no more digits
         if not problem.may_forbid:
             return

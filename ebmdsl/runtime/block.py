@@ -41,7 +41,6 @@ class Block:
         self._stages: dict[Stage, tuple[list[Instances], Evaluate]] = {}
         self._layout: Layout | None = None
         self._native: dict[NativeModel | None, NativeBlock | None] = {}
-        self.is_for_training = False  # so a query may make what only repays its cost in later evaluations
         self.takes_turns = False  # whether it evicts all other blocks from the GPU before it runs
 
     def forget(self) -> None:
@@ -153,8 +152,7 @@ class Block:
         model = native_model(self.plan, self.batch, loss, point)
         if model is not None and model not in self._native and self.batch.count:
             # A loss is likely to be evaluated again, and a query is not.
-            is_repeated = loss is not None or self.is_for_training
-            self._native[model] = native_block(self.plan, model, self.batch, loss, point, is_repeated)
+            self._native[model] = native_block(self.plan, model, self.batch, loss, point, loss is not None)
         return self._native.get(model)
 
     def problem(self, parts: Parts, candidates: Candidates | None = None) -> Problem:
