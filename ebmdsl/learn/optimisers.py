@@ -30,7 +30,7 @@ from ebmdsl.learn.minibatches import GradientOracle, Minibatches, free_indices, 
 from ebmdsl.learn.settings import Settings
 from ebmdsl.learn.state import Resumable, State, like, require
 from ebmdsl.program.program import Program
-from ebmdsl.runtime.blocking import table_bytes
+from ebmdsl.runtime.blocking import step_work
 from ebmdsl.runtime.objective import Objective, require_weight
 from ebmdsl.runtime.parameters import ParameterValues
 
@@ -149,13 +149,6 @@ class Optimiser:
         """The plan and all the samples, if the run is to take its steps in C; otherwise None."""
         return native_data_of(self._data.shard, self._objective.loss, self.start, self._batch_size)
 
-    def _threads_for(self, samples: int) -> int:
-        """How many threads a step on so many samples keeps busy."""
-        if (shard := self._data.shard) is None:
-            return self._objective.threads
-        work = table_bytes(shard.blocks[0].plan, shard.batch) * min(samples / self._data.count, 1)
-        return min(max(int(work // _STEP_BYTES_A_THREAD), 1), self._objective.threads)
-
     @property
     def runs_side_by_side(self) -> int:
         """How many such runs the threads should work on at once, each with its own replica of the data.
@@ -163,13 +156,14 @@ class Optimiser:
         It is 1 unless their work is in C, which releases the GIL, and does not depend on the runs before.
         """
         loss, count = self._objective.loss, self._data.count
-        if loss.is_random or not native_data_of(self._data.shard, loss, self.start):
+        if loss.is_random or not (native_data := native_data_of(self._data.shard, loss, self.start)):
             return 1
         if self.warm_up:
             count = warm_up.batch_size(count, len(self.start.vector()))
         elif self.name in stochastic.RULES:
             count = self._batch_size
-        return self._objective.threads // self._threads_for(count)
+        busy_threads = max(step_work(*native_data, loss, count) // _STEP_BYTES_A_THREAD, 1)
+        return max(self._objective.threads // busy_threads, 1)
 
     @property
     def _batch_size(self) -> int:

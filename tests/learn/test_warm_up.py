@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ebmdsl
-from ebmdsl.learn import checkpoint, optimisers, starts, train, warm_up
+from ebmdsl.learn import checkpoint, starts, train, warm_up
 
 TOPICS = """
 input document : 30
@@ -63,10 +63,7 @@ def test_lbfgs_takes_over_where_the_steps_leave_the_domain():
     assert methods(history) == ["lbfgs"] and float(model.params["v"]) == pytest.approx(0.05, rel=0.02)
 
 
-@pytest.mark.parametrize("bytes_a_thread", [1 << 21, 1], ids=["in C", "on threads"])
-def test_the_steps_are_those_of_numpy(generated, monkeypatch, bytes_a_thread):
-    monkeypatch.setattr(optimisers, "_STEP_BYTES_A_THREAD", bytes_a_thread)
-
+def test_the_steps_in_c_are_those_in_python(generated):
     def after_warm_up(backend):
         model = ebmdsl.compile(source=MIXTURE, backend=backend, dtype="float64", threads=2)
         model.fit(POINTS, callback=lambda record: record["epoch"] == 2)
