@@ -145,6 +145,8 @@ def _split(plan: Plan, batch: Batch, threads: int, policy: BlockPolicy, most_val
         ends = ends + np.cumsum(workspace)
     work = ends[-1] + _input_bytes(plan.program, batch)
     shares = int(min(threads, max(1, work // (_THREAD_BYTES * policy.thread_scale))))  # threads worth using
+    if policy.threads_share_a_block and batch.is_fused:  # half the lanes take as long as all
+        shares = min(shares, math.ceil(batch.count / policy.lanes))
     block_bytes = residency.device_block_bytes() if batch.is_on_device else _BLOCK_BYTES * policy.block_scale
     full_lanes = policy.lanes * ends[-1] // batch.count
     block_bytes = max(block_bytes, min(max(_parameter_bytes(plan.program, batch), full_lanes), _LARGEST_BLOCK_BYTES))

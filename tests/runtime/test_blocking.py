@@ -3,6 +3,8 @@
 import numpy as np
 
 import ebmdsl
+from ebmdsl.data.vocabulary import Vocabulary
+from tests.support.paths import ROOT
 
 
 def test_long_sentences_stay_together_to_fill_the_lanes():
@@ -17,3 +19,11 @@ def test_wide_inputs_are_worth_a_second_thread_though_their_tables_are_small():
     engine = ebmdsl.compile(source=source, threads=2).engine
     prepared = engine.prepare(engine.read({"x": np.zeros((4000, 128), np.float32)}), uses_labels=False)
     assert [block.batch.count for block in prepared.blocks] == [2000, 2000]
+
+
+def test_threads_do_not_split_the_samples_that_share_a_vector(monkeypatch):
+    monkeypatch.setenv("EBMDSL_GENERATE", "always")
+    engine = ebmdsl.compile(ROOT / "models/grammar.ebm", consts={"symbols": 40}, threads=2).engine
+    for count, expected in [(8, [8]), (16, [8, 8])]:
+        prepared = engine.prepare(engine.read([{"word": ["a"] * 20}] * count), False, Vocabulary(engine.program.schema))
+        assert [block.batch.count for block in prepared.blocks] == expected

@@ -87,7 +87,7 @@ class ChartPlan(RecurrencePlan):
 
     def block_policy(self, widths: Widths) -> BlockPolicy:
         # A pass makes some calls for each level of the chart, whatever the number of samples, so blocks are large.
-        return BlockPolicy(block_scale=16, thread_scale=16, lanes=8)
+        return BlockPolicy(block_scale=16, thread_scale=16, threads_share_a_block=self.has_recurrence, lanes=8)
 
     def listed_bytes(self, batch: Batch) -> Array:
         from ebmdsl.inference.chart.space import loop_turns
