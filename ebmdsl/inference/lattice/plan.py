@@ -62,8 +62,9 @@ class LatticePlan(RecurrencePlan):
         if self.program.schema.has_nets:
             return policy
         # Each block takes milliseconds of Python, which threads cannot run at once. So blocks are fewer and larger, and
-        # threads divide the samples of one among them.
-        return policy._replace(thread_scale=8, threads_share_a_block=True)
+        # threads divide the samples of one among them. A recurrence's loss takes little Python.
+        loss_scale = 1 / 8 if self.has_recurrence else 1
+        return policy._replace(thread_scale=8, loss_thread_scale=loss_scale, threads_share_a_block=True)
 
     def listed_bytes(self, batch: Batch) -> Array:
         from ebmdsl.inference.lattice.structure import transducers
