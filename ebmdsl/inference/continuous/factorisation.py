@@ -23,6 +23,8 @@ from ebmdsl.inference.continuous.hessian import condition_numbers, first_iterate
 
 _LEAST_BLOCK = 64  # rows in a dense block; smaller blocks would spend their time in Python
 _RIDGE = 4e-16  # a share of the diagonal, added to it so that a singular sample fails only in its own condition number
+# SuperLU keeps several dense columns for each one of a panel, so its default of 20 spends much time on clearing them.
+_SUPERLU_OPTIONS: dict[str, Any] = {"panel_size": 4, "relax": 4, "options": {"SymmetricMode": True}}
 
 Entries = tuple[Array, Array, Array]  # rows, columns and values; repeated ones add up
 
@@ -104,7 +106,7 @@ class Cholesky(Factorisation):
         half = sparse.csc_array((values, (self._rows, self._columns)), shape=self._shape)
         self.diagonal = np.abs(2 * half.diagonal())
         self._hessian: Any = sparse.csc_array(half + half.T + sparse.diags_array(_RIDGE * self.diagonal + 1e-300))
-        self._factors = splu(self._hessian, "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True})
+        self._factors = splu(self._hessian, "MMD_AT_PLUS_A", diag_pivot_thresh=0, **_SUPERLU_OPTIONS)
         self.pivots = self._factors.U.diagonal()[self._factors.perm_c]
         self.is_broken = ~(self.pivots > 0) | (self.diagonal == 0) | (self._factors.perm_r != self._factors.perm_c)
 
