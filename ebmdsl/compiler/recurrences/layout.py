@@ -101,6 +101,8 @@ class Layout:
                 self._arrange(read, sweep.lane)
         # The terms whose last loop goes along the lanes.
         self.along_lanes = {t for s in self.sweeps if self.is_lone(s.own.item) for t in s.terms if self._runs(t)}
+        # The terms whose loop goes outside the one along the lanes.
+        self.interchanged = {t for s in self.sweeps for t in s.terms[-1:] if self._crosses_rows(s, t)}
         # The operands that are read a row at a time (see generated/rows.h), and the terms that sum along such rows.
         self.by_rows = self._read_by_rows() if form == "samples" else set()
         self.along_rows = {t: s for s in self.sweeps for t in s.terms if self.by_rows & {r.data for r in _reads(t)}}
@@ -136,6 +138,17 @@ class Layout:
     def is_lone(self, item: Item) -> bool:
         """Whether the item has one entry in a cell, so that those of consecutive cells lie side by side."""
         return self.form == "waves" and self._inner(item) == (_ONE_LANE,)
+
+    def _crosses_rows(self, sweep: Sweep, term: Term) -> bool:
+        """Whether each turn of the term's long loop reads a run in another row, which would be far off in memory."""
+        if self.form != "waves" or self.is_lone(sweep.own.item) or sweep.energies:
+            return False
+        if len(sweep.loops) != 1 or len(term.loops) != 1 or not differs_by_sample(term.loops[0].extent):
+            return False
+        (lane,), (loop,) = sweep.loops, term.loops
+        places = (self.places(entry) for entry in term.entries if not self.is_lone(entry.item))
+        crosses = any(_is_run(at, lane) and any(loop in outer.free for outer in at[:-1]) for at in places)
+        return crosses and {*ranges([loop])} <= {*term.conditions}
 
     def _runs(self, term: Term) -> bool:
         """Whether only bounds limit the term's last loop, and all that it reads runs along that. Arranges the reads."""

@@ -66,9 +66,11 @@ class SweepRenderer(TermRenderer):
     def solve(self, sweep: Sweep, variable: str | None = None) -> None:
         """Computes and stores an item's entries in the current cell. If there is just one, a `variable` may keep it."""
         self.emit(c_comment(f"The {sweep.own.item.name}."))
+        others = [term for term in sweep.terms if term not in self.layout.interchanged]
+        parts = self._sum_interchanged(sweep) if len(others) < len(sweep.terms) else None
         with self.scan(sweep.loops, sweep.domain, sweep.lane):
-            total = self.variable("value", "sum", "zero_value()")
-            for number, terms in enumerate(self.groups(sweep.terms)):
+            total = self.variable("value", "sum", self.element_of(parts, sweep) if parts else "zero_value()")
+            for number, terms in enumerate(self.groups(others), bool(parts)):
                 self.name_arc(terms[0])
                 with self.outer_loops(terms[0]) as (masks, inner):
                     if inner.loops:
@@ -88,6 +90,24 @@ class SweepRenderer(TermRenderer):
             kept = f"{variable} = " if variable else ""
             self.emit(f"{kept}store_{way}({self.storage(sweep.own.item, 'states')}, {self.plane}, {offset}, {result});")
         self.barrier()
+
+    def element_of(self, buffer: str, sweep: Sweep) -> str:
+        """The text of the current vector's element of a `lane_buffer`."""
+        return f"{buffer}[(u64){self.names[sweep.loops[0]]} / LANES]"
+
+    def _sum_interchanged(self, sweep: Sweep) -> str:
+        """Sums the last term with its loop outside the lanes'. Returns the `lane_buffer` of the sums."""
+        term, (lane,) = sweep.terms[-1], sweep.loops
+        parts = self.lane_buffer("value", lane)
+        self.name_arc(term)
+        with self.scan((), [condition for condition in sweep.domain if lane not in condition.free]):
+            first, stop = map(self.scalar, self.limits(lane, sweep.domain))
+            with self.scan([lane], sweep.domain, lane):
+                self.emit(f"{self.element_of(parts, sweep)} = zero_value();")
+            with self.scan([*term.loops, lane], [*sweep.domain, *term.conditions], lane, grid=(first, stop)) as masks:
+                part, masks = self.element_of(parts, sweep), [mask for mask in masks if mask not in sweep.domain]
+                self.emit(f"{part} = plus({part}, {self.only_where(masks, self._sum_of([term]))});")
+        return parts
 
     def _sum_in_turn(self, total: str, terms: Sequence[Term], inner: Term, masks: list[Expr]) -> None:
         with self.scan(inner.loops, inner.conditions) as more:
@@ -179,7 +199,12 @@ class _Backward(SweepRenderer):
 
     def _share_out(self, sweep: Sweep) -> None:
         self.emit(c_comment(f"The {sweep.own.item.name}."))
+        others = [term for term in sweep.terms if term not in self.layout.interchanged]
+        if flows := self.lane_buffer("Flow", sweep.loops[0]) if len(others) < len(sweep.terms) else "":
+            first, stop = self.variable("i64", "first", "0"), self.variable("i64", "stop", "0")  # of those that flow
         with self.scan(sweep.loops, sweep.domain, sweep.lane):
+            if flows:
+                self.emit(f"{self.element_of(flows, sweep)} = flow_into(zero_value(), splat(0));")
             marginals, (way, offset) = self.storage(sweep.own.item, "marginals"), self.place(sweep.own, is_own=True)
             marginal = self.variable("const vec", "marginal", f"read_{way}({marginals}, {offset})")
             with self.opened(f"if (has_any({marginal}))"):
@@ -191,10 +216,32 @@ class _Backward(SweepRenderer):
                     self.emit(f"IF_WRONG(add_{way}({loose}, -read_{way}({loose}));)")
                 self._add_gradients(sweep.energies, marginal)
                 node = self.node(sweep)
-                for terms in _alike(sweep.terms):
+                for terms in _alike(others):
                     self.name_arc(terms[0])
                     self._share_among(terms, flow, node)
+                if flows:
+                    at = self.names[sweep.loops[0]]
+                    self.emit(f"{self.element_of(flows, sweep)} = {flow};")
+                    self.emit(f"{first} = {stop} ? {first} : {at}, {stop} = {at} + LANES;")
+        if flows:
+            with self.opened(f"if ({stop})"):
+                self._share_interchanged(sweep, flows, (first, stop))
         self.barrier()
+
+    def _share_interchanged(self, sweep: Sweep, flows: str, grid: tuple[str, str]) -> None:
+        """Hands the last term its shares of the `flows`, with its loop outside the lanes'."""
+        term, (lane,) = sweep.terms[-1], sweep.loops
+        conditions, (moving, steady) = [*sweep.domain, *term.conditions], _split(term, [lane])
+        self.name_arc(term)
+        with self.scan(term.loops, [condition for condition in conditions if lane not in condition.free]):
+            total = self.variable("vec", "shares", "splat(0)")
+            with self.scan([lane], [c for c in conditions if lane in c.free], lane, grid=grid) as masks:
+                value = self.product(term, [mask for mask in masks if mask not in sweep.domain])
+                share = self._take(term, self.element_of(flows, sweep), value)
+                self.emit(f"{total} += {share};")
+                self._hand_on(moving, share)
+            with self.opened(f"if (has_any({total}))"):  # its entries exist only if some turn did
+                self._hand_on(steady, total)
 
     def _share_among(self, terms: Sequence[Term], flow: str, node: Sequence[str]) -> None:
         """What the last loop does not change gets the sum of its shares, once that loop is done."""

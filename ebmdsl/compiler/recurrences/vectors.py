@@ -144,6 +144,12 @@ class VectorRenderer(ExpressionRenderer):
         exists.append(ex.apply(Op.LESS_EQUAL, last.data.extent, axes[-1].extent))
         return ex.node(Op.IF, "int", ex.all_of(exists), row_major(axes, [*outer, ex.ZERO]), ex.const(-1))
 
+    def lane_buffer(self, c_type: str, lane: Index) -> str:
+        """A variable for a new array with an element for each vector along the lanes, at its first lane / LANES."""
+        name, count = self.new_name("vectors"), self.scalar(padded(lane.extent))
+        self.function.statements.append(f"{c_type} *const {name} = TAKE(f->scratch, {c_type}, {count} / LANES + 1);")
+        return name
+
     def row_buffer(self, count: str) -> str:
         """A variable for a new array of so many vectors, which start as zeros."""
         name = self.new_name("row")
@@ -303,10 +309,12 @@ class VectorRenderer(ExpressionRenderer):
         lane: Index | None = None,
         descending: Sequence[Index] = (),
         skips: bool = False,
+        grid: tuple[str, str] | None = None,
     ) -> Iterator[list[Expr]]:
         """Opens the loops and branches that visit all values where the conditions hold. Gives the masks that it adds.
 
         With `skips`, a loop is skipped if every lane is masked; and the masks of the outer loops count too.
+        With a `grid`, the lanes take only vectors that a loop from its first value to its stop would take.
         """
         saved, left = (self.lane, self.masks, self._facts), list(conditions)
         with contextlib.ExitStack() as stack:
@@ -315,7 +323,7 @@ class VectorRenderer(ExpressionRenderer):
                 left = [condition for condition in left if condition not in here]
                 before = self.masks
                 if index is not None:
-                    self._loop(stack, index, here, index is lane, index in descending)
+                    self._loop(stack, index, here, index is lane, index in descending, grid if index is lane else None)
                 tests = [self.scalar(c) for c in self._learn(here) if not self.varies(c) or self._is_sound(c, True)]
                 if skips and len(self.masks) > len(before) and depth < len(loops):
                     tests.append(f"any_lane({self.vector(ex.all_of(self.masks))})")
@@ -359,11 +367,20 @@ class VectorRenderer(ExpressionRenderer):
         return new
 
     def _loop(
-        self, stack: contextlib.ExitStack, index: Index, conditions: Sequence[Expr], is_lane: bool, descends: bool
+        self,
+        stack: contextlib.ExitStack,
+        index: Index,
+        conditions: Sequence[Expr],
+        is_lane: bool,
+        descends: bool,
+        grid: tuple[str, str] | None,
     ) -> None:
         """Opens a loop between the bounds that the conditions give."""
         lowers, uppers = (self._bounds(index, conditions, sign) for sign in (1, -1))
         first, stop = map(self.scalar, _limits(lowers, uppers))
+        if grid:
+            first = self.variable("const i64", "first", f"{grid[0]} + (int_maximum({first} - {grid[0]}, 0) & -LANES)")
+            stop = self.variable("const i64", "stop", f"int_minimum({stop}, {grid[1]})")
         name, self.stops[index] = self.new_name(index.name), stop
         if is_lane:
             header = f"FOR_LANES({name}, {first}, {stop})"
@@ -378,7 +395,7 @@ class VectorRenderer(ExpressionRenderer):
         stack.enter_context(self.binding(index, name, block))
         if is_lane and self.layout.form == "waves":
             self.lane = index
-        exact = [*lowers] if is_lane else []  # the first lane meets these, and so do the later ones
+        exact = [*lowers] if is_lane and not grid else []  # the first lane meets these, and so do the later ones
         self.masks = [*self.masks, *(c for c in (*lowers, *uppers) if self.varies(c) and c not in exact)]
         self._facts += (*lowers, *uppers)
 

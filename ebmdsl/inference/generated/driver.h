@@ -4,7 +4,7 @@
 
 #define GROUP (HAS_SAMPLE_LANES ? LANES : 1)
 #define MOST_ENTRIES 0x1p44
-#define MOST_KEPT (1 << 22) /* the outside pass solves the groups again that do not fit in so many reals */
+#define MOST_KEPT (1 << 22) /* the outside pass solves the groups again that do not fit in so many reals, if there are several */
 /* In place of a sample's value, where the build's integers are too narrow for an offset; mirrors passes.py. */
 #define TOO_LARGE (-INFINITY)
 
@@ -250,7 +250,7 @@ static void measure(Run *run, i64 first, void *const *arguments) {
   int64_t *total = arguments[0];
   take_sizes(run, first);
   const i64 size = lay_out(run, FOR_OUTSIDE);
-  if (*total + size <= MOST_KEPT) *total += size;
+  if (*total + size <= MOST_KEPT || run->job->count <= GROUP) *total += size;
 }
 
 /* Sets the `kept_size` that a job should have if an outside pass is to follow. */
