@@ -113,6 +113,7 @@ class Tables:
     counts_tags: bool = False  # it is hamming on spans, so the runtime adds 1 for each given BIO tag that differs
     reads: "Tables | None" = None  # the real elements that each instance reads, if a sample can have several
     piecewise: "Piecewise | None" = None
+    is_convex: bool = False  # and smooth, in the real variables, for each configuration of the discrete ones
     # The same energy with the real operands of the lattice's recurrence in place of the lattice's tables.
     for_recurrence: "Tables | None" = None
     differentiated: tuple[bool, ...] | None = None  # in that form, whether each operand's gradient is of any use

@@ -28,6 +28,7 @@ from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.affine import lags_along_axis
 from ebmdsl.compiler.semantics.array_terms import array_term
 from ebmdsl.compiler.semantics.closed_forms import Part, closed_form, real_reads
+from ebmdsl.compiler.semantics.convexity import is_smooth_and_convex
 from ebmdsl.compiler.semantics.declarations import size_formula
 from ebmdsl.compiler.semantics.gradient_flow import is_flat
 from ebmdsl.compiler.semantics.graph import Formula, Graph, Loop, Term
@@ -189,8 +190,11 @@ class _Assembler:
         is_native = is_solved and not (of_operands or is_merged)
         written = self.function(stage, purpose, function, "tables" if is_native else None)
         reads = self._real_reads(stage, terms)
+        is_convex = name == "ENERGY" and bool(points) and is_smooth_and_convex(terms)
         piecewise = self._piecewise(terms) if name == "ENERGY" and not form else None
-        tables = records.Tables(term_records, written, fitted.unfit_for, points, form, counts_tags, reads, piecewise)
+        tables = records.Tables(
+            term_records, written, fitted.unfit_for, points, form, counts_tags, reads, piecewise, is_convex
+        )
         tables = dataclasses.replace(
             tables, is_hamming=cost == HAMMING, reads_data=cost == HAMMING or _reads_data(self._graph, terms)
         )

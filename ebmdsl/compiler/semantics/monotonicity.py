@@ -9,6 +9,7 @@ import functools
 import math
 
 from ebmdsl.compiler.operations import REDUCTIONS, Op
+from ebmdsl.compiler.semantics import expr as ex
 from ebmdsl.compiler.semantics.expr import Expr
 from ebmdsl.compiler.semantics.graph import Formula
 from ebmdsl.program.program import Query
@@ -34,7 +35,7 @@ def signed_queries(loss: Formula) -> tuple[Query, ...]:
         """The sign of the slope along each path from the expression to the query; 0 where it is not sure."""
         if expr.op == Op.QUERY or not expr.depends_on("query"):
             return frozenset([1] if expr.op == Op.QUERY and expr.data == query else [])
-        inner = [(_slope_sign(expr, slot), signs(arg, query)) for slot, arg in enumerate(expr.args)]
+        inner = [(slope_sign(expr, slot), signs(arg, query)) for slot, arg in enumerate(expr.args)]
         return frozenset(outer * sign for outer, found in inner for sign in found)
 
     def signed(query: Query) -> Query:
@@ -45,7 +46,7 @@ def signed_queries(loss: Formula) -> tuple[Query, ...]:
     return tuple(map(signed, loss.queries))
 
 
-def _slope_sign(expr: Expr, slot: int) -> int:
+def slope_sign(expr: Expr, slot: int) -> int:
     """Of the expression's slope for one argument; 0 if it is not sure."""
     if expr.op in (Op.MULTIPLY, Op.TIMES) or (expr.op == Op.DIVIDE and slot == 0):
         return _value_sign(expr.args[1 - slot])
@@ -54,12 +55,20 @@ def _slope_sign(expr: Expr, slot: int) -> int:
     return _SIGNS.get(expr.op, {}).get(slot, 0)
 
 
+def is_even_power(expr: Expr) -> bool:
+    """Whether it is a power with a constant, positive and even exponent."""
+    return expr.op == Op.POWER and (exponent := expr.args[1]).op == Op.CONST and exponent.data > 0 == exponent.data % 2
+
+
+@functools.lru_cache(maxsize=1024)
 def _value_sign(expr: Expr) -> int:
     """1 if it is never negative, -1 if it is never positive, and 0 if that is not sure."""
     if expr.op == Op.CONST:
         return 1 if expr.data >= 0 else -1
-    if expr.op in _NEVER_NEGATIVE:
+    if expr.op in _NEVER_NEGATIVE or is_even_power(expr):
         return 1
+    if expr.op == Op.READ and expr.data.role == "let":
+        return _value_sign(ex.let_body(expr))
     if expr.op not in (Op.TO_REAL, Op.NEGATIVE, Op.MULTIPLY, Op.DIVIDE, Op.ADD, Op.MAXIMUM):
         return 0
     signs = [_value_sign(arg) for arg in expr.args]

@@ -72,6 +72,17 @@ class Choice:
         return (self.dimensions > 1) & (~self.is_open | bool(self.piecewise)) & applies
 
     @property
+    def is_convex(self) -> bool:
+        """Whether the energy is known to be smooth and convex, over a convex region. A local minimum is then global."""
+        is_plain = self.has_fixed_labels and not self.has_side and not any(cost.points for cost, _ in self.parts[1:])
+        return is_plain and self.parts[0][0].is_convex and self.parts[0][1] > 0
+
+    @property
+    def tries_trapezoid(self) -> Array:
+        """Of the samples that get quadrature, those that first try the trapezoidal rule."""
+        return self.is_open & (self.dimensions <= USUAL_GRID_DIMENSIONS) & self.is_convex
+
+    @property
     def may_approximate(self) -> bool:
         """Whether anything may follow the closed forms."""
         return self.method != "exact"

@@ -170,7 +170,8 @@ class ContinuousReport(Report):
             chains, steps = inference.draws or annealing.CHAINS, inference.iterations or annealing.STEPS
             low, high = "quadrature with refinement", f"annealed Langevin sampling ({chains} chains, {steps} steps)"
         else:
-            low, high = methods.GRID, f"gradient descent from {inference.draws or minima.STARTS} starts"
+            starts = "one start" if choice.is_convex else f"{inference.draws or minima.STARTS} starts"
+            low, high = methods.GRID, f"gradient descent from {starts}"
         if not choice.may_approximate or choice.is_too_large_for_grid.all():
             return "refused"
         high = "refused" if choice.is_too_large_for_grid.any() else high

@@ -10,7 +10,7 @@ import numpy as np
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.errors import Diagnostic, PlanError
-from ebmdsl.inference.continuous import annealing, grid, minima, quadrature
+from ebmdsl.inference.continuous import annealing, grid, minima, quadrature, trapezoid
 from ebmdsl.inference.continuous.choice import Choice
 from ebmdsl.inference.continuous.descent import descend
 from ebmdsl.inference.continuous.estimate import INTEGRAL_DIVERGES, Divergence, Estimate, Spread
@@ -48,8 +48,13 @@ def soft_minimise(
     """
     found, left, _ = _direct(surface, chosen, is_soft=True)
     for some in _on_grids(surface, left, is_soft=True):
-        found.append(quadrature.integrate(surface, some))
         left = left & ~some
+        if (is_easy := some & surface.choice(is_soft=True).tries_trapezoid).any():
+            estimate = trapezoid.integrate(surface, is_easy)
+            found += [estimate] if estimate.chosen.any() else []
+            some &= ~estimate.chosen
+        if some.any():
+            found.append(quadrature.integrate(surface, some))
     if left.any():
         found.append(annealing.anneal(surface, left, streams(), draws))
     return [WeightedPoints(surface, estimate) for estimate in found]

@@ -35,7 +35,19 @@ Minima = tuple[Array, Array, Array]  # points, their values, and whether each ha
 
 
 def search(surface: Surface, chosen: Array, guesses: Array, count: int = STARTS) -> Minima:
-    """Descent from `count` scattered points and from the guesses. Some may end at the same minimum."""
+    """Descent from `count` scattered points and from the guesses. Some may end at the same minimum.
+
+    A convex energy needs one start, unless that fails to converge.
+    """
+    if not surface.choice(is_soft=False).is_convex:
+        return _from_many_starts(surface, chosen, guesses, count)
+    found = _descend_at_any_scale(surface, chosen, surface.region.origin)
+    if not (left := chosen & ~found[2][:, 0]).any():
+        return found
+    return side_by_side(found, _from_many_starts(surface, left, guesses, count))
+
+
+def _from_many_starts(surface: Surface, chosen: Array, guesses: Array, count: int) -> Minima:
     region, space = surface.region, surface.space
     found = _descend_at_any_scale(surface, chosen, np.hstack([_scattered(region, count), guesses]))
     is_wide = region.is_free & ~_is_narrow(space)

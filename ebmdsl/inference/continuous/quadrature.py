@@ -60,10 +60,17 @@ def integrate(surface: Surface, chosen: Array) -> Estimate:
         low, high = np.maximum(low - growth, space.low[elements]), np.minimum(high + growth, space.high[elements])
     else:
         Divergence.check(space, _for_all(chosen, is_cut), INTEGRAL_DIVERGES)
-    # Keep only the nodes that carry nearly all the probability.
+    return estimate_from(surface, chosen, elements, nodes, totals, weights, converged)
+
+
+def estimate_from(
+    surface: Surface, chosen: Array, elements: Array, nodes: Array, totals: Array, weights: Array, converged: Array
+) -> Estimate:
+    """From the logarithm of each chosen sample's integral, and its nodes' shares. It drops the negligible nodes."""
+    region, space = surface.region, surface.space
     order = np.argsort(-weights, 1, kind="stable")
     weights = np.take_along_axis(weights, order, 1)
-    count = max(1, int((weights[:, ::-1].cumsum(1) > 1e-2 * _tolerance(surface)).sum(1).max()))
+    count = max(1, int((weights[:, ::-1].cumsum(1) > 1e-2 * tolerance(surface)).sum(1).max(initial=0)))
     points = pick(region.with_coordinates(elements, nodes), _for_all(chosen, order[:, :count]), space.segment_ids)
     kept = weights[:, :count] / np.maximum(weights[:, :count].sum(1, keepdims=True), 1e-300)
     values = _for_all(chosen, -totals / surface.beta)
@@ -77,7 +84,8 @@ def _for_all(chosen: Array, rows: Array) -> Array:
     return spread
 
 
-def _tolerance(surface: Surface) -> float:
+def tolerance(surface: Surface) -> float:
+    """The relative error that an integral may have."""
     return surface.space.batch.inference.tolerance or (1e-7 if wants_float64(surface.space) else 1e-4)
 
 
@@ -147,7 +155,7 @@ def _refined(
 
 def _has_converged(surface: Surface, panels: _Panels) -> Array:
     total = normalised(panels.masses.reshape(len(panels.masses), -1))[0]
-    return np.asarray(normalised(panels.errors)[0] <= total + np.log(_tolerance(surface)))
+    return np.asarray(normalised(panels.errors)[0] <= total + np.log(tolerance(surface)))
 
 
 def _measured(
