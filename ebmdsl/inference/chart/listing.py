@@ -70,7 +70,7 @@ class Listing:
         if size * counts.sum(dtype=float) > memory_bytes():
             space, sample = self._space, int(counts.argmax())
             problem = f"{space.batch.data.where(sample)}: {space.name} has up to {counts[sample]:,.0f} arcs"
-            hint = "the NumPy program lists every arc, and this machine's memory is too small for that"
+            hint = "without a generated recurrence every arc is listed, and this machine's memory is too small for that"
             raise PlanError([Diagnostic(problem, None, hint)])
 
     def _list(self, columns: Iterator[Array]) -> None:

@@ -99,7 +99,8 @@ def _require_small_tables(summands: Sequence[Array], modulus: int, rule: str) ->
     )
     if entries > _MOST_ENTRIES:
         problem = f"{rule} reads a sum of {len(summands):,} terms with up to {spans[-1]:,} totals, which is too large"
-        raise PlanError([Diagnostic(problem, None, f"its tables would need {entries:,} entries, of {_MOST_ENTRIES:,}")])
+        hint = f"its tables would need {entries:,} entries, of {_MOST_ENTRIES:,}; coarser units give fewer totals"
+        raise PlanError([Diagnostic(problem, None, hint)])
 
 
 def _steps(summands: Sequence[Array], start: int, modulus: int) -> Iterator[tuple[range, Array]]:
