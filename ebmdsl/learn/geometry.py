@@ -3,6 +3,7 @@
 From those come the coordinates in which the optimisers work (see `scaling/`), and the starting point.
 """
 
+import functools
 from collections.abc import Sequence
 
 from ebmdsl.backends.interface import Array
@@ -59,6 +60,11 @@ class Geometry:
         if not (self._standardiser and self.scaling.coordinates):
             return IDENTITY
         return self._standardiser.scaling(self.penalty, True, is_pinned).coordinates
+
+    @functools.cached_property
+    def has_hidden_values(self) -> bool:
+        """Whether some parameters run over values that the data does not give, such as a mixture's components."""
+        return any(symmetry.hidden_values(self._graph, self._data))
 
     def largest_step(self, point: ParameterValues) -> float:
         """How far all entries may move at once, in standardised coordinates, without upsetting the energies."""

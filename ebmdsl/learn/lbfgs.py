@@ -41,6 +41,10 @@ _MAX_FIRST_LENGTH = 16.0  # the longest first trial of a run
 # The usual initial inverse Hessian, s.y / y.y times the identity, is too small once the history covers the stiff
 # directions. So it is multiplied by up to this, until the minimum along each line lies near the step length 1.
 _MAX_SCALE_BOOST = 8.0
+_TRUST_RADIUS = 4.0  # where there are plateaus, no step moves an entry by more than this, or than the largest entry
+# An entry is on a plateau if shrinking it by this share changes its slope by less than this factor. It is then shrunk
+# by each of these shares.
+_PLATEAU_PROBE, _PLATEAU_FACTOR, _PLATEAU_SHARES = 0.01, 4, (0.5, 0.75, 1)
 # Threads work on chunks of about this length. The chunks do not depend on the number of threads, so no result does.
 _CHUNK_LENGTH = 1 << 17
 _ROWS_A_PRODUCT = 4  # of the history, which BLAS multiplies in one pass over the gradient
@@ -175,6 +179,8 @@ class Minimiser(Resumable):
         structure: How the vector's entries group into parameters, features and labels. It makes the preconditioners.
         threads: How many threads share the products with long vectors.
         estimate: A cheaper, smooth function with about the same curvature, on which to measure that.
+        has_plateaus: Whether the function is flat far from the start, as a mixture's is once a component has lost all
+            its samples. Steps are then kept short, and the run tries to leave a plateau before it ends.
         on_subset: The function without most of the samples. The steps before the preconditioner is refined are taken
             on it, and count as one iteration.
     """
@@ -198,7 +204,9 @@ class Minimiser(Resumable):
         threads: int = 1,
         estimate: Function | None = None,
         on_subset: Function | None = None,
+        has_plateaus: bool = False,
     ) -> None:
+        self._has_plateaus = has_plateaus and l1 is None
         self._estimate, self._on_subset = estimate, on_subset if l1 is None else None
         self._function, self._l1, self._tolerance, self._threads = function, l1, tolerance, threads
         structure = structure or ParameterStructure()
@@ -274,10 +282,37 @@ class Minimiser(Resumable):
                 self._gradient_change(), self.point, self._pseudo_gradient, self._preconditioner
             )
             if self._l1 is not None or min(predicted, self._value_at_restart - self.value) <= self._min_decrease:
+                if self._has_plateaus and self._leave_plateau():
+                    yield self.point, self.value
+                    continue
                 self._final_preconditioner = preconditioner if predicted > self._min_decrease else None
                 return
             self._restart(preconditioner)
             self._value_at_restart = self.value
+
+    def _leave_plateau(self) -> bool:
+        """Shrinks the entries that are stuck on a plateau, and restarts there if that gains enough.
+
+        A long step can leave an entry where a softmax or a sigmoid has saturated. Its slope may point back towards 0,
+        but is too slight for any step to follow.
+        """
+        point, gradient = self.point, self._gradient
+        inward = point * (point * gradient > 0)
+        if not inward.any():
+            return False
+        best = self.value - self._min_decrease, point, gradient
+        with contextlib.suppress(NumericError, ImpossibleError), np.errstate(all="ignore"):
+            growth = self._function(point - _PLATEAU_PROBE * inward)[1] / gradient
+            stuck = inward * ((growth > 1 / _PLATEAU_FACTOR) & (growth < _PLATEAU_FACTOR))
+            for share in _PLATEAU_SHARES if stuck.any() else ():
+                value, slopes = self._value_and_smooth_gradient(trial := point - share * stuck)
+                best = (value, trial, slopes) if value < best[0] else best
+        if best[1] is point:
+            return False
+        self.value, self.point, self._gradient = best
+        self._restart(self._structure.initial_preconditioner(self._gradient))
+        self._value_at_restart = math.inf
+        return True
 
     def _start_on(self, on_subset: Function) -> bool:
         """Takes the first steps on a subset, and refines the preconditioner from them.
@@ -348,7 +383,10 @@ class Minimiser(Resumable):
         uphill = self._pseudo_gradient
         if not uphill.any():
             return False
-        search = _line_search if l1 is None else functools.partial(_orthant_search, l1=l1)
+        radius = max(_TRUST_RADIUS, float(np.abs(self.point).max())) if self._has_plateaus else math.inf
+        search = (
+            functools.partial(_line_search, radius=radius) if l1 is None else functools.partial(_orthant_search, l1=l1)
+        )
         while True:
             direction = inverse_hessian.direction(self._preconditioned_gradient if l1 is None else uphill, l1 is None)
             if not inverse_hessian and self._structure.features is not None and self._evaluations == 1:
@@ -403,14 +441,18 @@ def _orthant_search(
 
 
 def _line_search(
-    function: Function, start: Array, value: float, gradient: Array, direction: Array
+    function: Function, start: Array, value: float, gradient: Array, direction: Array, radius: float
 ) -> _AcceptedStep | None:
-    """A step that meets the Wolfe conditions, or failing that one with sufficient decrease; None if there is none."""
+    """A step that meets the Wolfe conditions, or failing that one with sufficient decrease; None if there is none.
+
+    It moves no entry by more than `radius`.
+    """
     slope = float(gradient @ direction)
-    length, has_overshot = 1.0, False
     best, last_error = None, None
     if not slope < 0:  # uphill, or NaN
         return None
+    longest = radius if radius == math.inf else radius / float(np.abs(direction).max())
+    length, has_overshot = min(1.0, longest), False
     for _ in range(_MAX_TRIALS):
         step = direction if length == 1 else direction * direction.dtype.type(length)
         point = start + step
@@ -420,9 +462,9 @@ def _line_search(
             reached, new_gradient, last_error = math.inf, gradient, error
         if reached < value + _SUFFICIENT_DECREASE * length * slope:
             best = length, point, reached, new_gradient
-            if has_overshot or float(new_gradient @ direction) >= _CURVATURE * slope:
+            if has_overshot or length == longest or float(new_gradient @ direction) >= _CURVATURE * slope:
                 break
-            length *= 4
+            length = min(4 * length, longest)
         elif best or -length * slope < np.finfo(start.dtype).eps * abs(value) / 16:
             break
         else:  # backtrack by quadratic interpolation

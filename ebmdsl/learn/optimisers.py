@@ -281,7 +281,8 @@ class Optimiser:
         subset = self._earlier_warm_up.subset if self._earlier_warm_up and structure.is_small else None
         estimate = None if subset is None else lambda u: evaluate(u, *subset)
         cheaper = estimate, on_subset if structure.from_samples else None
-        return lbfgs.Minimiser(evaluate, first, l1, tolerance, structure, self._objective.threads, *cheaper), parameters
+        threads, has_plateaus = self._objective.threads, self._geometry.has_hidden_values
+        return lbfgs.Minimiser(evaluate, first, l1, tolerance, structure, threads, *cheaper, has_plateaus), parameters
 
     @functools.cached_property
     def _subset(self) -> Samples:

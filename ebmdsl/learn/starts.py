@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ebmdsl.errors import ImpossibleError, NumericError, warn
-from ebmdsl.learn import symmetry, warm_up
+from ebmdsl.learn import warm_up
 from ebmdsl.learn.corpus import Corpus
 from ebmdsl.learn.geometry import Geometry
 from ebmdsl.learn.optimisers import Optimiser
@@ -95,8 +95,7 @@ class Starts:
         """Whether a new model with hidden values is to converge by L-BFGS."""
         if self._settings.optimizer not in ("lbfgs", "owlqn") or self._settings.epochs:
             return False
-        is_hidden = any(symmetry.hidden_values(self._task.graph, self._data))
-        return is_hidden and len(self._untouched) == len(self._free)
+        return self._geometry.has_hidden_values and len(self._untouched) == len(self._free)
 
 
 def trial_objective(optimiser: Optimiser, start: ParameterValues) -> float:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ebmdsl
-from ebmdsl.learn import checkpoint, train
+from ebmdsl.learn import checkpoint, lbfgs, train
 from tests.support.commands import run_ebmdsl
 from tests.support.training import CLASSIFIER, blobs
 
@@ -118,3 +118,25 @@ def test_forbidden_labels_are_reported_before_any_epoch(starts):
     with pytest.raises(ebmdsl.ImpossibleError, match=r"sample 1: .*forbidden"):
         model.fit([{"y": 0}, {"y": 1}], loss="nll()", starts=starts, seed=1, callback=pytest.fail)
     assert float(model.params["a"]) == before
+
+
+def test_a_transition_that_a_step_drove_to_zero_comes_back():
+    def objective(u):
+        """Less the log likelihood of an event that the data has, and that all else explains very badly."""
+        share = 1 / (1 + np.exp(float(u[0])))
+        value = np.float32(-20 * np.log(share + 1e-4) + 980 * np.logaddexp(0, -u[0]) + (u[1] - 1) ** 2)
+        return value, np.float32([share * (20 * (1 - share) / (share + 1e-4) - 980), 2 * (u[1] - 1)])
+
+    stuck, freed = (
+        list(lbfgs.Minimiser(objective, np.float32([40, 0]), has_plateaus=on))[-1][0] for on in (False, True)
+    )
+    assert stuck[0] > 30
+    assert 1 / (1 + np.exp(freed[0])) == pytest.approx(0.02, rel=0.02)
+
+
+def test_no_step_goes_far_on_a_function_with_plateaus():
+    def slope_then_flat(u):
+        return float(np.logaddexp(0, 300 - u[0])), -1 / (1 + np.exp(np.minimum(u - 300, 700)))
+
+    points = [0, *(point[0] for point, _ in lbfgs.Minimiser(slope_then_flat, np.zeros(1), has_plateaus=True))]
+    assert points[:4] == pytest.approx([0, 4, 8, 16]) and points[-1] > 300
