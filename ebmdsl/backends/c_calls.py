@@ -129,6 +129,10 @@ class Packed:
     def __init__(self, declaration: Struct, real: np.dtype[Any], fields: dict[str, Any], memory: bytes) -> None:
         self.declaration, self.real, self.fields, self.memory = declaration, real, fields, memory
 
+    def words(self) -> tuple[int, ...]:
+        """Its memory as unsigned 64-bit numbers."""
+        return struct.unpack(f"{len(self.memory) // 8}Q", self.memory)
+
 
 class _Converter:
     """Checks the values of one declaration, and turns them into numbers, addresses and bytes."""

@@ -12,7 +12,9 @@ import pytest
 from ebmdsl.backends import c_compiler, interrupts
 from ebmdsl.backends.build import build
 from ebmdsl.backends.c_calls import DOUBLE, INT64, REAL, Function, In, Int64s, Library, Out, Scalar, Struct
-from ebmdsl.inference.dense.kernels.native import ROUTE
+from ebmdsl.inference.continuous.kernels import native as continuous
+from ebmdsl.inference.dense.kernels import native as dense
+from ebmdsl.inference.graph.kernels import native as graph
 from tests.support.c_sources import modules, sources
 
 FLOAT32 = np.dtype(np.float32)
@@ -98,10 +100,16 @@ def test_every_declaration_matches_the_c():
     assert {name: found for name, source in sources().items() if (found := complaints(source, declared()))} == {}
 
 
-def test_the_route_of_dense_models_matches_the_c():
-    """The driver takes it as bytes, so a stand-in gives it a type."""
-    source = sources()["dense_driver.c"] + "void ebm_routed(const DenseRoute *route) {}"
-    assert complaints(source, declared() | {"ebm_routed": Function("ebm_routed", is_void=True, route=ROUTE)}) is None
+@pytest.mark.parametrize(
+    ("driver", "structs"),
+    [("dense", [dense.ROUTE]), ("graph", [graph.SETTINGS, graph.ROUTE]), ("real", [continuous.SETTINGS])],
+)
+def test_the_solvers_settings_and_routes_match_the_c(driver, structs):
+    """The driver takes them as bytes, so a stand-in gives them types."""
+    parameters = {each.name.lower(): each for each in structs}
+    listed = ", ".join(f"const {each.name} *{name}" for name, each in parameters.items())
+    source = sources()[f"{driver}_driver.c"] + f"void ebm_told({listed}) {{}}"
+    assert complaints(source, declared() | {"ebm_told": Function("ebm_told", is_void=True, **parameters)}) is None
 
 
 TOY = """#include <stddef.h>

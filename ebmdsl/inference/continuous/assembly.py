@@ -8,10 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ebmdsl.backends.interface import Array
 from ebmdsl.data.batch import Batch
 from ebmdsl.inference.continuous.banded import WIDEST_BAND
 from ebmdsl.inference.continuous.choice import closed_form_of
 from ebmdsl.inference.continuous.gaussian import largest_error_for_two_steps
+from ebmdsl.inference.continuous.kernels import native
 from ebmdsl.inference.continuous.norms import log_volume
 from ebmdsl.inference.plan import NativeSolver
 from ebmdsl.program.native import CFunction, c_form
@@ -46,26 +48,30 @@ def native_solver(
     if form and not (all(field.is_unbounded for field in fields) and isinstance(c_form(form.tables.stage), CFunction)):
         form = None
 
-    def settings() -> list[int]:
-        eps, entries = float(np.finfo(dtype).eps), int(options.megabytes * 2**20 / 8)
-        reads_sizes_alone = bool(form and not form.cones and form.inputs == ())
-        words = [bool(form), bool(form and form.has_gradient), reads_sizes_alone, WIDEST_BAND, entries]
-        words.append(_bits(largest_error_for_two_steps(eps) / eps))
-        return words + [word for field in fields for word in _variable(field, form)]
-
+    eps = float(np.finfo(dtype).eps)
+    settings = native.library().pack(
+        native.SETTINGS,
+        has_form=bool(form),
+        has_gradient=bool(form and form.has_gradient),
+        reads_sizes_alone=bool(form and not form.cones and form.inputs == ()),
+        widest_band=WIDEST_BAND,
+        most_band_entries=int(options.megabytes * 2**20 / 8),
+        largest_condition=largest_error_for_two_steps(eps) / eps,
+        variables=_variables(fields, form),
+    )
     sets = ("all", "truth") if form else ("truth",) * all(field.role == "output" for field in fields)
     header = "inference/continuous/kernels/assembly.h"
-    return NativeSolver(header, settings, sets, chooses_points=True, form=form.tables if form else None)
+    return NativeSolver(header, settings.words, sets, chooses_points=True, form=form.tables if form else None)
 
 
-def _variable(field: Field, form: ClosedForm | None) -> list[int]:
-    """The words of a `RealVariable`."""
-    rest = [extent for extent in field.shape[1:] if isinstance(extent, int)]
-    step = max(math.prod(rest), 1) if len(rest) == len(field.shape[1:]) else _LONGEST_STEP
-    pairs = zip(form.tables.terms, form.cones, strict=False) if form else ()
-    slope, size = next((cone for term, cone in pairs if term.variables[0] == field.name), (0.0, 0))
-    return [field.role == "output", step, size, _bits(slope), _bits(log_volume(size) / size if size else 0)]
-
-
-def _bits(number: float) -> int:
-    return int(np.float64(number).view(np.uint64))
+def _variables(fields: Sequence[Field], form: ClosedForm | None) -> Array:
+    """A `RealVariable` for each field."""
+    variables = np.zeros(len(fields), native.REAL_VARIABLE.dtype())
+    for row, field in zip(variables, fields, strict=True):
+        rest = [extent for extent in field.shape[1:] if isinstance(extent, int)]
+        row["is_output"] = field.role == "output"
+        row["step"] = max(math.prod(rest), 1) if len(rest) == len(field.shape[1:]) else _LONGEST_STEP
+        pairs = zip(form.tables.terms, form.cones, strict=False) if form else ()
+        slope, size = next((cone for term, cone in pairs if term.variables[0] == field.name), (0.0, 0))
+        row["cone_size"], row["slope"], row["log_volume"] = size, slope, log_volume(size) / size if size else 0
+    return variables

@@ -7,16 +7,16 @@ elimination anew, so any other graph stays with Python, which costs little aroun
 import dataclasses
 import functools
 import math
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 
+from ebmdsl.backends.c_calls import Packed
 from ebmdsl.backends.interface import Array, Kernels
 from ebmdsl.data.batch import Batch
 from ebmdsl.inference.graph import choice, elimination_plans
 from ebmdsl.inference.graph.exact import QUICK_STEPS
-from ebmdsl.inference.graph.kernels import graph_kernels
+from ebmdsl.inference.graph.kernels import graph_kernels, native
 from ebmdsl.inference.graph.kernels.interface import Shape
 from ebmdsl.inference.graph.kernels.native import KernelAddresses, NativeGraphKernels
 from ebmdsl.inference.graph.task import MOST_SWEPT_VALUES
@@ -40,7 +40,7 @@ _METHODS = [
     *(FOR_MINIMA[method] for method in ("trws", "loopy", "cuts", "anneal")),
     *(FOR_SOFT_MINIMA[method] for method in ("loopy", "trw", "mean_field")),
 ]
-_VERDICT = np.dtype([("methods", np.int64), ("is_unconverged", np.int64), ("beaten", np.int64), ("bound", np.float64)])
+_CHOICE, _VERDICT = native.CHOICE.dtype(), native.VERDICT.dtype()
 
 
 def native_solver(
@@ -73,12 +73,19 @@ class _Solver:
         self._addresses, self._wide_shapes = KernelAddresses(kernels, labels), np.zeros(_REMEMBERED_SHAPES, np.uint64)
         self._most_variables: int | None = None  # from the first sample ever met, which stands for the model
 
-    def settings(self) -> list[int]:
+    def settings(self) -> Sequence[int]:
         """The struct `Settings`, as words."""
         if self._most_variables == _MOST_NARROW_VARIABLES:
             self._addresses.build_elimination()
-        addresses = id(self._addresses), self._addresses.table.ctypes.data, self._wide_shapes.ctypes.data
-        return [*addresses, self._most_entries, self._search_steps, *self._kernels.effort_words(self._options)]
+        return self._kernels.pack(
+            native.SETTINGS,
+            builder=id(self._addresses),
+            addresses=self._addresses.table,
+            wide_shapes=self._wide_shapes,
+            most_entries=self._most_entries,
+            search_steps=self._search_steps,
+            effort=self._kernels.pack_effort(self._options),
+        ).words()
 
     def takes(self, batch: Batch) -> bool:
         """Whether the call is the quicker way for these samples."""
@@ -113,17 +120,24 @@ class _Solver:
         """The methods for each query."""
         is_loss = purpose in LOSS_PURPOSES
         must_be_exact = purpose == "exact loss" or self._labels > MOST_SWEPT_VALUES
-        choices = (_choice_bytes(self._options, each.beta, each.side if is_loss else None) for each in queries)
-        return _Route(batch.count, is_loss, must_be_exact, b"".join(choices))
+        verdicts = np.zeros(1 + batch.count, _VERDICT)  # C keeps the first for itself
+        choices = _choices(self._options, tuple((each.beta, each.side if is_loss else None) for each in queries))
+        packed = self._kernels.pack(
+            native.ROUTE, verdicts=verdicts, is_loss=is_loss, must_be_exact=must_be_exact, choices=choices
+        )
+        return _Route(packed, verdicts[1:])
 
 
 @functools.lru_cache(maxsize=256)
-def _choice_bytes(options: Inference, beta: float, side: Side | None) -> bytes:
-    """The struct `Choice`."""
-    methods = choice.for_reduction(options, beta, side=side)
-    name = (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA).get(methods.approximation or "")
-    number = _METHODS.index(name) if name else len(_METHODS)
-    return struct.pack("4q", methods.eliminates, methods.cuts, number, methods.is_automatic)
+def _choices(options: Inference, queries: tuple[tuple[float, Side | None], ...]) -> Array:
+    """A `Choice` for each query, given its beta and its side."""
+    choices = np.zeros(len(queries), _CHOICE)
+    for row, (beta, side) in zip(choices, queries, strict=True):
+        methods = choice.for_reduction(options, beta, side=side)
+        name = (FOR_MINIMA if beta == math.inf else FOR_SOFT_MINIMA).get(methods.approximation or "")
+        row["eliminates"], row["cuts"], row["is_automatic"] = methods.eliminates, methods.cuts, methods.is_automatic
+        row["method"] = _METHODS.index(name) if name else len(_METHODS)
+    return choices
 
 
 class _Route:
@@ -131,10 +145,9 @@ class _Route:
 
     carried: Sequence[Array] = ()
 
-    def __init__(self, samples: int, is_loss: bool, must_be_exact: bool, choices: bytes) -> None:
-        records = np.zeros(1 + samples, _VERDICT)  # C keeps the first for itself
-        self._verdicts = records[1:]
-        self.memory = struct.pack("Qqq", records.ctypes.data, is_loss, must_be_exact) + choices
+    def __init__(self, packed: Packed, verdicts: Array) -> None:
+        self.memory, self._verdicts = packed.memory, verdicts
+        self._packed = packed  # keeps alive what `memory` points to
 
     def _approximations(self) -> set[str]:
         used = int(np.bitwise_or.reduce(self._verdicts["methods"]))

@@ -8,8 +8,8 @@ typedef int64_t i64;
 #define SHOULD_STOP should_stop
 #include "band.h"
 
-/* assembly.py fills these. They overlay an array of words. */
-typedef struct __attribute__((may_alias)) {
+/* assembly.py fills these. The settings overlay an array of words. */
+typedef struct {
   int64_t is_output;
   int64_t step;       /* its elements at each step of a chain */
   int64_t cone_size;  /* for a norm: how many elements it joins, */
@@ -22,7 +22,7 @@ typedef struct __attribute__((may_alias)) {
   int64_t reads_sizes_alone; /* whether nothing else in a sample decides its Hessian */
   int64_t widest_band, most_band_entries;
   double largest_condition; /* at which two Newton steps leave no error */
-  RealVariable variables[];
+  const RealVariable *variables;
 } Settings;
 
 struct Problem {

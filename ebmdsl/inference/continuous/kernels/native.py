@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from ebmdsl.backends.build import build
-from ebmdsl.backends.c_calls import INT64, Function, In, Library, Out
+from ebmdsl.backends.c_calls import DOUBLE, INT64, Function, In, Library, Out, Struct
 from ebmdsl.backends.c_source import specialised
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import FLOAT64
@@ -45,6 +45,15 @@ _INVERT = Function(
     inverse=Out(np.float64),
 )
 
+# assembly.h
+REAL_VARIABLE = Struct("RealVariable", is_output=INT64, step=INT64, cone_size=INT64, slope=DOUBLE, log_volume=DOUBLE)
+SETTINGS = Struct(
+    "Settings",
+    **dict.fromkeys(("has_form", "has_gradient", "reads_sizes_alone", "widest_band", "most_band_entries"), INT64),
+    largest_condition=DOUBLE,
+    variables=In(REAL_VARIABLE),
+)
+
 
 @functools.cache
 def band_source() -> str:
@@ -52,11 +61,17 @@ def band_source() -> str:
     return specialised(FLOAT64, "inference/continuous/kernels/band_entries.h")
 
 
+@functools.cache
+def library() -> Library:
+    """The kernels, which are built at their first call."""
+    return Library(band_source, FLOAT64, build)
+
+
 class NativeBandKernels(BandKernels):
     """They are built when the first is called."""
 
     def __init__(self) -> None:
-        self._library = Library(band_source, FLOAT64, build)
+        self._library = library()
 
     def factorise(self, band: Array, starts: Array) -> tuple[Array, Array]:
         has_failed = np.zeros(len(starts) - 1, bool)

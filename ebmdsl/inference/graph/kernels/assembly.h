@@ -22,11 +22,11 @@ typedef struct {
   double bound;
 } Verdict;
 
-/* Mirrors the memory of `_Route` in assembly.py. */
+/* assembly.py fills this. */
 typedef struct {
-  uint64_t verdicts; /* the address of one that says what Python has reported, and then one for each sample */
+  Verdict *verdicts; /* one that says what Python has reported, and then one for each sample */
   int64_t is_loss, must_be_exact;
-  Choice choices[]; /* for each query */
+  const Choice *choices; /* for each query */
 } GraphRoute;
 
 static Problem *open_problem(Scratch *scratch, const uint64_t *settings, const Layout *layout, const Summand *summands,
@@ -131,7 +131,7 @@ static Pass *reduce(Problem *problem, int64_t over, double beta, int is_differen
                     int32_t *labels) {
   OPEN_PROBLEM;
   const GraphRoute *route = problem->routing->route;
-  Verdict *reported = (Verdict *)(uintptr_t)route->verdicts, *verdicts = reported + 1;
+  Verdict *reported = route->verdicts, *verdicts = reported + 1;
   EACH_SAMPLE if (!problem->routing->query) verdicts[problem->routing->samples[sample]] = (Verdict){0};
   Pass *pass = start_pass(w, over, beta, values, labels);
   if (!pass || !solve_samples(problem, pass, WHERE(1), is_differentiable) ||

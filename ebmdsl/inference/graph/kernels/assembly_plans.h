@@ -16,8 +16,8 @@
 
 /* What assembly.py tells the solver of a model. */
 typedef struct {
-  uint64_t builder, addresses; /* of the kernels; see `address_on_demand` */
-  uint64_t wide_shapes;        /* the address of REMEMBERED_SHAPES hashes, which all threads share */
+  uint64_t builder, *addresses;       /* of the kernels; see `address_on_demand` */
+  uint64_t *wide_shapes;              /* REMEMBERED_SHAPES hashes, which all threads share */
   int64_t most_entries, search_steps; /* of one sample's messages, and of the search for its order */
   Effort effort;
 } Settings;
@@ -30,7 +30,7 @@ enum {
 };
 
 static uintptr_t kernel_address(const Wiring *w, const Settings *settings, int kernel) {
-  const uintptr_t address = address_on_demand((uint64_t *)(uintptr_t)settings->addresses + kernel, settings->builder);
+  const uintptr_t address = address_on_demand(settings->addresses + kernel, settings->builder);
   if (!address) longjmp(*w->scratch->failure, 1);
   return address;
 }
@@ -132,7 +132,7 @@ static Planned plan_sample(Wiring *w, const Settings *settings, int64_t sample, 
   if (last.shape.counts && have_one_shape(shape, &last.shape)) return last;
   uint64_t hash = hash_of(hash_of(1, shape->counts, shape->variables), shape->arities, shape->factors);
   hash = hash_of(hash, shape->scopes, slots_in(shape));
-  uint64_t *known = (uint64_t *)(uintptr_t)settings->wide_shapes + hash % REMEMBERED_SHAPES;
+  uint64_t *known = settings->wide_shapes + hash % REMEMBERED_SHAPES;
   if (__atomic_load_n(known, __ATOMIC_RELAXED) == hash) return found;
   double cost[3];
   int64_t made[2] = {0};

@@ -225,6 +225,20 @@ _RUN_ANNEALING = _sweeper_method("ebm_run_annealing", effort=_EFFORT, best=_INCU
 _RUN_LOOPY = _sweeper_method("ebm_run_loopy", beta=DOUBLE, effort=_EFFORT, converged=Out(bool), exact=Out(bool))
 _RUN_MEAN_FIELD = _sweeper_method("ebm_run_mean_field", beta=DOUBLE, effort=_EFFORT, converged=Out(bool))
 
+# assembly.h and the headers that it includes
+SETTINGS = Struct(
+    "Settings",
+    builder=UINT64,
+    addresses=Out(np.uint64),
+    wide_shapes=Out(np.uint64),
+    most_entries=INT64,
+    search_steps=INT64,
+    effort=_EFFORT,
+)
+CHOICE = Struct("Choice", eliminates=INT64, cuts=INT64, method=INT64, is_automatic=INT64)
+VERDICT = Struct("Verdict", methods=INT64, is_unconverged=INT64, beaten=INT64, bound=DOUBLE)
+ROUTE = Struct("GraphRoute", verdicts=Out(VERDICT), is_loss=INT64, must_be_exact=INT64, choices=In(CHOICE))
+
 # The functions that are built together, since few jobs need more than two or three of these groups.
 _ELIMINATION_UNITS = [(_PLAN, _SLICE, _FREE, _CUTSET), (_ENERGIES, _ADD_CONFIGURATION), (_EXPAND, _RUN_EXPANSION)]
 _SWEEP_UNITS = [
@@ -308,9 +322,13 @@ class NativeGraphKernels(GraphKernels):
         is_sweep = any(function in unit for unit in _SWEEP_UNITS)
         return (self._sweep_library(labels) if is_sweep else self._library).address(function)
 
-    def effort_words(self, options: Inference) -> list[int]:
-        """The struct `Effort` for these options and no deadline, as unsigned words."""
-        return list(np.frombuffer(_pack_effort(self._library, Effort(options)).memory, np.uint64).tolist())
+    def pack(self, declaration: Struct, /, **fields: Any) -> Packed:
+        """As `Library.pack`."""
+        return self._library.pack(declaration, **fields)
+
+    def pack_effort(self, options: Inference) -> Packed:
+        """The struct `Effort` for these options and no deadline."""
+        return _pack_effort(self._library, Effort(options))
 
     def cutset(self, shape: Shape, bits: float, seed: int) -> Array:
         held = np.zeros(len(shape.counts), bool)
