@@ -43,7 +43,7 @@ def split_into_blocks(plan: Plan, batch: Batch, threads: int, is_for_loss: bool 
         return []
     if runs := plan.runs(batch):
         return _blocks_of_runs(split_into_blocks, runs, batch, threads)
-    if _is_surely_one_block(plan, batch, threads):
+    if is_surely_one_block(plan, batch, threads):
         return [Block(plan, batch)]
     policy = _policy(plan, batch, math.inf)
     if is_for_loss:
@@ -102,7 +102,7 @@ class _Sizing(NamedTuple):
     shapes: list[tuple[Extent, ...]]  # each counts the rows of some array
 
 
-def _is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
+def is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
     """Whether `_split` would leave the batch whole, by a bound that takes a fraction of its time."""
     key = batch.vocabulary, batch.kernels, batch.is_fused
     known_key, sizing = plan.cache.get(_Sizing, (None, None))

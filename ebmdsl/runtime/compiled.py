@@ -134,17 +134,22 @@ class CompiledModel:
         dataset = self._for_query(data)
         if not len(dataset):
             raise DataError(f"{dataset.origin.prefix}there are no samples, so there is no mean loss")
-        blocks, point = self.engine.prepare(dataset, uses_labels=True).blocks, self.engine.parameter_values()
-        if objective.loss.is_random:  # or each minibatch of a user's own loop would get the same draws
-            self.engine.random_calls += 1
-            for block in blocks:
-                block.random_state.reseed(self.engine.random_calls)
-        result = objective.evaluate(blocks, point)
-        gradients = {name: point.patterns[name].dense(part) for name, part in point.split(result.gradient).items()}
-        for name in inputs:
-            field, rows = self.engine.program.schema.field(name), result.input_gradient(blocks, name)
-            gradients[name] = rows.reshape(len(rows), *field.inner)
-        return result.value, {name: dataset.as_given(array, self.engine.kernels) for name, array in gradients.items()}
+        path, of_inputs = None if inputs else self.engine.short_path(), {}
+        if path and (short := path.evaluate(dataset, self.engine.params, objective)):
+            value, vector, point = short
+        else:
+            blocks, point = self.engine.prepare(dataset, uses_labels=True).blocks, self.engine.parameter_values()
+            if objective.loss.is_random:  # or each minibatch of a user's own loop would get the same draws
+                self.engine.random_calls += 1
+                for block in blocks:
+                    block.random_state.reseed(self.engine.random_calls)
+            result = objective.evaluate(blocks, point)
+            value, vector = result.value, result.gradient
+            for name in inputs:
+                field, rows = self.engine.program.schema.field(name), result.input_gradient(blocks, name)
+                of_inputs[name] = rows.reshape(len(rows), *field.inner)
+        gradients = {name: point.patterns[name].dense(part) for name, part in point.split(vector).items()} | of_inputs
+        return value, {name: dataset.as_given(array, self.engine.kernels) for name, array in gradients.items()}
 
     @overload
     def predict(

@@ -19,9 +19,11 @@ from ebmdsl.inference.layout import Layout, known_widths
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.plan import Plan
 from ebmdsl.program.program import Loss
+from ebmdsl.runtime.blocking import is_surely_one_block
 from ebmdsl.runtime.native.block import NativeBlock, native_block
 from ebmdsl.runtime.native.model import NativeModel, native_model
 from ebmdsl.runtime.native.problem import NativeProblem
+from ebmdsl.runtime.objective import Objective, filled
 from ebmdsl.runtime.parameters import Gradient, Parameters, ParameterValues
 
 # With more entries than this in the unary tables, the usual path costs nothing to speak of, and may use threads.
@@ -98,6 +100,27 @@ class ShortPath:
             gradients[name] = rows
         return losses, gradients
 
+    def evaluate(
+        self, dataset: Dataset, params: Parameters, objective: Objective
+    ) -> tuple[float, Array, ParameterValues] | None:
+        """The objective, its gradient, and the point that lays that out; None if the samples need the usual path."""
+        if not dataset.is_transient or dataset.weights is not None or self._has_text or _has_names(dataset):
+            return None
+        loss = objective.loss
+        if loss.is_random or loss.shared_queries or (call := self._call(dataset, params, loss)) is None:
+            return None
+        block, batch, point = call
+        if not is_surely_one_block(self._plan, batch, batch.threads):
+            return None
+        gradient, weights = Gradient(point), filled(len(dataset), 1 / len(dataset))
+        route = block.model.route(block.batch, "loss", None)
+        with np.errstate(all="ignore"):
+            if math.isnan(value := float((weights * block.losses(point, gradient, weights, route)).sum())):
+                return None
+            vector = gradient.vector()
+        objective.report_exactness([route.exactness()] if route else [])
+        return *objective.regularized([(value, vector)], point), point
+
     def _call(
         self, dataset: Dataset, params: Parameters, loss: Loss | None, over: Over = "all"
     ) -> tuple[NativeBlock, Batch, ParameterValues] | None:
@@ -113,7 +136,7 @@ class ShortPath:
             point = params.point(template.kernels)
             known = self._known[loss] = _Known(params.revision, point, native_model(plan, template, loss, point))
         _, point, model = known
-        if model is None or over not in model.sets:
+        if model is None or (loss is None and over not in model.sets):
             return None
         batch = replaced(template, data=dataset, pool=TextPool() if self._has_text else template.pool, shared={})
         if self._always_encodes or set(map(type, dataset.columns.values())) != _PLAIN_ARRAYS:
