@@ -69,6 +69,8 @@ class TrainingTask:
         that the optimiser lacks, or an optimiser that cannot train this model with this loss.
         """
         frozen, given = self._frozen(freeze), [name for name, value in options.items() if value is not None]
+        if epochs != 0:
+            self._require_fixed_constraints(frozen)
         name = self._default_optimizer(frozen, given) if optimizer is None else str(optimizer).lower().replace("-", "")
         if name not in OPTIMIZERS:
             raise UsageError(unknown_choice("optimizer", optimizer, OPTIMIZERS))
@@ -113,6 +115,14 @@ class TrainingTask:
         if set(frozen) == set(self._parameter_names):
             raise UsageError("every parameter is frozen, so there is nothing to train")
         return frozen
+
+    def _require_fixed_constraints(self, frozen: Sequence[str]) -> None:
+        """A parameter that moves the edge of a forbidden region changes the loss, but gets no gradient."""
+        rules = [rule for rule in self.graph.rules if rule.kind == "forbid" and rule.body.depends_on("continuous")]
+        for name in (name for name in self._parameter_names if name not in frozen):
+            if rule := curvature.nonlinear_rule(rules, [name]):
+                problem = f"'{name}' cannot be trained, since it decides which real values {rule} ({rule.span}) allows"
+                raise UsageError(f"{problem}; freeze it, or write a penalty in place of the constraint")
 
     def _default_optimizer(self, frozen: Sequence[str], given: Sequence[str]) -> str:
         """The first optimiser that suits the model and its loss, and takes all the options named in `given`."""

@@ -32,8 +32,12 @@ def anneal(surface: Surface, chosen: Array, streams: Streams, draws: int = 0) ->
     region, space, options = surface.region, surface.space, surface.space.batch.inference
     starts = minima.from_configurations(surface, chosen)
     chains = max(draws, options.draws or min(max(CHAINS, 2 * starts.shape[1]), MOST_CHAINS))
-    points, values, _ = minima.search(surface, chosen, starts)
-    proposal, components = _proposal(surface, chosen, points, values, chains, starts.shape[1])
+    if constrained := _constrained_mode(surface, chosen):
+        values, modes = surface.values(constrained[0]), constrained
+    else:
+        points, values, _ = minima.search(surface, chosen, starts)
+        modes = _modes(surface, chosen, points, values, max(1, min(chains, MOST_CHAINS) // 2))
+    proposal, components = _proposal(surface, *modes, chains, starts.shape[1])
     stride = np.maximum(region.dimensions, 1) ** (-1 / 6)  # MALA's best step shrinks at this rate
     walkers = LangevinChains(surface, _drawn(proposal, components, streams), streams, stride, proposal)
     log_weights = np.zeros((len(chosen), chains))
@@ -51,12 +55,11 @@ def anneal(surface: Surface, chosen: Array, streams: Streams, draws: int = 0) ->
 
 
 def _proposal(
-    surface: Surface, chosen: Array, points: Array, values: Array, chains: int, guesses: int
+    surface: Surface, centres: Array, widths: Array, log_masses: Array, chains: int, guesses: int
 ) -> tuple[Proposal, Array]:
     """A component for each distinct minimum that counts, and each chain's component. If there are far more minima than
     the `guesses` that pointed to some, a broad component covers them all."""
     region, space = surface.region, surface.space
-    centres, widths, log_masses = _modes(surface, chosen, points, values, max(1, min(chains, MOST_CHAINS) // 2))
     counts = log_masses > -np.inf
     shares = (normalised(log_masses)[1] + counts / counts.sum(1, keepdims=True)) / 2
     final_widths, has_many = widths, counts.sum(1, keepdims=True) >= guesses + _MANY_MINIMA
@@ -70,6 +73,25 @@ def _proposal(
     below, above = _cdf_at_bounds(surface.space, centres, widths)
     volumes = np.where(region.is_free[:, None], np.log(math.sqrt(2 * math.pi) * widths * (above - below)), 0)
     return Proposal(region, centres, widths, final_widths, np.log(shares) - space.total(volumes)), components
+
+
+def _constrained_mode(surface: Surface, chosen: Array) -> tuple[Array, Array, Array] | None:
+    """The same as `_modes`, if every chosen sample is a quadratic program with constraints.
+
+    Descent would stall against those, and the widths that are measured there would be next to nothing.
+    """
+    piecewise = surface.choice(is_soft=False).piecewise
+    if piecewise is None or not piecewise.constraint_slopes.terms:
+        return None
+    from ebmdsl.inference.continuous.interior_point import QuadraticProgram
+
+    program = QuadraticProgram(surface, piecewise.products, piecewise, chosen)
+    centre, served = program.solve()
+    if (chosen & ~served).any():
+        return None
+    centre = np.where(served[surface.space.segment_ids, None], centre, surface.region.origin)
+    _require_rise(surface, chosen, centre, widths := program.widths(centre, surface.beta))
+    return centre, widths, np.zeros((len(chosen), 1))
 
 
 def _modes(surface: Surface, chosen: Array, points: Array, values: Array, most: int) -> tuple[Array, Array, Array]:

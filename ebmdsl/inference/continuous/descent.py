@@ -16,6 +16,7 @@ from ebmdsl.inference.continuous.space import Region, farthest, precision, round
 from ebmdsl.inference.continuous.surface import Surface
 
 ITERATIONS, _MEMORY = 300, 8  # the default limit, and the steps that L-BFGS remembers
+_RUN_OFF = 1e13  # so far from 0, a start may have stopped only because rounding hides the slope
 _FIRST_STEP = 0.1  # a long one would leave the basin that it starts in
 
 
@@ -73,9 +74,10 @@ def descend(surface: Surface, chosen: Array, points: Array, units: Array | float
         scale, length = np.where(restarts, steepest / 2, scale), np.where(moves | restarts, 1, length / 4)
         fresh = along_limits(region, points, _scaled(surface, memory, scale[segment_ids] * metric, slopes))
         direction = np.where((moves | restarts)[segment_ids], -fresh, direction)
-    gaps, reach = forbidden - points, math.sqrt(tolerance) * (np.sqrt(dot(points, points)) + 1e-2)
-    is_blocked = (np.sqrt(dot(gaps, gaps)) <= reach) & (region.dimensions > 1)[:, None]
-    return points, np.where(chosen[:, None], values, np.inf), ~(running | is_blocked) & (values < np.inf)
+    gaps, size = forbidden - points, np.sqrt(dot(points, points))
+    is_blocked = (np.sqrt(dot(gaps, gaps)) <= math.sqrt(tolerance) * (size + 1e-2)) & (region.dimensions > 1)[:, None]
+    has_run_off = (size > _RUN_OFF * np.sqrt(region.dimensions)[:, None]) & ~region.is_boxed[:, None]
+    return points, np.where(chosen[:, None], values, np.inf), ~(running | is_blocked | has_run_off) & (values < np.inf)
 
 
 def _scaled(surface: Surface, memory: deque[tuple[Array, Array, Array]], diagonal: Array, slopes: Array) -> Array:

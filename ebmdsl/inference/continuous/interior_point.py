@@ -13,14 +13,17 @@ from scipy import sparse
 
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.interrupts import check_cancelled
+from ebmdsl.inference.continuous.estimate import UNBOUNDED_BELOW, Divergence
 from ebmdsl.inference.continuous.factorisation import Cholesky
-from ebmdsl.inference.continuous.space import precision, rounding
+from ebmdsl.inference.continuous.space import farthest, precision, rounding
 from ebmdsl.inference.continuous.surface import Surface
 from ebmdsl.program.program import Piecewise, Tables
 
 _ITERATIONS, _TOLERANCE = 100, 1e-12  # the tolerance is a share of the first duality gap
 _LENIENCY = 1e4  # times the tolerance, for a sample whose factorisation fails just short of it
 _FINEST = 1e-18  # times the tolerance: the gap at which even a point that still shrinks towards 0 has converged
+_UNBOUNDED = 1e9  # times the size of the start, at which a point has run away
+_FEWER_DIGITS = 9  # significant ones, to which a point is rounded that misses an equality
 # A row over n elements puts n * n entries into the matrix to factorise. This bounds those of a sample's long rows.
 _SHORT_ROW, _MOST_FILL = 32, 2e7
 _TO_THE_EDGE, _LEAST_CENTRING = 0.995, 0.01  # the share of the longest step to take, and of the gap to leave
@@ -145,23 +148,58 @@ class QuadraticProgram:
         parts = np.where(is_kink, np.maximum([heights, -heights], 0) + gaps, [slacks, 0 * slacks])
         return point, parts, np.where(is_kink, 1, gaps / slacks) * np.ones((2, 1))
 
+    def widths(self, point: Array, beta: float) -> Array:
+        """About how far each element can move from the point before the energy rises by 1 / beta, constraints apart."""
+        slopes = np.abs(self._slopes(point[:, 0])) + abs(self._rows).T @ self._is_kink
+        inverses = np.sqrt(beta * self._hessian.diagonal()) + beta * slopes / 2
+        widest = (self._space.high - self._space.low) / 2
+        return np.asarray(np.minimum(np.where(inverses > 0, 1 / inverses, 1), widest))[:, None]
+
     def solve(self) -> tuple[Array, Array]:
         """The minimum [elements, 1], and the samples for which the method has converged to it.
 
-        Rounding may put a point on the wrong side of a constraint. Such a sample is solved again with a margin.
+        Rounding may put a point on the wrong side of a constraint. Such a sample is solved again with a margin. If its
+        constraints leave no room for one, the point is rounded to fewer digits.
         """
-        point, converged = self._solve(self.served, self._constants)
-        margins = sorted({2 * np.finfo(float).eps, _TOLERANCE, 2 * rounding(self._space)})
-        for margin in (*margins, 0) if self._linear is not None else ():
-            is_outside = converged & ~(self._surface.values(point)[:, 0] < np.inf)
-            converged = converged & ~is_outside
-            if not (margin and is_outside.any()):
+        space, (first, converged) = self._space, self._solve(self.served, self._constants)
+        if self._linear is None:
+            return first, converged
+        point, is_outside = first, self.served & ~self._is_allowed(first)
+        if (self.served & ~converged).any():
+            Divergence.check(space, self.served & ~converged & self._has_run_away(first[:, 0]), UNBOUNDED_BELOW)
+        magnitudes = abs(self._rows) @ np.abs(first[:, 0]) + np.abs(self._constants)
+        magnitudes = np.maximum(magnitudes, self._mean(magnitudes * ~self._is_kink)[self._row_samples] / 100)
+        for margin in (*sorted({2 * np.finfo(float).eps, _TOLERANCE, 2 * rounding(space)}), None):
+            if not (wanted := converged & is_outside).any():
                 break
-            magnitudes = abs(self._rows) @ np.abs(point[:, 0]) + np.abs(self._constants)
-            magnitudes = np.maximum(magnitudes, self._mean(magnitudes * ~self._is_kink)[self._row_samples] / 100)
-            inner, found = self._solve(is_outside, self._constants - margin * magnitudes * ~self._is_kink)
-            point, converged = np.where(found[self._space.segment_ids, None], inner, point), converged | is_outside
-        return point, converged
+            if margin:
+                other, found = self._solve(wanted, self._constants - margin * magnitudes * ~self._is_kink)
+            else:
+                units = (
+                    10 ** (np.ceil(np.log10(space.total(np.abs(first)) + 1e-100)) - _FEWER_DIGITS)[space.segment_ids]
+                )
+                other, found = self._surface.region.clipped(np.round(first / units) / (1 / units)), wanted
+            found = found & self._is_allowed(other)
+            point, is_outside = np.where(found[space.segment_ids, None], other, point), is_outside & ~found
+        return point, converged & ~is_outside
+
+    def _has_run_away(self, point: Array) -> Array:
+        """For each sample, whether the point is far along a ray that the constraints allow and the energy falls on."""
+        space, heights = self._space, self._rows @ point
+        size, scale = (
+            space.total(np.abs(point)),
+            space.total(np.abs(self._start()[0])) + self._mean(abs(self._constants)),
+        )
+        misses = self._mean(np.maximum(-heights, 0) * ~self._is_kink)
+        kinks = np.bincount(self._row_samples, np.abs(heights) * self._is_kink, len(size))
+        falls = space.total(point * self._slopes(point / 2)) + kinks < 0
+        return np.asarray((size > _UNBOUNDED * (scale + 1)) & (misses < size / _UNBOUNDED) & falls)
+
+    def _is_allowed(self, point: Array) -> Array:
+        """For each sample, whether the energy is finite there. A sample whose run broke down is read at its origin."""
+        is_sane = np.abs(point) < farthest(self._space)
+        values = self._surface.values(np.where(is_sane, point, self._surface.region.origin))
+        return np.asarray((values < np.inf) & ~self._space.any(~is_sane))[:, 0]
 
     def _solve(self, chosen: Array, constants: Array) -> tuple[Array, Array]:
         """The same, for some samples and with this c. Each step is Mehrotra's predictor and corrector."""
@@ -170,7 +208,8 @@ class QuadraticProgram:
         gaps = self._mean((parts * duals).sum(0))
         target, least_movement = (options.tolerance or _TOLERANCE) * gaps, options.tolerance or precision(space)
         infeasibility, running = gaps.copy(), chosen & (gaps > 0)
-        first_size, movement = space.total(np.abs(point)), np.zeros(len(chosen))
+        first_size = space.total(np.abs(point)) + self._mean(parts[0] * ~self._is_kink)
+        movement = np.zeros(len(chosen))
         for _ in range(options.iterations or _ITERATIONS):
             check_cancelled()
             if not running.any():
@@ -208,4 +247,10 @@ class QuadraticProgram:
             running &= (errors > target) | ~is_settled
         is_still = movement <= math.sqrt(least_movement) * (first_size + space.total(np.abs(point)))
         converged = chosen & is_still & (np.maximum(gaps, infeasibility) < _LENIENCY * target)
+        # A program with no minimum can close its gap too, but its slopes stay unbalanced.
+        multipliers = np.where(self._is_kink, (duals[1] - duals[0]) / 2, -duals[0])
+        if self._linear is not None:
+            terms = abs(self._hessian) @ np.abs(point) + np.abs(self._linear) + abs(rows).T @ np.abs(multipliers)
+            residuals = np.abs(self._slopes(point) + rows.T @ multipliers) * self._is_free
+            converged &= space.total(residuals) <= math.sqrt(least_movement) * space.total(terms)
         return self._surface.region.clipped(point[:, None]), converged
