@@ -106,7 +106,7 @@ class Layout:
         # The operands that are read a row at a time (see generated/rows.h), and the terms that sum along such rows.
         self.by_rows = self._read_by_rows() if form == "samples" else set()
         self.along_rows = {t: s for s in self.sweeps for t in s.terms if self.by_rows & {r.data for r in _reads(t)}}
-        self.window = 1 if self.is_in_place else self._window()
+        self.window = self._window()
 
     def _arrange(self, read: Expr, lane: Index | None) -> None:
         moving = [n for n, at in enumerate(read.args) if (lane or self.row) in at.free]
@@ -175,12 +175,6 @@ class Layout:
         slacks = [slack(condition) for condition in self.cell_domain]
         is_run = all(x is not None and is_linear(x) and multiple_of(x, self.cell[1][0]) in (-1, 0, 1) for x in slacks)
         return is_run and not any(s.loops or any(term.loops for term in s.terms) for s in self.sweeps)
-
-    @functools.cached_property
-    def is_in_place(self) -> bool:
-        """Whether a row may overwrite the one before, of which a cell reads only the entries above and diagonally."""
-        entries = (entry for sweep in self.sweeps for term in sweep.terms for entry in term.entries)
-        return self.has_plain_cells and all(x[0] == 0 or x in ([1, 0], [1, 1]) for x in map(self.lags, entries))
 
     def lags(self, entry: Entry) -> list[int | None]:
         """How many turns of each of the system's loops an entry lies before the current cell, where that is fixed."""

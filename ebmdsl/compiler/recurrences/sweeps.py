@@ -70,7 +70,7 @@ class SweepRenderer(TermRenderer):
         parts = self._sum_interchanged(sweep) if len(others) < len(sweep.terms) else None
         with self.scan(sweep.loops, sweep.domain, sweep.lane):
             total = self.variable("value", "sum", self.element_of(parts, sweep) if parts else "zero_value()")
-            for number, terms in enumerate(self.groups(others), bool(parts)):
+            for number, terms in enumerate(_alike(others), bool(parts)):
                 self.name_arc(terms[0])
                 with self.outer_loops(terms[0]) as (masks, inner):
                     if inner.loops:
@@ -150,10 +150,6 @@ class SweepRenderer(TermRenderer):
         with self.opened(f"if ({first} < {stop})"):  # the other entries exist only if some turn did
             self.emit(f"{product} = times({total}, {self._sum_of([steady])});")
         return product
-
-    def groups(self, terms: Sequence[Term]) -> list[list[Term]]:
-        """The terms in the order in which they are added up, with those together that share their loops."""
-        return _alike(terms)
 
     def _sum_of(self, terms: Sequence[Term]) -> str:
         """The text of the sum of some terms, with equal energies factored out. A minimum rounds as each term would."""

@@ -14,29 +14,10 @@ static int has_refused(const real *array, i64 count, int flags) {
   return any_lane(found);
 }
 
-#define LOW_PAIRS(n, unused) ((n & 4) + (n & 3) / 2 + (n & 1) * LANES)
-#define HIGH_PAIRS(n, unused) (LOW_PAIRS(n, 0) + 2)
-#define HALVES(n, first) ((n & 4) + (n & 1) + first + (n & 2) / 2 * LANES)
-
 /* Sets lane m of square[n] to runs[m][at + n]. */
 INLINE void load_transposed(vec *square, const real *const *runs, i64 at) {
-#if HAS_AVX_BUILTINS && !EBM_DOUBLE /* loads put the halves in place, so no shuffle crosses between them */
-  typedef real half __attribute__((vector_size(16), aligned(sizeof(real)), may_alias));
-  UNROLL for (int first = 0; first < 8; first += 4) {
-    vec x[4];
-    UNROLL for (int n = 0; n < 4; n++) {
-      const vec low = __builtin_ia32_ps256_ps(*(const half *)(runs[n] + at + first));
-      x[n] = __builtin_ia32_vinsertf128_ps256(low, *(const half *)(runs[n + 4] + at + first), 1);
-    }
-    const vec a = SHUFFLE(x[0], x[1], LOW_PAIRS, 0), b = SHUFFLE(x[2], x[3], LOW_PAIRS, 0);
-    const vec c = SHUFFLE(x[0], x[1], HIGH_PAIRS, 0), d = SHUFFLE(x[2], x[3], HIGH_PAIRS, 0);
-    square[first] = SHUFFLE(a, b, HALVES, 0), square[first + 1] = SHUFFLE(a, b, HALVES, 2);
-    square[first + 2] = SHUFFLE(c, d, HALVES, 0), square[first + 3] = SHUFFLE(c, d, HALVES, 2);
-  }
-#else
   UNROLL for (int n = 0; n < LANES; n++) square[n] = load_unaligned(runs[n] + at);
   transpose_square(square);
-#endif
 }
 
 /* Where each lane's part of an operand starts, and the lengths of its axes from here on. A null start has none. */
