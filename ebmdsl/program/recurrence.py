@@ -41,6 +41,7 @@ class Recurrence:
     most_sets: int  # by one arc
     is_set_once: bool  # it is proved that no derivation sets an element twice, or lacks one that it must set
     has_sample_lanes: bool  # it has that form
+    step_energies: int  # the most that a path adds for each step along an axis, if all are from shared tables; or 0
     has_formulas: bool  # it computes some energies itself, so no table shows how large they are
     summary: tuple[str, ...]  # lines for `check`
     label_axis: int | None  # in the products, a few states for each position in the sequence replace this axis

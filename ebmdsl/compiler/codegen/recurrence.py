@@ -90,6 +90,7 @@ def record_of(lattice: Lattice, recurrence: Recurrence, define: Callable[..., An
         recurrence.most_sets,
         all(sets_once(recurrence, assigned) for assigned in lattice.assigned),
         "samples" in available,
+        recurrence.step_energies,
         any(0 in signs for signs in recurrence.signs.values()),
         summary(layout),
         lattice.axes.index(recurrence.label_axis) if recurrence.label_axis else None,

@@ -9,7 +9,7 @@ from ebmdsl.compiler.recurrences.equations import Equations, width_of
 from ebmdsl.compiler.recurrences.factoring import factored
 from ebmdsl.compiler.recurrences.inequalities import is_number, minus
 from ebmdsl.compiler.recurrences.operands import array
-from ebmdsl.compiler.recurrences.order import ordered
+from ebmdsl.compiler.recurrences.order import dependences, ordered
 from ebmdsl.compiler.recurrences.product import label_axis, with_bigram, with_sequence
 from ebmdsl.compiler.recurrences.system import NotGeneratedError, Term
 from ebmdsl.compiler.semantics import expr as ex
@@ -80,9 +80,33 @@ class Recurrence:
         """The most elements that one arc sets. A label counts as one."""
         return max((len(line.sets) for line in self.rules.lines), default=0) if self.rules.outputs is None else 1
 
+    @property
+    def step_energies(self) -> int:
+        """A bound on the energies that a path adds for each step along an axis; 0 if there is none.
+
+        It is also 0 unless each energy is 0, 1, -1 or inf, or an entry of an operand that is shared or optional,
+        and no condition compares reals.
+        """
+        system, found = self.unfactored, dependences(self.unfactored.equations)
+        is_path = all(len(term.entries) < 2 for equation in system.equations for term in equation.terms)
+        advances = all(step[0] in self.rules.axes and each.never_leads(*step) for step in system.cell for each in found)
+        tests = (part for expr in self._expressions() for part in ex.parts(expr) if part.kind == "bool")
+        compares_reals = any(arg.kind == "real" for test in tests for arg in test.args)
+        if compares_reals or not (is_path and advances and all(map(self._is_table_entry, self._energies()))):
+            return 0
+        parts = [(each.terms, each.energies) for each in system.equations] + [(system.ends, ())]
+        return sum(max((len(term.energies) for term in terms), default=0) + len(own) for terms, own in parts)
+
     def is_data_in_a_formula(self, operand: Stored) -> bool:
         """Whether the recurrence computes with these numbers from the data, which must then not be rounded."""
         return 0 in self.signs[operand] and self.tables[operand].body.is_fixed
+
+    def _is_table_entry(self, energy: Expr) -> bool:
+        if energy.op in (Op.NEGATIVE, Op.IF):
+            return all(map(self._is_table_entry, energy.args[energy.op == Op.IF :]))
+        if energy.op == Op.READ:
+            return not energy.data.is_per_sample or energy.data in self.optional
+        return energy is ex.INF or (energy.op == Op.CONST and energy.data in (-1, 0, 1))
 
     def _energies(self) -> Iterator[Expr]:
         yield from (energy for equation in self.system.equations for energy in equation.energies)

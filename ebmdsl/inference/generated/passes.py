@@ -64,28 +64,40 @@ class GeneratedPasses:
         totals = (None if each is None else np.asarray(each, np.float64) for each in (agreed, unerring))
         return Job(sizes, dtype, operands, beta * self._scale, *totals)
 
-    def _run(self, extras: Extras, beta: float, run: Callable[[Job], tuple[Array, Result]]) -> tuple[Array, Result]:
+    def _run(
+        self, extras: Extras, beta: float, run: Callable[[Job], tuple[Array, Result]], differentiable: bool = False
+    ) -> tuple[Array, Result]:
         """Runs a pass that gives the samples' values first; in float64, if float32 may not do."""
         sizes, dtype = self._sizes, self._batch.dtype
         if not all(sizes.totals[n] for n, on in enumerate(sizes.recurrence.shared) if on):
             raise UnservedError
         is_wide = dtype == FLOAT64 or any(table.dtype == FLOAT64 for table in self._energy.extra_tables)
-        for each in (FLOAT64,) if is_wide or not self._fits(dtype, beta) else (dtype, FLOAT64):
+        is_wide |= beta == math.inf and sizes.longest > limits_of(sizes.recurrence, dtype).minimum_length
+        if is_wide and beta == math.inf and not differentiable and self._is_exact_in_float32(extras):
+            dtype, is_wide = np.dtype(np.float32), False
+        for each in (FLOAT64,) if is_wide or not self._fits(dtype) else (dtype, FLOAT64):
             values, result = run(job := self._job(extras, beta, each))
             largest = limits_of(sizes.recurrence, each).largest_free_energy(sizes.longest)
             if _is_within(values, job.beta, largest, may_be_inf=each == FLOAT64 or not sizes.recurrence.has_formulas):
                 return values, result
         raise UnservedError
 
-    def _fits(self, dtype: np.dtype[Any], beta: float) -> bool:
+    def _fits(self, dtype: np.dtype[Any]) -> bool:
         """Whether the sizes and the whole numbers allow a pass in this dtype."""
-        sizes, limits = self._sizes, limits_of(self._sizes.recurrence, dtype)
-        (number, integer), is_long = sizes.largest_numbers, beta == math.inf and sizes.longest > limits.minimum_length
-        return number <= limits.number and integer <= limits.integer and not is_long
+        (number, integer), limits = self._sizes.largest_numbers, limits_of(self._sizes.recurrence, dtype)
+        return number <= limits.number and integer <= limits.integer
+
+    def _is_exact_in_float32(self, extras: Extras) -> bool:
+        """Whether every path adds up whole numbers, as an alignment's scores are, to a sum that float32 holds."""
+        count = self._sizes.recurrence.step_energies * self._sizes.longest
+        if not count or self._batch.is_on_device or extras.prior is not None or extras.choices or extras.over != "all":
+            return False
+        finite = [table[table != np.inf] for table in self._energy.extra_tables]
+        return count < 2**24 and all(((x == np.round(x)) & (np.abs(x) < 2**24 / count)).all() for x in finite)
 
     def inside(self, extras: Extras, beta: float, differentiable: bool) -> Inside:
         """The soft minimum over each sample's derivations; the minimum for beta = inf."""
-        values, outside = self._run(extras, beta, lambda job: self._kernels.inside(job, differentiable))
+        values, outside = self._run(extras, beta, lambda job: self._kernels.inside(job, differentiable), differentiable)
         sizes, tables, batch, scale = self._sizes, self._energy.extra_tables, self._batch, self._scale
         names, zeros = sizes.recurrence.outputs, batch.kernels.arrays.zeros
 

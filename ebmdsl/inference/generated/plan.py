@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ebmdsl.backends.precision import LONGEST_IN_FLOAT32
+from ebmdsl.backends.precision import FLOAT64, LONGEST_IN_FLOAT32
 from ebmdsl.errors import DataError
 from ebmdsl.inference.plan import NativeSolver, Plan
 from ebmdsl.program.lattice import Chart, ChartRule, Lattice
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 # The work of an arc, as runtime/tiering.py counts it: where each is listed, and where the steps share one list.
 _WORK_OF_AN_ARC, _WORK_OF_A_REPEATED_ARC = 32, 2
+_MANY_ARCS = 1 << 26  # beside which the Python around a pass does not count
 # A block that runs the recurrence is this many times as large, and has some samples to fill the lanes with. It is no
 # larger because a few queries still list its arcs.
 _LARGER_BLOCKS, _MOST_BYTES_A_SAMPLE = 64, 1 << 15
@@ -79,18 +80,23 @@ class RecurrencePlan(Plan):
         return native_solver(self.program, kernels.dtype, sources, self._is_one_call)
 
     def _is_one_call(self, batch: Batch) -> bool:
-        """False where threads would share the block, which one call cannot have them do."""
+        """False where threads would share the block, or a pass may leave float64. One call can do neither."""
         from ebmdsl.inference.generated.operands import useful_threads
 
         assert self.lattice.recurrence is not None
+        if batch.dtype == FLOAT64 and self.lattice.recurrence.step_energies and self._arcs(batch) > _MANY_ARCS:
+            return False
         return useful_threads(self.lattice.recurrence, batch, batch.count) == 1
 
-    def inference_work(self, batch: Batch) -> int:
+    def _arcs(self, batch: Batch) -> int:
+        """A bound on those of the recurrence; 0 if there is none."""
         if self.lattice.recurrence is None or not self.has_recurrence:
             return 0
         with np.errstate(all="ignore"):
-            arcs = float(self.lattice.recurrence.arcs(batch)[0][0].sum())
-        return int(min(arcs, 2**50)) * (_WORK_OF_A_REPEATED_ARC if self.lattice.has_steps else _WORK_OF_AN_ARC)
+            return int(min(float(self.lattice.recurrence.arcs(batch)[0][0].sum()), 2**50))
+
+    def inference_work(self, batch: Batch) -> int:
+        return self._arcs(batch) * (_WORK_OF_A_REPEATED_ARC if self.lattice.has_steps else _WORK_OF_AN_ARC)
 
     def workspace_bytes(self, batch: Batch) -> Array:
         with np.errstate(all="ignore"):

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import ebmdsl
-from ebmdsl.inference.generated import assembly
+from ebmdsl.inference.generated import assembly, native
 from ebmdsl.inference.generated.plan import RecurrencePlan
 from ebmdsl.runtime.block import Block
 from tests.support.native_models import only_in_c
@@ -124,6 +124,17 @@ def test_the_way_back_from_checkpoints(generated, monkeypatch):
     for shapes in [(30, 12), (28, 14), (9, 13), (30, 13)], [(30, 130)]:  # in lanes, and in waves
         data = [{"a": random.integers(4, size=rows), "b": random.integers(4, size=n)} for rows, n in shapes]
         assert_allclose([answer.energy for answer in model.predict(data)], reference.energy(data), atol=1e-4)
+
+
+@mock.patch.object(RecurrencePlan, "native_solver", lambda *_: None)
+def test_a_minimum_of_whole_numbers_takes_float32_if_that_is_exact(generated):
+    (model, reference), data = both(source_of("global"), dtype="float64"), samples_of("global", LENGTHS["samples"])
+    for gap, dtype in (1, np.float32), (0.1, np.float64), (2**23 + 1, np.float64):
+        for each in (model, reference):
+            each.params.update(sub=np.arange(16).reshape(4, 4) % 5 - 2, open=gap, extend=gap)
+        with mock.patch.object(native, "inside", wraps=native.inside) as inside:
+            assert_allclose(model.energy(data), reference.energy(data), rtol=1e-12)
+        assert [call.args[0].dtype for call in inside.call_args_list] == [dtype]
 
 
 def compare_wrong(model, reference, data):
