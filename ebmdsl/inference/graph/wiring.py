@@ -102,12 +102,6 @@ def _joined(parts: Iterator[Array]) -> Array:
     return np.concatenate([np.zeros(0, np.int64), *parts])
 
 
-def _sorted_rows(rows: Array) -> Array:
-    if rows.shape[1] == 2:  # far quicker than sorting along a short axis
-        return np.array([np.minimum(*rows.T), np.maximum(*rows.T)]).T
-    return rows if rows.shape[1] == 1 else np.sort(rows, axis=1)
-
-
 def _repays_views(stencil: Stencil) -> bool:
     """Whether it reads no variable twice, and its samples are large enough for a step of Python each."""
     return stencil.count >= _LEAST_VIEWED * len(stencil.counts) and stencil.is_translation
@@ -177,7 +171,7 @@ class Wiring:
 
     def _plain_instances(self, listed: Sequence[int]) -> dict[int, Array]:
         """For each of these groups, by its number, a mask of its plain instances."""
-        scopes, plain = {n: _sorted_rows(self._groups[n].variables) for n in listed}, {}
+        scopes, plain = {n: np.sort(self._groups[n].variables, axis=1) for n in listed}, {}
         for n, scope in scopes.items():
             group = self._groups[n]
             tests = [

@@ -135,8 +135,6 @@ static void pass_to_message(const Elimination *run, const vec *tile, const Input
   }
 }
 
-typedef double four_doubles __attribute__((vector_size(32), aligned(8), may_alias));
-
 /* Adds a tile of marginals, times `weight`, to a factor's gradient. */
 static void pass_to_factor(const Elimination *run, const vec *tile, const Input *input, double weight,
                            const Gradient *gradient) {
@@ -154,8 +152,6 @@ static void pass_to_factor(const Elimination *run, const vec *tile, const Input 
         add_mass(graphs, gradient, input->factor, entry, weight * row[at]);
       }
     } else if (input->form == CONTIGUOUS) {
-      for (; at + 4 <= length; at += 4)
-        *(four_doubles *)(to + at) += weight * (four_doubles){row[at], row[at + 1], row[at + 2], row[at + 3]};
       for (; at < length; at++) to[at] += weight * row[at];
     } else {
       for (; at < length; at++) to[input->offsets[at]] += weight * row[at];

@@ -60,14 +60,9 @@ static Neighbours find_neighbours(Arena *arena, const Shape *shape) {
 static int64_t breadth_first(const Neighbours *graph, int32_t start, int8_t *marks, int8_t mark, int32_t *order,
                              int64_t length) {
   marks[order[length] = start] = mark;
-  for (int64_t done = length++; done < length; done++) {
-    if (done + 32 < length) { /* a front runs across the rows of a grid, and so across memory */
-      __builtin_prefetch(graph->starts + order[done + 32]), __builtin_prefetch(marks + order[done + 32]);
-      __builtin_prefetch(graph->others + graph->starts[order[done + 16]]);
-    }
+  for (int64_t done = length++; done < length; done++)
     for (int64_t at = graph->starts[order[done]]; at < graph->starts[order[done] + 1]; at++)
       if (marks[graph->others[at]] != mark) marks[order[length++] = graph->others[at]] = mark;
-  }
   return length;
 }
 

@@ -24,7 +24,6 @@ static Totals visit_to_load(Sweeper *restrict s, const void *settings, int64_t f
   const int32_t *fixed = settings;
   const Graphs *graphs = &s->graphs;
   Totals totals = {0};
-  EACH_VISITED(v) __builtin_prefetch(graphs->energies + graphs->value_starts[s->original[v]]);
   EACH_VISITED(v) {
     int32_t original = s->original[v];
     const real *unary = graphs->energies + graphs->value_starts[original];

@@ -123,7 +123,7 @@ static Totals visit_to_decode(Sweeper *restrict s, const void *settings, int64_t
 }
 
 static void decode(Sweeper *s, int64_t sample) {
-  sweep_in_waves(s, sample, s->smooth.band ? visit_to_decode_smooth : visit_to_decode, NULL, FORWARD, s->smooth.band);
+  sweep_in_waves(s, sample, visit_to_decode, NULL, FORWARD, s->smooth.band);
 }
 
 #endif

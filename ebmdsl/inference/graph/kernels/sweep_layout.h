@@ -8,8 +8,6 @@
 
 #include "sweep_tables.h"
 
-#define QUEUE_AHEAD 16 /* how far ahead the breadth-first search prefetches */
-
 /* The state of `describe_tables`. */
 typedef struct {
   Sweeper *s;
@@ -142,14 +140,12 @@ INLINE void place_stencil_factors(Sweeper *s, Incidence *incidence, int64_t samp
   const Graphs *graphs = &s->graphs;
   const Stencil *stencils = graphs->stencils + sample * graphs->stencil_count;
   int64_t v = s->original[done], first = graphs->starts[sample], end = graphs->starts[sample + 1];
-  int64_t soon = done + QUEUE_AHEAD < incidence->next_variable ? s->original[done + QUEUE_AHEAD] : v;
   for (int64_t n = 0; n < graphs->stencil_count; n++) {
     if (stencils[n].arity > 2) {
       place_larger_factors(s, incidence, sample, n, done);
       continue;
     }
     int64_t offset = stencils[n].offset, before = v - offset, after = v + offset;
-    if (soon + offset >= first && soon + offset < end) __builtin_prefetch(cell_of(incidence, soon + offset));
     int32_t forth = cell_of(incidence, v)[1 + n] && IS_LATER(after) ? cell_of(incidence, v)[1 + n] : 0;
     int32_t back = before >= first && before < end && IS_LATER(before) ? cell_of(incidence, before)[1 + n] : 0;
     if (back && back < forth) place_factor(s, incidence, back - 1, (int32_t[]){before, v}, 2);

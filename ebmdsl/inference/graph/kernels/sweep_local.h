@@ -11,11 +11,6 @@
 INLINE void local_energies(const Sweeper *s, int64_t v, real penalty, Row *energies) {
   Row row;
   copy_row(energies, &s->unary[v]);
-  if (s->smooth.band) {
-    for (int32_t at = s->edge_starts[v]; at < s->edge_starts[v + 1]; at++)
-      add_smooth_row(s, s->links[at], energies);
-    return;
-  }
   EACH_EDGE(edge, v) {
     const Table *table = &s->tables[s->factors[edge->factor].table];
     conditional_row(s, edge, s->counts[v], &row);

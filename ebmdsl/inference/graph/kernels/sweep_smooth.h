@@ -101,22 +101,6 @@ INLINE real smooth_message(const real *heights, int32_t band, Cavity *cavity, Ro
   return least;
 }
 
-/* Adds a factor's energies, where the other variable has its label. */
-INLINE void add_smooth_row(const Sweeper *s, int64_t link, Row *total) {
-  const Factor *factor = &s->factors[link >> 1];
-  const Table *table = s->smooth.stride ? &s->tables[factor->table] : s->tables;
-  const real weight = s->smooth.stride ? factor->weight : 1;
-  int64_t count = table->counts[0];
-  const real *row = table->values + count * s->labels[s->slot_variable[link ^ 1]];
-  EACH_VECTOR(v) total->vectors[v] += weight * load_first(row + v * LANES, count - v * LANES);
-}
-
-/* For rows that lie in the order of the sweep. The processor's own prefetching starts too late on each wave. */
-INLINE void prefetch_rows(const Row *rows, int64_t first, int count, int step) {
-  for (int n = 0; n < count && HAS_SHORT_ROWS; n++)
-    __builtin_prefetch((const void *)((uintptr_t)rows + (first + n + step * count * ROWS_AHEAD) * sizeof(Row)));
-}
-
 /* For long rows: one vector of the row that a sweep reaches `ahead` rows later. Asking for all at once would stall. */
 INLINE void prefetch_vector(const Row *row, int ahead, int k) {
   if (!HAS_SHORT_ROWS) __builtin_prefetch((const void *)((uintptr_t)(row->vectors + k) + ahead * sizeof(Row)));
@@ -158,7 +142,6 @@ static NOINLINE Totals tighten_smooth_variable(const Sweeper *s, int64_t v, int 
 INLINE void tighten_balanced_variable(const Sweeper *s, int32_t band, int64_t v, int side, int step, Totals *tally) {
   const int32_t *links = s->links + s->edge_starts[v], *onward = links + side * (step == FORWARD);
   Row belief;
-  prefetch_rows(s->duals, onward[0] >> 1, side, step);
   EACH_VECTOR(k) {
     vec sum = s->unary[v].vectors[k];
     UNROLL for (int n = 0; n < 2 * side; n++) sum += s->duals[links[n] >> 1].vectors[k];
@@ -168,24 +151,17 @@ INLINE void tighten_balanced_variable(const Sweeper *s, int32_t band, int64_t v,
 }
 
 /* TRW-S on a range of variables, with straight code for those inside a grid, or a volume with few labels. */
-INLINE Totals tighten_smooth_among(const Sweeper *restrict s, int32_t band, int64_t from, int64_t to, int step) {
+static Totals visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
+  (void)settings;
+  const int32_t band = s->smooth.band;
   Totals tally = {0};
   EACH_VISITED(v) {
     int32_t earlier = s->smooth.splits[v] - s->edge_starts[v], later = s->edge_starts[v + 1] - s->smooth.splits[v];
-    prefetch_rows(s->unary, v, 1, step);
     if (earlier == 2 && later == 2) tighten_balanced_variable(s, band, v, 2, step, &tally);
     else if (earlier == 3 && later == 3 && VECTORS == 1) tighten_balanced_variable(s, band, v, 3, step, &tally);
     else add_totals(&tally, tighten_smooth_variable(s, v, step));
   }
   return tally;
-}
-
-/* A band of 1 skips the loop over distances. One of 2 gains by being a constant. */
-static Totals visit_to_tighten_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
-  (void)settings;
-  if (s->smooth.band != 2) return tighten_smooth_among(s, s->smooth.band, from, to, step);
-  if (step == FORWARD) return tighten_smooth_among(s, 2, from, to, FORWARD);
-  return tighten_smooth_among(s, 2, from, to, BACKWARD);
 }
 
 /* Replaces `message` with the damped one that follows from `cavity`, the other variable's message to the factor.
@@ -201,6 +177,12 @@ INLINE vec update_smooth_message(const real *heights, int32_t band, Cavity *cavi
     message->vectors[v] = fresh + how.damping * (old - fresh);
   }
   return change;
+}
+
+/* For short rows that lie in the order of the sweep. The processor's own prefetching starts too late on each wave. */
+INLINE void prefetch_rows(const Row *rows, int64_t first, int count, int step) {
+  for (int n = 0; n < count && HAS_SHORT_ROWS; n++)
+    __builtin_prefetch((const void *)((uintptr_t)rows + (first + n + step * count * ROWS_AHEAD) * sizeof(Row)));
 }
 
 /* Belief propagation on a range of variables. `change` is kept negative, so that a minimum finds the largest. */
@@ -234,28 +216,11 @@ INLINE Totals propagate_smooth_among(const Sweeper *restrict s, int32_t band, Pr
   return (Totals){.maximum = -min_lanes(change)};
 }
 
+/* Where rows are short, a band of 2 gains by being a constant. */
 static Totals visit_to_propagate_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
   Propagation how = *(const Propagation *)settings;
   if (s->smooth.band == 2 && HAS_SHORT_ROWS) return propagate_smooth_among(s, 2, how, from, to, step);
   return propagate_smooth_among(s, s->smooth.band, how, from, to, step);
-}
-
-static Totals visit_to_decode_smooth(Sweeper *restrict s, const void *settings, int64_t from, int64_t to, int step) {
-  (void)settings;
-  const int32_t *links = s->links;
-  const Row *rows = s->duals ? s->duals : s->messages;
-  EACH_VISITED(v) {
-    Row total;
-    copy_row(&total, &s->unary[v]);
-    prefetch_rows(s->unary, v, 1, FORWARD);
-    for (int32_t at = s->edge_starts[v]; at < s->smooth.splits[v]; at++) add_smooth_row(s, links[at], &total);
-    for (int32_t at = s->smooth.splits[v]; at < s->edge_starts[v + 1]; at++) {
-      int64_t row = links[at] >> (s->duals != NULL);
-      prefetch_rows(rows, row, 1, 2 * FORWARD), add_row(&total, &rows[row]);
-    }
-    s->labels[v] = row_argmin(&total);
-  }
-  return (Totals){0};
 }
 
 #endif
