@@ -199,7 +199,8 @@ class Lowering:
             case Op.EXTENT | Op.LABEL_COUNT:
                 return b.call(f"batch.{expr.op}", expr.data)
             case Op.LABEL_VALUE | Op.LABEL_NAME:
-                table = b.call(f"batch.{expr.op}s", expr.data, axes=[self._anonymous(expr.data)], kind=expr.kind)
+                method = "batch.label_names" if expr.op == Op.LABEL_NAME else "batch.label_values"
+                table = b.call(method, expr.data, axes=[self._anonymous(expr.data)], kind=expr.kind)
                 return b.gather(table, args)
             case Op.LABEL_PLACE:
                 return b.map("batch.label_places", expr.data, args[0].kind == "text", args[0], kind="int")
