@@ -30,6 +30,8 @@ _BLOCK_BYTES = 1 << 21
 _LARGEST_BLOCK_BYTES = 1 << 26
 # With less work than this, a thread loses more in waiting for the GIL than it gains.
 _THREAD_BYTES = 1 << 19
+# The NumPy program reads inputs as fast as generated code, but holds the GIL longer, so they count this much less.
+_NUMPY_INPUT_DISCOUNT = 8
 # A minibatch of a neural net joins up to this many blocks into one. Each block makes passes over all the weights, which
 # cost more than a larger block's cache misses.
 _NET_BLOCKS_JOINED = 4
@@ -167,7 +169,8 @@ def _input_bytes(program: Program, batch: Batch) -> int:
     if batch.data.is_transient:
         return 0
     columns = (batch.data.columns[field.name] for field in program.schema.with_role("input") if field.kind == "real")
-    return sum(column.size for column in columns) * batch.dtype.itemsize
+    discount = 1 if batch.is_fused else _NUMPY_INPUT_DISCOUNT
+    return sum(column.size for column in columns) * batch.dtype.itemsize // discount
 
 
 def _parameter_bytes(program: Program, batch: Batch) -> int:
