@@ -1,6 +1,7 @@
 """How a batch is cut into blocks."""
 
 import numpy as np
+import pytest
 
 import ebmdsl
 from ebmdsl.data.vocabulary import Vocabulary
@@ -14,11 +15,13 @@ def test_long_sentences_stay_together_to_fill_the_lanes():
     assert [block.batch.count for block in prepared.blocks] == [8, 8]
 
 
-def test_wide_inputs_are_worth_a_second_thread_though_their_tables_are_small():
+@pytest.mark.parametrize(("generate", "counts"), [("always", [2000, 2000]), ("never", [4000])])
+def test_wide_inputs_are_worth_a_second_thread_sooner_in_generated_code(monkeypatch, generate, counts):
+    monkeypatch.setenv("EBMDSL_GENERATE", generate)
     source = "input x : real[128]\noutput y : 2\nparam W[2, 128]\nfactor score: W[y] @ x"
     engine = ebmdsl.compile(source=source, threads=2).engine
     prepared = engine.prepare(engine.read({"x": np.zeros((4000, 128), np.float32)}), uses_labels=False)
-    assert [block.batch.count for block in prepared.blocks] == [2000, 2000]
+    assert [block.batch.count for block in prepared.blocks] == counts
 
 
 def test_threads_do_not_split_the_samples_that_share_a_vector(monkeypatch):
