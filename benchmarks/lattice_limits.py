@@ -9,7 +9,7 @@ import numpy as np
 
 import ebmdsl
 from benchmarks.lattices import BATCH, FRAMES, LABELS, SYMBOLS
-from benchmarks.machine import least_cpu_seconds, near_limit, store_for
+from benchmarks.machine import least_cpu_seconds, near_limit
 from ebmdsl.backends.build import choose_kernels
 from ebmdsl.backends.convolution.arrays import Window
 from ebmdsl.backends.layers import convolutions
@@ -60,10 +60,6 @@ def lattice_limits(data, threads):
     # A multiplication and an addition for each arc, both ways; on doubles, which count twice.
     work = f"Rescaled forward-backward, CTC at {BATCH} x {FRAMES} x {LABELS}"
     yield row(work, 2 * count(blocks, 4, 3), "multiply/add", passes, own, blocks, 1.0, True)
-    scores = logits.reshape(-1, SYMBOLS)
-    yield row(
-        "Normalising the logits of CTC", 2 * scores.nbytes, store_for(2 * scores.nbytes), kernels.normalised, scores
-    )
 
     a, b = normal(2, PAIRS, LENGTH, DEPTH)
     blocks, shape = lattices_of("warp", {"a": a, "b": b}), f"{PAIRS} x {LENGTH} x {LENGTH}"

@@ -117,12 +117,6 @@ class Kernels(Protocol):
     def sparse_product_backward(self, product: SparseProduct, cotangent: Array, wide: Array, entries: Array) -> None:
         """Adds the gradients of `sparse_product` to `wide` and `entries`, given the `cotangent` [rows, columns]."""
 
-    def normalised(self, scores: Array) -> Array:
-        """logsumexp(row) - row, for each row of a (placed) matrix."""
-
-    def normalised_backward(self, cotangent: Array, energies: Array) -> Array:
-        """The (placed) gradient for the scores, given what `normalised` made of them."""
-
 
 def per_backend(choose: Callable[[Kernels], _Chosen]) -> Callable[[Kernels], _Chosen]:
     """Caches a function that picks some kernels for a back end. The cache is bounded, as each model has a `Kernels`."""

@@ -1,4 +1,4 @@
-"""Convolution, pooling and negative log-softmax, as generated code calls them.
+"""Convolution and pooling, as generated code calls them.
 
 Each works on the last few axes, with any number before those. `kernels` is the back end, `window` is the fields of a
 `Window` (size, stride, padding and so on), and a `cotangent` is the gradient for the forward result.
@@ -24,8 +24,7 @@ def convolutions(kernels: Kernels) -> ArrayConvolutions:
 
 def address_of(kernels: Any, name: str) -> int:
     """The address of the C back end's function behind one of those here, for generated C to call."""
-    owner = kernels if name.startswith("normalised") else convolutions(kernels)
-    return int(owner.address(name))  # type: ignore[union-attr]
+    return int(convolutions(kernels).address(name))  # type: ignore[attr-defined]
 
 
 def _images(values: Array) -> Array:
@@ -70,18 +69,3 @@ def pool_for_cotangent(kernels: Kernels, window: Any, direction: Array, images: 
     """The gradient of `pool_for_images` for its cotangent."""
     arrays = _images(direction), _images(images), _images(pooled)
     return _with_axes_of(images, convolutions(kernels).pool_for_cotangent(*arrays, Window(*window)))
-
-
-def _rows(kernels: Kernels, values: Array) -> Array:
-    rows: Array = kernels.arrays.ascontiguousarray(values)
-    return rows.reshape(math.prod(values.shape[:-1]), values.shape[-1])
-
-
-def normalised(kernels: Kernels, scores: Array) -> Array:
-    """logsumexp(scores) - scores, along the last axis."""
-    return kernels.normalised(_rows(kernels, scores)).reshape(scores.shape)
-
-
-def normalised_backward(kernels: Kernels, cotangent: Array, energies: Array) -> Array:
-    """The gradient of `normalised` for the scores, given its result `energies`."""
-    return kernels.normalised_backward(_rows(kernels, cotangent), _rows(kernels, energies)).reshape(cotangent.shape)

@@ -1,4 +1,4 @@
-"""The C back end's array operations: matrix and sparse products, and normalising.
+"""The C back end's array operations: matrix and sparse products.
 
 It declares the structs and functions of the C headers beside it, and calls them. interface.py documents the methods. A
 *thin* product has few rows or few columns. In a sparse product of features and weights, a *use* is one feature in one
@@ -64,22 +64,11 @@ _REACH_ENTRIES = Function(
     count=Out(np.int64),
 )
 
-_NORMALISE = Function("ebm_normalise", scores=In(REAL), count=INT64, width=INT64, out=Out(REAL))
-_NORMALISE_BACKWARD = Function(
-    "ebm_normalise_backward", cotangent=In(REAL), energies=In(REAL), count=INT64, width=INT64, out=Out(REAL)
-)
-
 
 @functools.cache
 def products_source(dtype: np.dtype[Any]) -> str:
     """The C of the sparse and dense matrix products."""
     return specialised(dtype, "backends/sparse.h", "backends/matrix_product.h")
-
-
-@functools.cache
-def fused_source(dtype: np.dtype[Any]) -> str:
-    """The C of normalising. Few models use it, so it is built apart from the products."""
-    return specialised(dtype, "backends/normalising.h")
 
 
 class NativeKernels(Kernels):
@@ -91,7 +80,6 @@ class NativeKernels(Kernels):
     def __init__(self, dtype: np.dtype[Any], build: Build) -> None:
         self.dtype, self._build = dtype, build
         self._products = Library(functools.partial(products_source, dtype), dtype, build, [[_MATRIX_PRODUCT]])
-        self._fused = Library(functools.partial(fused_source, dtype), dtype, build)
 
     @property
     def host(self) -> Kernels:
@@ -147,21 +135,6 @@ class NativeKernels(Kernels):
         packed, count = self._pack_entries(product, *cotangent.shape), np.zeros(1, np.int64)
         self._products.call(_REACH_ENTRIES, packed, cotangent, sums, marks, reached, count)
         return reached[: count[0]]
-
-    def address(self, method: str) -> int:
-        """The address of the C function behind `normalised` or `normalised_backward`, for generated C to call."""
-        return self._fused.address({"normalised": _NORMALISE, "normalised_backward": _NORMALISE_BACKWARD}[method])
-
-    def normalised(self, scores: Array) -> Array:
-        out = np.empty_like(scores)
-        self._fused.call(_NORMALISE, scores, *scores.shape, out)
-        return out
-
-    def normalised_backward(self, cotangent: Array, energies: Array) -> Array:
-        assert cotangent.shape == energies.shape
-        out = np.empty_like(cotangent)
-        self._fused.call(_NORMALISE_BACKWARD, cotangent, energies, *cotangent.shape, out)
-        return out
 
     def _pack_matrix(self, matrix: Array) -> Packed:
         (rows, columns), (row_step, column_step) = matrix.shape, (step // matrix.itemsize for step in matrix.strides)

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends import normalising
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
 
@@ -19,8 +18,6 @@ class ReferenceKernels(Kernels):
 
     name = "numpy"
     arrays: Any = np
-    normalised = staticmethod(normalising.normalised)
-    normalised_backward = staticmethod(normalising.normalised_backward)
 
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self.dtype = dtype

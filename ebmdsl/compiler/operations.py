@@ -108,8 +108,6 @@ class Op(StrEnum):
     CONVOLVE_FOR_WEIGHTS = auto()
     POOL_FOR_IMAGES = auto()
     POOL_FOR_COTANGENT = auto()
-    NORMALISED = auto()
-    NORMALISED_BACKWARD = auto()
     TO_DEVICE = auto()
     TO_HOST = auto()
     LOOPS = auto()

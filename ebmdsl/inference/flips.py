@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ebmdsl.backends import layers, ops
+from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array
 from ebmdsl.data.dataset import MISSING, ONE_OF, Dataset, FeatureRows, replaced
@@ -54,7 +54,8 @@ class _FromConditionals(Derived):
                 kept = batch.place(firsts) + energies.argmin(1)
                 gaps = to_host(energies.reshape(-1)[labels] - energies.reshape(-1)[kept])
             else:
-                kept = layers.normalised(batch.kernels, -query.beta * energies)  # minus the log probabilities
+                kept = query.beta * (energies - ops.reduce_min(energies, (1,))[:, None])
+                kept += np.log(ops.reduce_sum(np.exp(-kept), (1,)))[:, None]  # minus the log probabilities
                 gaps = to_host(kept.reshape(-1)[labels]) / query.beta
             self._rows[name] = labels, kept
             losses += ops.segment_sum(gaps.astype(np.float64), counts)

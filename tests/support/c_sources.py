@@ -9,7 +9,7 @@ import ebmdsl
 from ebmdsl.backends.c_source import row_width, specialised
 from ebmdsl.backends.convolution.native import convolution_source
 from ebmdsl.backends.cuda import products as products_in_cuda
-from ebmdsl.backends.native import fused_source, products_source
+from ebmdsl.backends.native import products_source
 from ebmdsl.data.native import lookup_source
 from ebmdsl.inference.chain.cuda import chain_passes
 from ebmdsl.inference.chain.kernels.native import chain_source, higher_order_source, tuple_row_width
@@ -43,7 +43,6 @@ def sources():
     found = {
         "products.c": products_source(FLOAT32),
         "windows.c": convolution_source(FLOAT32),
-        "fused.c": fused_source(FLOAT32),
         "lookup.c": lookup_source(),
         "chain.c": chain_source(FLOAT32, row_width(3, FLOAT32)),
         "higher_order.c": higher_order_source(FLOAT32, tuple_row_width(3, FLOAT32)),

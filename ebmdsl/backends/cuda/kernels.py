@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ebmdsl.backends import normalising
 from ebmdsl.backends.cuda.device import the_device
 from ebmdsl.backends.cuda.products import CudaProducts
 from ebmdsl.backends.interface import Array, EntryProduct, Kernels, SparseProduct
@@ -15,8 +14,6 @@ class CudaKernels(CudaProducts, Kernels):
     """`Kernels` on a GPU. `host` is the CPU's back end, which runs the methods that are sequential by nature."""
 
     name = "cuda"
-    normalised = staticmethod(normalising.normalised)
-    normalised_backward = staticmethod(normalising.normalised_backward)
 
     def __init__(self, dtype: np.dtype[Any], host: Kernels) -> None:
         self.dtype, self._host = dtype, host

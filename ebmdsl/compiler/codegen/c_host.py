@@ -36,7 +36,6 @@ from ebmdsl.program.native import Product
 from ebmdsl.program.schema import Schema
 
 _LAYERS = {Op.CONVOLVE, Op.CONVOLVE_FOR_IMAGES, Op.CONVOLVE_FOR_WEIGHTS, Op.POOL, Op.POOL_FOR_IMAGES}
-_LAYERS |= {Op.NORMALISED, Op.NORMALISED_BACKWARD}
 # These give the same whether their operands or their results are rounded.
 _EXACT = (Op.RELABEL, Op.ARRANGE, Op.GATHER, Op.NEGATIVE, Op.WHERE)
 # The calls that `_Writer` has C for, besides those that list the rows of an axis.
@@ -378,11 +377,8 @@ class _Writer:
 
     def _run_layer(self, tensor: Tensor, args: Sequence[str]) -> str:
         """Calls the library's C for a function of backends/layers.py."""
-        name, arguments = str(tensor.op), [("const real *", arg) for arg in args]
-        if tensor.op in (Op.NORMALISED, Op.NORMALISED_BACKWARD):
-            arguments += [("i64", self._size(tensor.axes[:-1])), ("i64", self._size(tensor.axes[-1:]))]
-        else:
-            arguments.insert(0, ("const Window *", self._window(tensor)))
+        name = str(tensor.op)
+        arguments = [("const Window *", self._window(tensor)), *(("const real *", arg) for arg in args)]
         result = self._define(tensor, f"NEW(real, {self._size(tensor.axes)})", "real *")
         types, texts = (", ".join(column) for column in zip(*arguments, ("real *", result), strict=True))
         self._layers += [] if name in self._layers else [name]

@@ -286,8 +286,6 @@ class _Writer:
                 return _call(f"ops.{op}", *texts)
             case _ if isinstance(tensor.attributes, Window):  # convolution, pooling and their derivatives
                 return _call(f"layers.{op}", "batch.kernels", repr(tuple(tensor.get(Window))), *texts)
-            case Op.NORMALISED | Op.NORMALISED_BACKWARD:
-                return _call(f"layers.{op}", "batch.kernels", *texts)
             case Op.INVERSE | Op.LOGDET:
                 return _call(f"linalg.{op}", *texts)
             case Op.CONTRACT | Op.CONTRACT_COTANGENT:

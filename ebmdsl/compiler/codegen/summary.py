@@ -17,7 +17,6 @@ _LIBRARY_WORK = {
     Op.INVERSE: "matrix inverses",
     Op.LOGDET: "determinants",
     Op.PREFIX_SUM: "running sums",
-    Op.NORMALISED: "normalising",
 }
 
 

@@ -133,7 +133,6 @@ PULLBACKS: dict[Op, _Pullback] = {
     Op.CONVOLVE: _convolve,
     Op.INVERSE: _inverse,
     Op.LOGDET: _logdet,
-    Op.NORMALISED: lambda b, g, y, x: (b.make(Op.NORMALISED_BACKWARD, [b.arrange(g, y.axes), y], y.axes, "real"),),
     # Only backward passes have the next four. Score matching differentiates such a pass again.
     Op.SCATTER: lambda b, g, y, x, *rest: (b.gather(b.arrange(g, y.axes), rest[: y.get(Scatter).index_count]),),
     Op.CONTRACT_COTANGENT: _contract,

@@ -13,7 +13,6 @@ from ebmdsl.compiler.ir import array_terms
 from ebmdsl.compiler.ir import lattice as lattices
 from ebmdsl.compiler.ir.array_function import ArrayFunction
 from ebmdsl.compiler.ir.autodiff import gradients
-from ebmdsl.compiler.ir.log_softmax import LogSoftmaxLowering
 from ebmdsl.compiler.ir.lower import Context, Lowering
 from ebmdsl.compiler.ir.tensor import Axis, Name, Position, RaggedAxis, Tensor, topological_order
 from ebmdsl.compiler.ir.weights import as_weighted
@@ -50,7 +49,7 @@ def tables(
     The terms that `repeated` marks are alike in all samples, and their instances are listed only for the first.
     After the terms' values come those of the `arrays`. Without `scans`, running sums stay as they are written.
     """
-    lowering = (LogSoftmaxLowering if lattice else Lowering)(drawn=drawn, scans=scans)
+    lowering = Lowering(drawn=drawn, scans=scans)
     b, fixed = lowering.builder, list[Tensor]()
     values: list[Sequence[Tensor]] = []
     for term, stencil, is_repeated in itertools.zip_longest(terms, stencils, repeated):

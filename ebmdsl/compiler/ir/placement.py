@@ -18,7 +18,7 @@ from ebmdsl.compiler.operations import SCANS, SEGMENT_REDUCTIONS, Op
 
 _ALWAYS_ON_DEVICE = (
     *(Op.PARAM, Op.ENTRIES, Op.FEATURE_PRODUCT, Op.POINTS),
-    *(Op.TO_REAL, Op.NORMALISED, Op.LOOPS),
+    *(Op.TO_REAL, Op.LOOPS),
 )
 # These take all of their operands on the host, wherever their result is.
 _OPERANDS_ON_HOST = (Op.CALL, Op.MAP, Op.MEMBER, Op.IOTA, Op.FEATURE_PRODUCT)

@@ -12,7 +12,7 @@ from ebmdsl.compiler.ir.tensor import Stage, Tensor, topological_order
 from ebmdsl.compiler.operations import Op
 
 # These are built for one dtype.
-_KERNELS = (Op.CONVOLVE, Op.POOL, Op.NORMALISED)
+_KERNELS = (Op.CONVOLVE, Op.POOL)
 # These only move numbers, so their first operand can be rounded instead. It is smaller, and often shared.
 _MOVES = (Op.RELABEL, Op.ARRANGE, Op.GATHER)
 

@@ -31,7 +31,6 @@ variable read. A *query* is a reduction of the energy in a loss, such as `min(E 
 | FEATURE_PRODUCT | sparse features | `FeatureProduct` | their product with a parameter |
 | CONVOLVE, POOL, and their derivatives | as in `backends/layers.py` | `Window` | |
 | INVERSE, LOGDET | square matrices, along the last two axes | | as in `backends/linalg.py` |
-| NORMALISED, NORMALISED_BACKWARD | as in `backends/layers.py` | | negative log-softmax along the last axis |
 | TO_DEVICE, TO_HOST | a tensor | | the same numbers, moved |
 | LOOPS | those of its nest | `Nest` | what that loop nest computes; see `loops/nest.py` |
 | SLICED | those of its function | `SlicedFunction` | that function, computed a slice at a time |

@@ -270,8 +270,6 @@ SIGNATURES: dict[Op, Signature] = {
     Op.POOL_FOR_COTANGENT: _real_kernel(3, Window),
     Op.INVERSE: _real_kernel(1),
     Op.LOGDET: _real_kernel(1),
-    Op.NORMALISED: Signature(1, 1, _REAL, rules=(_keeps_kind, _keeps_axes)),
-    Op.NORMALISED_BACKWARD: Signature(2, 2, _REAL, rules=(_operands_of_its_kind, _keeps_axes)),
     **dict.fromkeys((Op.TO_DEVICE, Op.TO_HOST), Signature(1, 1, _ANY, rules=(_keeps_kind, _keeps_axes))),
     Op.LOOPS: Signature(0, math.inf, _ANY, Nest, (_loops,)),
     Op.SLICED: Signature(0, math.inf, _ANY, SlicedFunction, (_sliced,)),

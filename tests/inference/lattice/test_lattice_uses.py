@@ -62,37 +62,7 @@ def test_ctc_is_graves_loss():
     behind, here, ahead = (np.mean(list(map(ctc_loss, logits + step * direction, text))) for step in (-1e-5, 0, 1e-5))
     assert value == pytest.approx(here, abs=1e-4)
     assert gradient["logits"].reshape(-1) @ direction.reshape(-1) == pytest.approx((ahead - behind) / 2e-5, abs=1e-4)
-    assert "All samples share the list" in model.plan and "layers.normalised" in model.compilation.source
-
-
-@pytest.mark.parametrize(
-    ("energy", "is_fused"),
-    [
-        ("{total}(z[t, k, j] for j in 3) - z[t, k, s]", True),
-        ("2 * (z[t, k, s] * w - {total}(z[t, j, s] * w for j in 3))", True),
-        ("{total}(z[t, j, s] for j in 2) - z[t, k, s]", False),
-        ("{total}(z[t, j, k] for j in 3) - z[t, k, s]", False),
-        ("{total}(z[t, j, j] for j in 3) - z[t, k, s]", False),
-    ],
-)
-def test_scores_less_their_logsumexp(energy, is_fused):
-    source = f"""size T
-input z[T] : real[3, 3]
-param w = 0.7
-lattice path for t in T, k in 3, s in 3 from (0, :, :) to (T-1, :, :):
-  node: {energy}
-  arc (t-1, k, j) for j in 3: w * j
-"""
-    model, plain = (
-        ebmdsl.compile(source=source.format(total=total), dtype="float64")
-        for total in ("logsumexp", "1.0000000000001 * logsumexp")
-    )
-    data = {"z": np.random.default_rng(0).normal(size=(2, 4, 3, 3))}
-    found, expected = (own.loss_and_grad(data, "free_energy_loss()", inputs="z") for own in (model, plain))
-    assert ("normalised" in model.compilation.source) == is_fused and "normalised" not in plain.compilation.source
-    assert found[0] == pytest.approx(expected[0])
-    for name in "zw":
-        np.testing.assert_allclose(found[1][name], expected[1][name], atol=1e-9)
+    assert "All samples share the list" in model.plan
 
 
 def test_warp_is_dynamic_time_warping():

@@ -411,7 +411,7 @@ def recurrences():
 
 
 def native_recurrences():
-    """Factors, defaults and single variables in one native call; the lists of states and of labels; normalising."""
+    """Factors, defaults and single variables in one native call; the lists of states and of labels."""
     with mock.patch.dict("os.environ", EBMDSL_GENERATE="always"):
         chart, spelling = (compiled(RECURRENCES[name][0]) for name in ("factored", "spelling"))
         transducer, spans = compiled(RECURRENCES["transducer"][0]), compiled(SPELLING["chunks"])
