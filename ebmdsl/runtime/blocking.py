@@ -45,7 +45,7 @@ def split_into_blocks(plan: Plan, batch: Batch, threads: int, is_for_loss: bool 
         return []
     if runs := plan.runs(batch):
         return _blocks_of_runs(split_into_blocks, runs, batch, threads)
-    if is_surely_one_block(plan, batch, threads):
+    if is_surely_one_block(plan, batch, threads, is_for_loss):
         return [Block(plan, batch)]
     policy = _policy(plan, batch, math.inf)
     if is_for_loss:
@@ -104,7 +104,7 @@ class _Sizing(NamedTuple):
     shapes: list[tuple[Extent, ...]]  # each counts the rows of some array
 
 
-def is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
+def is_surely_one_block(plan: Plan, batch: Batch, threads: int, is_for_loss: bool = True) -> bool:
     """Whether `_split` would leave the batch whole, by a bound that takes a fraction of its time."""
     key = batch.vocabulary, batch.kernels, batch.is_fused
     known_key, sizing = plan.cache.get(_Sizing, (None, None))
@@ -116,8 +116,8 @@ def is_surely_one_block(plan: Plan, batch: Batch, threads: int) -> bool:
     for shape in sizing.shapes:
         rows = max(rows, math.prod([longest.get(extent, extent) for extent in shape]))
     size, policy = batch.count * rows * sizing.row_bytes, sizing.policy
-    thread_bytes = _THREAD_BYTES * policy.thread_scale * policy.loss_thread_scale
-    is_for_one_thread = threads == 1 or size + _input_bytes(plan.program, batch) <= thread_bytes
+    thread_bytes = _THREAD_BYTES * policy.thread_scale * (policy.loss_thread_scale if is_for_loss else 1)
+    is_for_one_thread = threads == 1 or size + _input_bytes(plan.program, batch) < 2 * thread_bytes
     return bool(is_for_one_thread and size <= _BLOCK_BYTES * policy.block_scale)
 
 
