@@ -60,6 +60,16 @@ def single_threaded_blas() -> Iterator[None]:
                 library.set_num_threads(count)
 
 
+def unlocked_cached_property(method: Callable[[Any], Result]) -> functools.cached_property[Result]:
+    """`functools.cached_property` as Python 3.12 has it, for objects that belong to one block.
+
+    In 3.11 all instances share one lock, so threads would take turns at computing their own blocks' values.
+    """
+    found = functools.cached_property(method)
+    vars(found)["lock"] = contextlib.nullcontext()
+    return found
+
+
 def run_shares(work: Callable[[Sequence[Item]], Result], items: Sequence[Item], threads: int) -> list[Result]:
     """Splits the items into a contiguous share for each thread, and returns the result of `work` for each share.
 

@@ -7,7 +7,6 @@ evaluated at chosen values of them, the *points*.
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ import numpy as np
 from ebmdsl.backends.arrays import as_array, module_of
 from ebmdsl.backends.interface import Array
 from ebmdsl.backends.precision import TableForm, TableSummary, tables_need_float64
+from ebmdsl.backends.threads import unlocked_cached_property
 from ebmdsl.data import limits
 from ebmdsl.inference.layout import Instances, RepeatedInstances, StencilInstances, Summands, Table, measure_on_device
 from ebmdsl.inference.stencils import Stencil
@@ -117,12 +117,12 @@ class Pointwise:
         self.source, self._terms, self._evaluate, self._other = source, terms, evaluate, other
         self.make_quick: Callable[[], QuickEnergy | None] = lambda: None
 
-    @functools.cached_property
+    @unlocked_cached_property
     def quick(self) -> QuickEnergy | None:
         """A way to evaluate it in one native call, if the block has set `make_quick` and that finds one."""
         return self.make_quick()
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _result(self) -> Any:
         result = self._evaluate()
         return result if self.source.points else Evaluated.unpack(self.source, self._terms, *result)
@@ -138,7 +138,7 @@ class Pointwise:
         """The same energy or cost with all of its tables."""
         return self._tabulated if self.stands_for else self
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _tabulated(self) -> "Pointwise":
         assert self.stands_for is not None
         return self._other(self.stands_for)

@@ -7,12 +7,12 @@ a set of configurations. A `Problem` answers those. The others, such as means, a
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from ebmdsl.backends.interface import Array
+from ebmdsl.backends.threads import unlocked_cached_property
 from ebmdsl.inference.outcome import Outcome
 from ebmdsl.inference.problem import Candidates, Problem
 from ebmdsl.inference.tables import Evaluated, Parts
@@ -61,7 +61,7 @@ class BlockQueries:
     def _parts(self, summands: _Summands) -> Parts:
         return [(self._tables[name], multiple) for name, multiple in summands]
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _candidates(self) -> Candidates | None:
         """The few values that importance sampling keeps of each variable that it draws."""
         if not (drawn := self._loss.drawn):

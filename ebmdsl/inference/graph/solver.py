@@ -18,6 +18,7 @@ import numpy as np
 from ebmdsl.backends import ops
 from ebmdsl.backends.arrays import to_host
 from ebmdsl.backends.interface import Array, Over
+from ebmdsl.backends.threads import unlocked_cached_property
 from ebmdsl.data.dataset import ONE_OF
 from ebmdsl.inference.discrete import GeneralSolver
 from ebmdsl.inference.graph import queries, ranking, walks
@@ -188,30 +189,30 @@ class GraphSolver(GeneralSolver):
         """`assemble` gives the factors' assembly. It is called when a query first needs that."""
         self._assemble, self._layout, self._tables = assemble, factors.layout, factors.tables
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _assembly(self) -> GraphAssembly:
         return self._assemble()
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _merged_tables(self) -> list[Table]:
         return self._assembly.merged_tables(self._tables)
 
-    @functools.cached_property
+    @unlocked_cached_property
     def task(self) -> Task:
         """The graphs, with nothing clamped."""
         return self._assembly.task(self._merged_tables)
 
-    @functools.cached_property
+    @unlocked_cached_property
     def offsets(self) -> Array:
         """For each sample, the sum of the terms that read no variable."""
         return self._assembly.offsets(self._tables)
 
-    @functools.cached_property
+    @unlocked_cached_property
     def variables(self) -> Array:
         """The variable at each position."""
         return self._assembly.by_position(np.arange(len(self.task.fixed)))
 
-    @functools.cached_property
+    @unlocked_cached_property
     def given(self) -> Array:
         """Each variable's label in the data, which is negative where there is none."""
         return self._assembly.by_variable(self._layout.given, -1)
@@ -227,7 +228,7 @@ class GraphSolver(GeneralSolver):
         task = self.task.holding(self.given)
         return task.forbidding(np.flatnonzero(~self._agreeing)) if self._layout.has_sets else task
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _agreeing(self) -> Array:
         """Marks the values that agree with the given labels; laid out like the unary energies."""
         layout, structure = self._layout, self.task.structure
@@ -287,7 +288,7 @@ class GraphSolver(GeneralSolver):
     def free_energy_bounds(self, over: Over, beta: float) -> Outcome:
         return self._by_position(queries.free_energy_bounds(self._task(over), beta))
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _gradients(self) -> tuple[Array, GraphGradient]:
         """The sums that `backward` adds to: the gradients for the offsets and for the graphs."""
         return np.zeros_like(self.offsets), GraphGradient.zeros(self.task.graphs, has_tables=True)
