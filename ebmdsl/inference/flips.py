@@ -54,6 +54,7 @@ class _FromConditionals(Derived):
                 kept = batch.place(firsts) + energies.argmin(1)
                 gaps = to_host(energies.reshape(-1)[labels] - energies.reshape(-1)[kept])
             else:
+                energies = batch.kernels.arrays.ascontiguousarray(energies)  # the gradient is written by flat indices
                 kept = query.beta * (energies - ops.reduce_min(energies, (1,))[:, None])
                 kept += np.log(ops.reduce_sum(np.exp(-kept), (1,)))[:, None]  # minus the log probabilities
                 gaps = to_host(kept.reshape(-1)[labels]) / query.beta
