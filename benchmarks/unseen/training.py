@@ -66,7 +66,7 @@ def race(work, peer, source, data, threads, **options):
     figures = []
     with model_file(source) as path:
         for seed, expected in enumerate(peer.objectives):
-            seconds = min(ours(seed, expected)[0] for _ in range(peer.rounds))
+            seconds = min(ours(seed, expected)[0] for _ in range(ROUNDS))  # the first may fill the cache
             to_the_end, found = ours(seed)
             figures.append((peer.seconds_to(found, seed), seconds, expected, found, to_the_end))
     peer_seconds, seconds, expected, found, to_the_end = np.mean(figures, 0)
