@@ -112,13 +112,9 @@ INLINE vec read_back(const real *array, i64 at) { return reversed(read_run(array
 INLINE vec read_lanes(const real *array, i64 at) { return read_run(array, at * LANES); }
 
 INLINE vec read_each(const real *array, mask at) {
-#if defined(__AVX2__) && !EBM_DOUBLE && !defined(__clang__) && !defined(__SANITIZE_ADDRESS__)
-  return __builtin_ia32_gathersiv8sf(splat(0), array, at, (vec)all_lanes(1), sizeof(real));
-#else
   mask bits = {0};
   UNROLL for (int lane = 0; lane < LANES; lane++) bits[lane] = integer_at(array, at[lane]);
   return (vec)bits;
-#endif
 }
 
 /* The fields of a stored value lie `plane` numbers apart; but side by side where the lanes are samples. */
