@@ -33,8 +33,8 @@ class QuadraticProgram:
     """For each sample, the least of y'Hy / 2 + g'y + the sum of a cost for each row of Jy + c.
 
     A row of a kink costs its absolute value. A row of a constraint or a bound costs nothing, but must not be negative.
-    Each row is the difference of two positive `parts`, each with a positive dual variable; but for a kink, the second
-    part stays 0.
+    Each row is the difference of two positive `parts`, each with a positive dual variable. Only a kink uses the second
+    part; for any other row it stays 0.
     """
 
     def __init__(self, surface: Surface, products: Tables, piecewise: Piecewise | None, chosen: Array) -> None:
